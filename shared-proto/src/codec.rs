@@ -1,0 +1,131 @@
+//! Messages to frames and back.
+
+use crate::wire::Wire;
+use crate::{CacheIdentity, FrameError, Header, Item, MAX_ITEMS, Message, NAMESPACE_SLOTS};
+
+const HELLO: u8 = 1;
+const CHALLENGE: u8 = 2;
+const PROOF: u8 = 3;
+const WELCOME: u8 = 4;
+const REFUSAL: u8 = 5;
+const GOODBYE: u8 = 6;
+const REGISTER: u8 = 7;
+const REQUEST: u8 = 8;
+const REPLY: u8 = 9;
+const STATS_QUERY: u8 = 10;
+const STATS: u8 = 11;
+
+impl<'a> Message<'a> {
+    /// Appends this message's frame. The caller sends any payload after it.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let payload_len = u32::try_from(self.payload_len()).unwrap_or(u32::MAX);
+        Header::seal(out, self.kind(), payload_len, |out| self.put_body(out));
+    }
+
+    /// Reads one whole frame, without its payload. Items are decoded into `items`, so a reused
+    /// vector makes requests and replies free of allocation.
+    pub fn decode(frame: &[u8], items: &'a mut Vec<Item>) -> Result<Self, FrameError> {
+        let (header, mut body) = Header::open(frame)?;
+        let message = Self::take_body(header.kind, &mut body, items)?;
+        // A later version's hello may be longer, and must still get as far as negotiation.
+        if !body.is_empty() && header.kind != HELLO {
+            return Err(FrameError::Invalid("the body is longer than its message"));
+        }
+        if u64::from(header.payload_len()) != message.payload_len() {
+            return Err(FrameError::Invalid("the payload's length is not the sum of its items"));
+        }
+        Ok(message)
+    }
+
+    fn kind(&self) -> u8 {
+        match self {
+            Self::Hello(_) => HELLO,
+            Self::Challenge(_) => CHALLENGE,
+            Self::Proof(_) => PROOF,
+            Self::Welcome(..) => WELCOME,
+            Self::Refusal(_) => REFUSAL,
+            Self::Goodbye => GOODBYE,
+            Self::Register(..) => REGISTER,
+            Self::Request(..) => REQUEST,
+            Self::Reply(..) => REPLY,
+            Self::StatsQuery { .. } => STATS_QUERY,
+            Self::Stats { .. } => STATS,
+        }
+    }
+
+    fn put_body(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Hello(hello) => hello.put(out),
+            Self::Challenge(challenge) => challenge.put(out),
+            Self::Proof(proof) => proof.put(out),
+            Self::Welcome(welcome, proof) => {
+                welcome.put(out);
+                proof.put(out);
+            }
+            Self::Refusal(refusal) => refusal.put(out),
+            Self::Goodbye => {}
+            Self::Register(slot, identity) => {
+                slot.put(out);
+                identity.put(out);
+            }
+            Self::Request(head, items) => {
+                head.put(out);
+                items.iter().for_each(|item| item.put(out));
+            }
+            Self::Reply(head, items) => {
+                head.put(out);
+                items.iter().for_each(|item| item.put(out));
+            }
+            Self::StatsQuery { id } => id.put(out),
+            Self::Stats { session, id, counters } => {
+                session.put(out);
+                id.put(out);
+                for (name, value) in counters {
+                    name.put(out);
+                    value.put(out);
+                }
+            }
+        }
+    }
+
+    fn take_body(kind: u8, body: &mut &[u8], items: &'a mut Vec<Item>) -> Result<Self, FrameError> {
+        Ok(match kind {
+            HELLO => Self::Hello(Wire::take(body)?),
+            CHALLENGE => Self::Challenge(Wire::take(body)?),
+            PROOF => Self::Proof(Wire::take(body)?),
+            WELCOME => Self::Welcome(Wire::take(body)?, Wire::take(body)?),
+            REFUSAL => Self::Refusal(Wire::take(body)?),
+            GOODBYE => Self::Goodbye,
+            REGISTER => {
+                let (slot, identity) = (u16::take(body)?, CacheIdentity::take(body)?);
+                let last_slot = NAMESPACE_SLOTS - 1;
+                FrameError::check_limit("the namespace slot", slot.into(), last_slot.into())?;
+                identity.validate()?;
+                Self::Register(slot, Box::new(identity))
+            }
+            REQUEST => Self::Request(Wire::take(body)?, take_items(body, items)?),
+            REPLY => Self::Reply(Wire::take(body)?, take_items(body, items)?),
+            STATS_QUERY => Self::StatsQuery { id: Wire::take(body)? },
+            STATS => {
+                let (session, id) = (Wire::take(body)?, Wire::take(body)?);
+                let mut counters = Vec::new();
+                while !body.is_empty() {
+                    counters.push((Wire::take(body)?, Wire::take(body)?));
+                }
+                Self::Stats { session, id, counters }
+            }
+            code => return Err(FrameError::UnknownCode { what: "message", code }),
+        })
+    }
+}
+
+fn take_items<'a>(body: &mut &[u8], items: &'a mut Vec<Item>) -> Result<&'a [Item], FrameError> {
+    const ITEM_LEN: usize = 62;
+    let count = body.len().div_ceil(ITEM_LEN);
+    FrameError::check_limit("the item count", count as u64, MAX_ITEMS.into())?;
+    items.clear();
+    while !body.is_empty() {
+        items.push(Item::take(body)?);
+    }
+    Ok(items)
+}

@@ -1,0 +1,114 @@
+//! The one-byte codes of the protocol, each with a stable name and a meaning.
+
+use std::fmt;
+
+use crate::FrameError;
+use crate::wire::Wire;
+
+macro_rules! codes {
+    ($(#[$meta:meta])* $enum:ident, $what:literal {
+        $($variant:ident = $code:literal, $name:literal, $meaning:literal;)*
+    }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[repr(u8)]
+        pub enum $enum {
+            $(#[doc = $meaning] $variant = $code,)*
+        }
+
+        impl $enum {
+            /// Every value, in the order of its code.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name used in counters and JSON.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+
+        impl fmt::Display for $enum {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self { $(Self::$variant => $meaning,)* })
+            }
+        }
+
+        impl Wire for $enum {
+            fn put(&self, out: &mut Vec<u8>) {
+                out.push(*self as u8);
+            }
+
+            fn take(input: &mut &[u8]) -> Result<Self, FrameError> {
+                match u8::take(input)? {
+                    $($code => Ok(Self::$variant),)*
+                    code => Err(FrameError::UnknownCode { what: $what, code }),
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    /// What a request asks for each of its items.
+    #[non_exhaustive]
+    Op, "operation" {
+        Lookup = 0, "lookup", "tell whether a block is there, and lease it if asked";
+        Reserve = 1, "reserve", "set room aside for a block";
+        Put = 2, "put", "write a block";
+        Commit = 3, "commit", "make a written block visible";
+        Get = 4, "get", "read a block";
+        Release = 5, "release", "end a lease";
+        Cancel = 6, "cancel", "give up a reservation";
+        Invalidate = 7, "invalidate", "remove a block";
+        Recheck = 8, "recheck", "verify the node's copy of a block, and drop it if it is bad";
+    }
+}
+
+codes! {
+    /// The node's answer for one item.
+    #[non_exhaustive]
+    Status, "status" {
+        Ok = 0, "ok", "done";
+        Absent = 1, "absent", "the block is not in the cache";
+        Exists = 2, "exists", "the block is already in the cache";
+        Busy = 3, "busy", "another writer is storing this block";
+        WrongLength = 4, "wrong_length", "the block has another length than the one asked for";
+        TooLarge = 5, "too_large", "the block is larger than a shard takes; give the node more --memory or fewer --shards";
+        Full = 6, "full", "the cache is full of blocks that are in use or guaranteed to other tenants; retry, or give the node more --memory";
+        OverQuota = 7, "over_quota", "the tenant's cap leaves no room for the block; raise the cap in the node's config";
+        OverBudget = 8, "over_budget", "the reply would pass the negotiated size; ask for fewer blocks at once";
+        NotHeld = 9, "not_held", "this session holds no such reservation or lease; it may have lapsed";
+        NotWritten = 10, "not_written", "the reserved block has not been written; put it before the commit";
+        Cancelled = 11, "cancelled", "the block was invalidated or cancelled before its commit";
+        Aborted = 12, "aborted", "the transfer did not finish";
+        Corrupt = 13, "corrupt", "the node's copy failed its checksum and was dropped";
+        Conflict = 14, "conflict", "the request id was already used with other arguments";
+        InProgress = 15, "in_progress", "the first request with this id has not finished";
+        OutsideWindow = 16, "outside_window", "the request id is outside the session's window";
+        WrongEpoch = 17, "wrong_epoch", "the request belongs to another route epoch; connect again";
+        WrongShard = 18, "wrong_shard", "the key belongs to another shard";
+        UnknownNamespace = 19, "unknown_namespace", "the namespace was not registered on this connection";
+        WrongTenant = 20, "wrong_tenant", "the identity names another tenant than the token does";
+        TableFull = 21, "table_full", "the tenant has reached the node's limit on namespaces or leases";
+        Exhausted = 22, "exhausted", "the node has run out of ids; restart it";
+        UnknownChecksum = 23, "unknown_checksum", "the node does not know the checksum algorithm; upgrade it";
+    }
+}
+
+codes! {
+    /// Why a node ends a connection.
+    #[non_exhaustive]
+    RefusalCode, "refusal" {
+        BadFrame = 0, "bad_frame", "the node could not accept a frame";
+        UnsupportedVersion = 1, "unsupported_version", "host and node share no protocol version; upgrade the older one";
+        BadToken = 2, "bad_token", "the node does not accept this token; use the token file that this node wrote";
+        NoSuchShard = 3, "no_such_shard", "the node has no such shard";
+        Overloaded = 4, "overloaded", "the node has no room for another connection; raise its max_connections";
+        Stalled = 5, "stalled", "the host stalled in the middle of a message";
+        TimedOut = 6, "timed_out", "a transfer outlasted its time budget";
+        Superseded = 7, "superseded", "the session was resumed on another connection";
+        CredentialRetired = 8, "credential_retired", "the token was retired; get the tenant's current one";
+        EpochEnded = 9, "epoch_ended", "the route epoch has ended; connect again";
+        ShuttingDown = 10, "shutting_down", "the node is shutting down";
+        Exhausted = 11, "exhausted", "the node has run out of session ids; restart it";
+    }
+}

@@ -1,0 +1,29 @@
+//! What a kvdock host and node agree on. Nothing here does I/O.
+//!
+//! `docs/protocol.md` gives the byte layouts.
+
+#![forbid(unsafe_code)]
+
+mod checksum;
+mod codec;
+mod codes;
+pub mod defaults;
+mod frame;
+pub mod handshake;
+mod identity;
+mod key;
+mod message;
+pub mod size;
+mod token;
+mod wire;
+
+pub use checksum::{Checksum, Checksummer};
+pub use codes::{Op, RefusalCode, Status};
+pub use frame::{FrameError, HEADER_LEN, Header, MAX_BODY, VERSION};
+pub use identity::{CacheIdentity, IdentityError, Share};
+pub use key::{BlockId, BlockKey, KeySpace};
+pub use message::{
+    Challenge, Hello, Item, Limits, MAX_BLOCK, MAX_ITEMS, Message, NAMESPACE_SLOTS, Refusal,
+    ReplyHead, RequestHead, Resume, Welcome,
+};
+pub use token::{CredentialId, Token, TokenError};

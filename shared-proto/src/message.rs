@@ -1,0 +1,233 @@
+//! The typed messages. Each `wire_struct!` line is that type's byte layout.
+
+use std::fmt;
+
+use crate::wire::wire_struct;
+use crate::{BlockKey, CacheIdentity, Checksum, CredentialId, FrameError, Op, RefusalCode, Status};
+
+/// The largest block.
+pub const MAX_BLOCK: u32 = 64 << 20;
+/// The most items in one request.
+pub const MAX_ITEMS: u16 = 256;
+/// How many identities a connection can have registered at once.
+pub const NAMESPACE_SLOTS: u16 = 64;
+
+/// What one side can handle. A session uses the lesser of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Requests that may be unanswered at once.
+    pub window: u16,
+    /// Items in a request.
+    pub max_items: u16,
+    /// Bytes in a block.
+    pub max_block: u32,
+    /// Bytes of blocks in one request or reply.
+    pub max_payload: u32,
+}
+wire_struct!(Limits { window, max_items, max_block, max_payload });
+
+impl Limits {
+    /// The most that this build handles.
+    pub const WIDEST: Self =
+        Self { window: 32, max_items: MAX_ITEMS, max_block: MAX_BLOCK, max_payload: MAX_BLOCK };
+
+    /// The limits that suit both sides.
+    pub fn agree(self, other: Self) -> Result<Self, FrameError> {
+        let max_payload = self.max_payload.min(other.max_payload);
+        let agreed = Self {
+            window: self.window.min(other.window),
+            max_items: self.max_items.min(other.max_items),
+            max_block: self.max_block.min(other.max_block).min(max_payload),
+            max_payload,
+        };
+        if agreed.window == 0 || agreed.max_items == 0 || agreed.max_block == 0 {
+            return Err(FrameError::Invalid("a limit is zero"));
+        }
+        Ok(agreed)
+    }
+}
+
+/// The session that a host wants to continue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resume {
+    pub incarnation: u64,
+    pub session: u64,
+}
+wire_struct!(Resume { incarnation, session });
+
+/// The host's first message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub min_version: u8,
+    pub max_version: u8,
+    pub shard: u16,
+    pub credential: CredentialId,
+    pub nonce: [u8; 32],
+    pub limits: Limits,
+    pub resume: Option<Resume>,
+}
+wire_struct!(Hello { min_version, max_version, shard, credential, nonce, limits, resume });
+
+/// The node's answer to a [`Hello`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Challenge {
+    pub version: u8,
+    pub nonce: [u8; 32],
+}
+wire_struct!(Challenge { version, nonce });
+
+/// The terms of an open session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    /// Differs on every start of every node.
+    pub incarnation: u64,
+    pub epoch: u64,
+    pub session: u64,
+    pub shards: u16,
+    pub limits: Limits,
+    /// Whether this is the session asked for, with its replay records.
+    pub resumed: bool,
+}
+wire_struct!(Welcome { incarnation, epoch, session, shards, limits, resumed });
+
+/// The node's last message on a connection.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Refusal {
+    pub code: RefusalCode,
+    /// Particulars for a person; may be empty.
+    pub detail: String,
+}
+wire_struct!(Refusal { code, detail });
+
+impl From<RefusalCode> for Refusal {
+    fn from(code: RefusalCode) -> Self {
+        Self { code, detail: String::new() }
+    }
+}
+
+impl From<FrameError> for Refusal {
+    fn from(error: FrameError) -> Self {
+        let code = match error {
+            FrameError::UnknownVersion(_) => RefusalCode::UnsupportedVersion,
+            _ => RefusalCode::BadFrame,
+        };
+        Self { code, detail: error.to_string() }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.code)?;
+        if !self.detail.is_empty() {
+            // The detail is the peer's text, so it must not be able to forge log lines.
+            write!(f, " ({})", self.detail.replace(char::is_control, "\u{fffd}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// What a request says apart from its items.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RequestHead {
+    pub id: u64,
+    /// The lowest id still unanswered. The node frees the replay records below it.
+    pub floor: u64,
+    pub epoch: u64,
+    /// How long the host will still wait.
+    pub budget_ms: u32,
+    /// How long a reservation lasts. On a lookup, anything but zero asks for leases.
+    pub lease_ms: u32,
+    pub namespace: u16,
+    pub op: Op,
+    /// Leaves a put's blocks invisible until a commit. They must have been reserved.
+    pub defer_commit: bool,
+}
+wire_struct!(RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit });
+
+impl RequestHead {
+    /// Whether running the request twice could differ from running it once.
+    pub fn is_mutation(&self) -> bool {
+        match self.op {
+            Op::Get | Op::Recheck => false,
+            Op::Lookup => self.lease_ms != 0,
+            _ => true,
+        }
+    }
+}
+
+/// Ties a reply to its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReplyHead {
+    pub incarnation: u64,
+    pub epoch: u64,
+    pub session: u64,
+    pub id: u64,
+    pub op: Op,
+}
+wire_struct!(ReplyHead { incarnation, epoch, session, id, op });
+
+/// One block in a request or a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Item {
+    pub key: BlockKey,
+    /// One writing of the block, or a lease on it. In a request, zero means "any" or "new".
+    pub generation: u64,
+    pub length: u32,
+    /// The block's position in its chain.
+    pub depth: u32,
+    /// Where in its registered memory the host has the block, on links where the node moves it.
+    pub place: u32,
+    pub checksum: Checksum,
+    pub status: Status,
+}
+wire_struct!(Item { key, generation, length, depth, place, checksum, status });
+
+impl Item {
+    /// An item that names `key` and nothing else.
+    pub fn new(key: BlockKey) -> Self {
+        let checksum = Checksum::default();
+        Self { key, generation: 0, length: 0, depth: 0, place: 0, checksum, status: Status::Ok }
+    }
+}
+
+/// Anything that a frame can carry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Message<'a> {
+    Hello(Hello),
+    Challenge(Challenge),
+    /// The host's HMAC over the handshake so far.
+    Proof([u8; 32]),
+    /// The terms, and the node's HMAC over them and the handshake.
+    Welcome(Welcome, [u8; 32]),
+    Refusal(Refusal),
+    /// Ends the session for good.
+    Goodbye,
+    /// Binds a namespace slot, for the requests that follow on this connection.
+    Register(u16, Box<CacheIdentity>),
+    Request(RequestHead, &'a [Item]),
+    Reply(ReplyHead, &'a [Item]),
+    /// Asks for the tenant's counters on this shard.
+    StatsQuery {
+        id: u64,
+    },
+    Stats {
+        session: u64,
+        id: u64,
+        counters: Vec<(String, u64)>,
+    },
+}
+
+impl Message<'_> {
+    /// Bytes of block data that go with this message.
+    pub fn payload_len(&self) -> u64 {
+        let length = |item: &Item| u64::from(item.length);
+        match self {
+            Self::Request(head, items) if head.op == Op::Put => items.iter().map(length).sum(),
+            Self::Reply(head, items) if head.op == Op::Get => {
+                items.iter().filter(|item| item.status == Status::Ok).map(length).sum()
+            }
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Version 1 as published. A failure here is a break for users, not a reason to edit the vectors.
+
+use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
+use kvdock_proto::*;
+
+use crate::{golden_frame, identity, token, vectors};
+
+fn greeting() -> (BlockKey, Checksum) {
+    let key = KeySpace::new(identity()).unwrap().named(None, b"greeting").key();
+    let mut checksum = Checksummer::new(&key, 5);
+    checksum.update(b"he");
+    checksum.update(b"llo");
+    (key, checksum.finish())
+}
+
+#[test]
+fn keys_match_the_published_vectors() {
+    let vectors = vectors();
+    assert_eq!(hex::encode(identity().digest()), vectors["identity_digest"]);
+    let keys = KeySpace::new(identity()).unwrap();
+    for case in vectors["chains"].as_array().unwrap() {
+        let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
+        let extras: Vec<String> = serde_json::from_value(case["extras"].clone()).unwrap();
+        let extras: Vec<&[u8]> = extras.iter().map(String::as_bytes).collect();
+        let chain = keys.chain(&tokens, &extras);
+        let found: Vec<String> = chain.iter().map(|id| id.key().to_string()).collect();
+        assert_eq!(serde_json::json!(found), case["keys"]);
+        assert_eq!(chain.iter().map(BlockId::depth).collect::<Vec<_>>(), [0, 1]);
+    }
+    let (key, checksum) = greeting();
+    assert_eq!(key.to_string(), vectors["named"]["key"]);
+    assert_eq!(key.shard(16), vectors["named"]["shard_of_16"]);
+    assert_eq!(checksum.value, vectors["named"]["checksum"]);
+}
+
+#[test]
+fn the_token_file_matches_the_published_vector() {
+    assert_eq!(token().to_file_contents().as_str(), vectors()["token"]);
+}
+
+#[test]
+fn the_handshake_matches_the_published_bytes() {
+    let limits = Limits { window: 8, max_items: 128, max_block: 1 << 20, max_payload: 2 << 20 };
+    let resume = Some(Resume { incarnation: 7, session: 9 });
+    let terms = Welcome { incarnation: 7, epoch: 2, session: 9, shards: 4, limits, resumed: true };
+    let [mut hello, mut challenge, mut proof, mut welcome] = [const { Vec::new() }; 4];
+
+    let mut host = HostHandshake::start(token(), 3, limits, resume, [0xaa; 32], &mut hello);
+    let node = NodeHandshake::start(&hello, [0xbb; 32], &mut challenge).unwrap();
+    assert_eq!(host.handle_frame(&challenge, &mut proof), Ok(None));
+    node.finish(&proof, |_| Some(token())).unwrap().welcome(terms, &mut welcome);
+    assert_eq!(host.handle_frame(&welcome, &mut Vec::new()), Ok(Some(terms)));
+
+    assert_eq!(
+        [hello, challenge, proof, welcome],
+        ["hello", "challenge", "proof", "welcome"].map(golden_frame)
+    );
+}
+
+#[test]
+fn messages_match_the_published_bytes() {
+    let (key, checksum) = greeting();
+    let item = Item { generation: 11, length: 5, depth: 6, place: 13, checksum, ..Item::new(key) };
+    let items = [item, Item { status: Status::Absent, ..item }];
+    let request = RequestHead {
+        id: 21,
+        floor: 20,
+        epoch: 2,
+        budget_ms: 1000,
+        lease_ms: 500,
+        namespace: 5,
+        op: Op::Put,
+        defer_commit: true,
+    };
+    let reply = ReplyHead { incarnation: 7, epoch: 2, session: 9, id: 22, op: Op::Get };
+    let refusal = Refusal { code: RefusalCode::Stalled, detail: "slow".into() };
+    for (name, message) in [
+        ("refusal", Message::Refusal(refusal)),
+        ("goodbye", Message::Goodbye),
+        ("register", Message::Register(5, Box::new(identity()))),
+        ("request", Message::Request(request, &items[..1])),
+        ("reply", Message::Reply(reply, &items)),
+        ("stats_query", Message::StatsQuery { id: 23 }),
+        ("stats", Message::Stats { session: 9, id: 23, counters: vec![("blocks".into(), 42)] }),
+    ] {
+        let mut encoded = Vec::new();
+        message.encode(&mut encoded);
+        assert_eq!(encoded, golden_frame(name), "{name}");
+        assert_eq!(Message::decode(&encoded, &mut Vec::new()), Ok(message));
+    }
+}
+
+#[test]
+fn codes_keep_their_numbers_and_names() {
+    fn listed(codes: impl Iterator<Item = (u8, &'static str)>) -> String {
+        codes.map(|(code, name)| format!("{code}={name}")).collect::<Vec<_>>().join(" ")
+    }
+    assert_eq!(
+        listed(Op::ALL.iter().map(|&op| (op as u8, op.name()))),
+        "0=lookup 1=reserve 2=put 3=commit 4=get 5=release 6=cancel 7=invalidate 8=recheck"
+    );
+    assert_eq!(
+        listed(Status::ALL.iter().map(|&status| (status as u8, status.name()))),
+        "0=ok 1=absent 2=exists 3=busy 4=wrong_length 5=too_large 6=full 7=over_quota \
+         8=over_budget 9=not_held 10=not_written 11=cancelled 12=aborted 13=corrupt 14=conflict \
+         15=in_progress 16=outside_window 17=wrong_epoch 18=wrong_shard 19=unknown_namespace \
+         20=wrong_tenant 21=table_full 22=exhausted 23=unknown_checksum"
+    );
+    assert_eq!(
+        listed(RefusalCode::ALL.iter().map(|&code| (code as u8, code.name()))),
+        "0=bad_frame 1=unsupported_version 2=bad_token 3=no_such_shard 4=overloaded 5=stalled \
+         6=timed_out 7=superseded 8=credential_retired 9=epoch_ended 10=shutting_down 11=exhausted"
+    );
+}

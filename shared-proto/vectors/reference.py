@@ -1,0 +1,129 @@
+"""Prints the test vectors of protocol version 1, written from docs/protocol.md alone.
+
+It shares no code with the Rust crate, so their agreement checks both the crate and the page.
+"""
+
+import hashlib
+import hmac
+import json
+import struct
+import zlib
+from typing import Any
+
+Json = dict[str, Any]
+
+SECRET = bytes(range(32))
+TENANT = "acme"
+IDENTITY: Json = {
+    "tenant": TENANT,
+    "trust_domain": "prod",
+    "weights": "git:" + "12" * 20,
+    "adapter": None,
+    "model_config": "sha256:" + "34" * 32,
+    "tokenizer": "sha256:" + "56" * 32,
+    "dtype": "bfloat16",
+    "quantization": "fp8-é",
+    "layout": "layer,kv,token,head,dim",
+    "cache_group": 1,
+    "tokens_per_block": 4,
+    "layers": [0, 32, 32],
+    "heads": [4, 4, 8],
+}
+
+
+def sized(data: bytes) -> bytes:
+    return struct.pack("<Q", len(data)) + data
+
+
+def encode_identity(identity: Json) -> bytes:
+    out = b""
+    for name, value in identity.items():
+        if name in ("adapter", "quantization"):
+            out += b"\0" if value is None else b"\1" + sized(value.encode())
+        elif isinstance(value, str):
+            out += sized(value.encode())
+        elif isinstance(value, int):
+            out += struct.pack("<I", value)
+        else:
+            out += struct.pack("<3I", *value)
+    return out
+
+
+DIGEST = hashlib.sha256(b"kvdock identity 1\0" + encode_identity(IDENTITY)).digest()
+
+
+def block_key(parent: bytes, tokens: list[int], extras: list[bytes]) -> bytes:
+    data = b"kvdock block 1\0" + DIGEST + parent
+    data += struct.pack(f"<Q{len(tokens)}I", len(tokens), *tokens)
+    data += struct.pack("<Q", len(extras)) + b"".join(map(sized, extras))
+    return hashlib.sha256(data).digest()
+
+
+def chain(tokens: list[int], extras: list[str]) -> Json:
+    keys, parent = [], bytes(32)
+    for start in range(0, len(tokens) - 3, 4):
+        own_extras = [extra.encode() for extra in extras] if start == 0 else []
+        parent = block_key(parent, tokens[start : start + 4], own_extras)
+        keys.append(parent.hex())
+    return {"tokens": tokens, "extras": extras, "keys": keys}
+
+
+def frame(kind: int, body: bytes, payload_len: int = 0) -> bytes:
+    head = b"KV" + struct.pack("<BBII", 1, kind, len(body), payload_len)
+    return head + struct.pack("<I", zlib.crc32(head + body)) + body
+
+
+def mac(data: bytes) -> bytes:
+    return hmac.digest(SECRET, data, "sha256")
+
+
+def frames(key: bytes, checksum: int) -> dict[str, bytes]:
+    limits = struct.pack("<HHII", 8, 128, 1 << 20, 2 << 20)
+    credential = mac(b"kvdock credential 1\0" + TENANT.encode())[:16]
+    resume = struct.pack("<BQQ", 1, 7, 9)
+    hello = frame(1, struct.pack("<BBH", 1, 1, 3) + credential + b"\xaa" * 32 + limits + resume)
+    challenge = frame(2, b"\1" + b"\xbb" * 32)
+    proof = frame(3, mac(b"kvdock host proof 1\0" + hello + challenge))
+    terms = struct.pack("<QQQH", 7, 2, 9, 4) + limits + b"\1"
+    node_proof = mac(b"kvdock node proof 1\0" + hello + challenge + proof + terms)
+    item = key + struct.pack("<QIIIQB", 11, 5, 6, 13, checksum, 1)
+    put = struct.pack("<QQQIIHBB", 21, 20, 2, 1000, 500, 5, 2, 1)
+    got = struct.pack("<QQQQB", 7, 2, 9, 22, 4)
+    return {
+        "hello": hello,
+        "challenge": challenge,
+        "proof": proof,
+        "welcome": frame(4, terms + node_proof),
+        "refusal": frame(5, b"\5" + sized(b"slow")),
+        "goodbye": frame(6, b""),
+        "register": frame(7, struct.pack("<H", 5) + encode_identity(IDENTITY)),
+        "request": frame(8, put + item + b"\0", 5),
+        "reply": frame(9, got + item + b"\0" + item + b"\1", 5),
+        "stats_query": frame(10, struct.pack("<Q", 23)),
+        "stats": frame(11, struct.pack("<QQ", 9, 23) + sized(b"blocks") + struct.pack("<Q", 42)),
+    }
+
+
+def main() -> None:
+    key = block_key(bytes(32), [], [b"greeting"])
+    checksum = zlib.crc32(key + struct.pack("<I", 5) + b"hello")
+    tokens = [1, 2, 3, 4, 5, 6, 7, 0xFFFFFFFF, 9]
+    vectors = {
+        "identity": IDENTITY,
+        "identity_digest": DIGEST.hex(),
+        "chains": [chain(tokens, extras) for extras in ([], ["salt"], ["sa", "lt"], [""])],
+        "named": {
+            "name": "greeting",
+            "key": key.hex(),
+            "shard_of_16": int.from_bytes(key[:4], "little") * 16 >> 32,
+            "payload": "hello",
+            "checksum": checksum,
+        },
+        "token": f"kvdock1:{TENANT}:{SECRET.hex()}\n",
+        "frames": {name: data.hex() for name, data in frames(key, checksum).items()},
+    }
+    print(json.dumps(vectors, indent=1))
+
+
+if __name__ == "__main__":
+    main()
