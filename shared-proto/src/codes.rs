@@ -49,7 +49,6 @@ macro_rules! codes {
 
 codes! {
     /// What a request asks for each of its items.
-    #[non_exhaustive]
     Op, "operation" {
         Lookup = 0, "lookup", "tell whether a block is there, and lease it if asked";
         Reserve = 1, "reserve", "set room aside for a block";

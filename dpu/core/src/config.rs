@@ -1,0 +1,111 @@
+//! A shard's limits. All are fixed at start.
+
+use std::ops::Range;
+
+use kvdock_proto::{CredentialId, Limits, MAX_BLOCK};
+
+use crate::store::{self, MIN_CHARGE, UNIT};
+
+/// A tenant's position in [`ShardConfig::tenants`].
+pub type TenantId = usize;
+
+/// One tenant, as one shard sees it.
+#[derive(Clone, Debug)]
+pub struct TenantConfig {
+    pub name: String,
+    pub credentials: Vec<CredentialId>,
+    /// Other tenants cannot evict this one below so many bytes.
+    pub guaranteed: u64,
+    /// The most bytes that it can hold.
+    pub cap: u64,
+}
+
+/// How a shard's memory divides between blocks and the tables that describe them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryPlan {
+    arena: u64,
+}
+
+impl MemoryPlan {
+    /// The least memory for a shard.
+    pub const MIN: u64 = 1 << 20;
+    /// The most memory for a shard, so that its tables can use 32-bit indexes.
+    pub const MAX: u64 = 512 << 30;
+
+    /// The largest arena that fits in `memory` together with its tables, which are sized for
+    /// the smallest blocks. `None` outside [`Self::MIN`] to [`Self::MAX`].
+    pub fn within(memory: u64) -> Option<Self> {
+        let blocks = memory / (MIN_CHARGE + store::TABLE_BYTES_PER_MIN_CHARGE);
+        (Self::MIN..=Self::MAX).contains(&memory).then_some(Self { arena: blocks * MIN_CHARGE })
+    }
+
+    /// An arena of exactly `pages` times 4 KiB, with its tables on top.
+    pub fn of_pages(pages: u16) -> Self {
+        Self { arena: u64::from(pages) * MIN_CHARGE }
+    }
+
+    /// Bytes that the driver must provide for blocks.
+    pub fn arena_bytes(self) -> u64 {
+        self.arena
+    }
+
+    /// The widest limits for this arena. No one request may hold more than half of it.
+    pub fn limits(self) -> Limits {
+        let half = self.arena / 2 / UNIT * UNIT;
+        let max_block = u32::try_from(half).unwrap_or(u32::MAX).min(MAX_BLOCK);
+        Limits { max_block, max_payload: max_block, ..Limits::WIDEST }
+    }
+}
+
+/// Everything that a shard is told at start.
+#[derive(Clone, Debug)]
+pub struct ShardConfig {
+    pub shard: u16,
+    pub shards: u16,
+    pub incarnation: u64,
+    pub epoch: u64,
+    /// Generations to hand out: not zero, and never given to this shard before.
+    pub generations: Range<u64>,
+    /// Session ids to hand out, never given to any shard of this node before.
+    pub session_ids: Range<u64>,
+    /// Kept from hosts, so that they cannot pick keys that collide in the index.
+    pub hash_seed: u64,
+    pub memory: MemoryPlan,
+    pub limits: Limits,
+    pub tenants: Vec<TenantConfig>,
+    /// Sessions, with or without a link.
+    pub max_sessions: usize,
+    /// Requests in progress, quarantined ones included.
+    pub max_exchanges: usize,
+    /// Leases and reservations.
+    pub holds_per_tenant: usize,
+    pub namespaces_per_tenant: usize,
+    /// The longest that a lease, a reservation or a transfer can last.
+    pub max_hold_ms: u32,
+    /// How long a session that lost its link can be resumed.
+    pub resume_ms: u32,
+}
+
+impl ShardConfig {
+    /// The only shard of a node on its first start, with the limits that `kvdockd` uses.
+    pub fn new(memory: MemoryPlan, tenants: Vec<TenantConfig>) -> Self {
+        Self {
+            shard: 0,
+            shards: 1,
+            incarnation: 1,
+            epoch: 1,
+            generations: 1..u64::MAX,
+            session_ids: 1..u64::MAX,
+            hash_seed: 0,
+            memory,
+            limits: memory.limits(),
+            tenants,
+            max_sessions: 2048,
+            max_exchanges: 1024,
+            holds_per_tenant: 65_536,
+            namespaces_per_tenant: 4096,
+            max_hold_ms: 60_000,
+            resume_ms: 10_000,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A request in progress, from its arrival to its reply.
+
+use std::ops::{Index, IndexMut};
+
+use kvdock_proto::{Item, MAX_ITEMS, Op, RequestHead};
+
+use crate::session::Link;
+use crate::store::{ExtentId, Slot, Store};
+use crate::{LinkMode, TenantId};
+
+/// Names a request in progress, until its last action has been carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExchangeId(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Unused,
+    Transferring,
+    /// Given up on, though its bytes may still be moving. It keeps its pins.
+    Quarantined,
+    Answered,
+}
+
+/// How a request stands to the session's replay records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recording {
+    None,
+    First,
+    Repeat,
+}
+
+/// Where a request came from, and what it asks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub head: RequestHead,
+    pub link: Link,
+    pub session: u64,
+    pub session_position: usize,
+    pub tenant: TenantId,
+}
+
+#[derive(Debug)]
+pub(crate) struct Exchange {
+    pub origin: Origin,
+    pub phase: Phase,
+    pub recording: Recording,
+    pub deadline: u64,
+    /// The request's items, which turn into the reply's.
+    pub items: Vec<Item>,
+    /// For each item, the block that is pinned for its transfer.
+    pub pins: Vec<Option<Slot>>,
+}
+
+/// A position in a transfer. It starts at its default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    item: usize,
+    offset: u32,
+    /// The extent that `offset` is in, and how far into it.
+    extent: Option<(ExtentId, u32)>,
+}
+
+/// Bytes of one block that lie together in the arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The block's position in the request.
+    pub item: usize,
+    /// The span's position in the block.
+    pub offset: u32,
+    pub length: u32,
+    /// The span's position in the arena. `None` for a refused block on a stream: read its bytes
+    /// and drop them.
+    pub arena: Option<u64>,
+}
+
+impl Exchange {
+    /// Whether refused blocks' bytes arrive all the same.
+    fn drains_refused(&self) -> bool {
+        self.origin.head.op == Op::Put && self.origin.link.mode == LinkMode::Streamed
+    }
+
+    pub fn needs_transfer(&self) -> bool {
+        self.drains_refused() || self.pins.iter().any(Option::is_some)
+    }
+
+    pub fn next_span(&self, store: &Store, cursor: &mut Cursor, limit: u32) -> Option<Span> {
+        let moves = |item: usize| self.pins[item].is_some() || self.drains_refused();
+        while cursor.offset == self.items.get(cursor.item)?.length || !moves(cursor.item) {
+            *cursor = Cursor { item: cursor.item + 1, ..Cursor::default() };
+        }
+        let Cursor { item, offset, .. } = *cursor;
+        let length = (self.items[item].length - offset).min(limit);
+        let mut span = Span { item, offset, length, arena: None };
+        if let Some(slot) = self.pins[item] {
+            let (extent, within) = cursor.extent.unwrap_or((store[slot].extents, 0));
+            let (bytes, next) = store.extent(extent);
+            let start = bytes.start + u64::from(within);
+            let left = u32::try_from(bytes.end - start).unwrap_or(u32::MAX);
+            span = Span { length: length.min(left), arena: Some(start), ..span };
+            cursor.extent = Some(if length < left { (extent, within + length) } else { (next, 0) });
+        }
+        cursor.offset += span.length;
+        Some(span)
+    }
+}
+
+/// A pool that grows to its limit and keeps its buffers, so steady traffic allocates nothing.
+#[derive(Debug)]
+pub(crate) struct Exchanges {
+    pool: Vec<Exchange>,
+    unused: Vec<ExchangeId>,
+    limit: usize,
+}
+
+impl Exchanges {
+    pub fn new(limit: usize) -> Self {
+        Self { pool: Vec::with_capacity(limit), unused: Vec::with_capacity(limit), limit }
+    }
+
+    pub fn open(&mut self, origin: Origin, items: &[Item]) -> Option<ExchangeId> {
+        if self.unused.is_empty() && self.pool.len() < self.limit {
+            self.unused.push(ExchangeId(self.pool.len()));
+            self.pool.push(Exchange {
+                origin,
+                phase: Phase::Unused,
+                recording: Recording::None,
+                deadline: 0,
+                items: Vec::with_capacity(MAX_ITEMS.into()),
+                pins: Vec::with_capacity(MAX_ITEMS.into()),
+            });
+        }
+        let id = self.unused.pop()?;
+        let exchange = &mut self[id];
+        exchange.origin = origin;
+        exchange.recording = Recording::None;
+        exchange.items.extend_from_slice(items);
+        exchange.pins.resize(items.len(), None);
+        Some(id)
+    }
+
+    pub fn close(&mut self, id: ExchangeId) {
+        let exchange = &mut self[id];
+        exchange.phase = Phase::Unused;
+        exchange.items.clear();
+        exchange.pins.clear();
+        self.unused.push(id);
+    }
+
+    /// Every id, in use or not.
+    pub fn ids(&self) -> impl Iterator<Item = ExchangeId> + use<> {
+        (0..self.pool.len()).map(ExchangeId)
+    }
+}
+
+impl Index<ExchangeId> for Exchanges {
+    type Output = Exchange;
+
+    fn index(&self, id: ExchangeId) -> &Exchange {
+        &self.pool[id.0]
+    }
+}
+
+impl IndexMut<ExchangeId> for Exchanges {
+    fn index_mut(&mut self, id: ExchangeId) -> &mut Exchange {
+        &mut self.pool[id.0]
+    }
+}

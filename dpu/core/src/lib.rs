@@ -1,0 +1,34 @@
+//! One shard of the cache, as a state machine: no I/O, clock, threads or unsafe code.
+//!
+//! A driver feeds a [`Shard`] events through its `handle_*` methods and carries out the
+//! [`Action`]s that it polls. Blocks are ranges of an arena that only the driver can touch.
+//! [`stream::StreamServer`] wraps a shard for links that are byte streams.
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod counters;
+mod exchange;
+mod hash_index;
+mod holds;
+mod namespaces;
+mod replay;
+mod session;
+mod shard;
+mod store;
+pub mod stream;
+
+pub use config::{MemoryPlan, ShardConfig, TenantConfig, TenantId};
+pub use exchange::{Cursor, ExchangeId, Span};
+pub use session::{LinkId, LinkMode, SessionHandle};
+pub use shard::{Action, Rejected, Shard, TransferEnd};
+
+/// A table index as it is stored. Table sizes are checked against `u32` at start.
+#[allow(clippy::cast_possible_truncation)]
+fn narrow(index: usize) -> u32 {
+    debug_assert!(index < NONE as usize);
+    index as u32
+}
+
+/// The stored index that points nowhere.
+const NONE: u32 = u32::MAX;

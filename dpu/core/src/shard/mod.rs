@@ -1,0 +1,120 @@
+//! The shard's state, the actions that it emits, and its sense of time.
+
+mod operations;
+mod requests;
+mod sessions;
+mod stats;
+mod transfers;
+
+use std::collections::VecDeque;
+
+use kvdock_proto::RefusalCode;
+use slab::Slab;
+
+pub use self::requests::Rejected;
+pub use self::transfers::TransferEnd;
+use crate::counters::Counters;
+use crate::exchange::{Exchanges, Phase};
+use crate::holds::Holds;
+use crate::session::Session;
+use crate::store::Store;
+use crate::{ExchangeId, LinkId, ShardConfig};
+
+/// The most that one reading of the clock moves time on, so that a jump expires nothing.
+const MAX_CLOCK_STEP_MS: u64 = 1000;
+
+/// Something that the driver must do for a link. It must do so even if the link is gone, since
+/// each exchange keeps its pins until the driver reports back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Fill the exchange's spans from the host, then call [`Shard::handle_transfer_end`].
+    Receive(ExchangeId),
+    /// Move the exchange's spans to the host, then call [`Shard::handle_transfer_end`]. On a
+    /// streamed link [`Shard::reply`] goes in front of them, and no `Reply` action follows.
+    Send(ExchangeId),
+    /// Call [`Shard::handle_recheck`].
+    Recheck(ExchangeId),
+    /// Send [`Shard::reply`], then call [`Shard::handle_replied`].
+    Reply(ExchangeId),
+    /// End the link, and report each of its transfers once that can no longer touch the arena.
+    Close(RefusalCode),
+}
+
+/// One thread's part of the cache. It shares nothing with other shards.
+#[derive(Debug)]
+pub struct Shard {
+    /// Its epoch, id ranges and credentials are kept current.
+    config: ShardConfig,
+    store: Store,
+    holds: Holds,
+    sessions: Slab<Session>,
+    exchanges: Exchanges,
+    counters: Vec<Counters>,
+    actions: VecDeque<(LinkId, Action)>,
+    attachments: u64,
+    /// Milliseconds that have surely passed. Unlike the driver's clock, it never jumps.
+    now: u64,
+    last_reading: Option<u64>,
+    next_sweep: u64,
+}
+
+impl Shard {
+    /// How often [`Self::handle_time`] must be called, and so how late something may lapse.
+    pub const TICK_MS: u64 = 100;
+
+    pub fn new(config: ShardConfig) -> Self {
+        Self {
+            store: Store::new(&config),
+            holds: Holds::new(&config),
+            sessions: Slab::new(),
+            exchanges: Exchanges::new(config.max_exchanges),
+            counters: vec![Counters::default(); config.tenants.len()],
+            actions: VecDeque::with_capacity(config.max_exchanges),
+            attachments: 0,
+            now: 0,
+            last_reading: None,
+            next_sweep: 0,
+            config,
+        }
+    }
+
+    /// The next thing to do. Poll until `None` after each event.
+    pub fn poll_action(&mut self) -> Option<(LinkId, Action)> {
+        self.actions.pop_front()
+    }
+
+    /// Takes a reading of the driver's clock, in milliseconds from any start.
+    pub fn handle_time(&mut self, reading: u64) {
+        let previous = self.last_reading.replace(reading).unwrap_or(reading);
+        self.now += reading.saturating_sub(previous).min(MAX_CLOCK_STEP_MS);
+        if self.now >= self.next_sweep {
+            self.next_sweep = self.now + Self::TICK_MS;
+            self.sweep();
+        }
+    }
+
+    pub(crate) fn now(&self) -> u64 {
+        self.now
+    }
+
+    fn sweep(&mut self) {
+        let now = self.now;
+        for id in self.exchanges.ids() {
+            let exchange = &self.exchanges[id];
+            if exchange.phase == Phase::Transferring && exchange.deadline < now {
+                self.drop_link(exchange.origin.session_position, Some(RefusalCode::TimedOut));
+            }
+        }
+        self.holds.end_where(&mut self.store, |hold| {
+            let lapsed = hold.lapses_at < now;
+            self.counters[hold.tenant].lapsed_holds += u64::from(lapsed);
+            lapsed
+        });
+        self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
+    }
+
+    /// When something that is asked to last `duration_ms` ends.
+    fn deadline_after(&self, duration_ms: u32) -> u64 {
+        self.now + u64::from(duration_ms.min(self.config.max_hold_ms))
+    }
+}

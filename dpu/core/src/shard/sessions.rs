@@ -1,0 +1,159 @@
+//! Sessions open, resume, lose their link and end.
+
+use kvdock_proto::{CacheIdentity, CredentialId, Hello, Refusal, RefusalCode, Status, Welcome};
+
+use super::{Action, Shard};
+use crate::exchange::Phase;
+use crate::session::{Link, Session};
+use crate::{LinkId, LinkMode, SessionHandle};
+
+impl Shard {
+    /// Opens or resumes a session for a host that has proved the credential in `hello`.
+    pub fn handle_link_up(
+        &mut self,
+        id: LinkId,
+        mode: LinkMode,
+        hello: &Hello,
+    ) -> Result<(SessionHandle, Welcome), Refusal> {
+        if hello.shard != self.config.shard {
+            return Err(RefusalCode::NoSuchShard.into());
+        }
+        let resumed = self.resumable(hello);
+        let position = match resumed {
+            Some(position) => position,
+            None => self.open_session(hello)?,
+        };
+        self.detach(position, Some(RefusalCode::Superseded));
+        self.attachments += 1;
+        let session = &mut self.sessions[position];
+        session.link = Some(Link { id, mode, attachment: self.attachments });
+        let welcome = Welcome {
+            incarnation: self.config.incarnation,
+            epoch: self.config.epoch,
+            session: session.id,
+            shards: self.config.shards,
+            limits: session.limits,
+            resumed: resumed.is_some(),
+        };
+        Ok((SessionHandle { position, attachment: self.attachments }, welcome))
+    }
+
+    /// The link is lost, or the driver ends it for `cause`. Its transfers are quarantined.
+    pub fn handle_link_down(&mut self, handle: SessionHandle, cause: Option<RefusalCode>) {
+        if self.session(handle).is_some() {
+            self.drop_link(handle.position, cause);
+        }
+    }
+
+    /// The host will not resume this session.
+    pub fn handle_goodbye(&mut self, handle: SessionHandle) {
+        if self.session(handle).is_some() {
+            self.end_session(handle.position, None);
+        }
+    }
+
+    /// Binds one of the session's namespace slots to `identity`.
+    pub fn handle_register(&mut self, handle: SessionHandle, slot: u16, identity: &CacheIdentity) {
+        if let Some((&Session { tenant, .. }, _)) = self.session(handle) {
+            let is_own = identity.tenant == self.config.tenants[tenant].name;
+            self.sessions[handle.position].bind(slot, &mut self.store.namespaces, |namespaces| {
+                if is_own {
+                    namespaces.acquire(tenant, identity.digest())
+                } else {
+                    Err(Status::WrongTenant)
+                }
+            });
+        }
+    }
+
+    /// Ends the credential's sessions, and refuses it from now on.
+    pub fn retire_credential(&mut self, credential: CredentialId) {
+        for tenant in &mut self.config.tenants {
+            tenant.credentials.retain(|&other| other != credential);
+        }
+        let cause = Some(RefusalCode::CredentialRetired);
+        self.end_sessions(cause, |session| session.credential == credential);
+    }
+
+    /// Ends every session, with its pending writes, and moves to `epoch`. Returns false, and
+    /// changes nothing, unless `epoch` is higher than the present one.
+    pub fn advance_epoch(&mut self, epoch: u64) -> bool {
+        let is_higher = epoch > self.config.epoch;
+        if is_higher {
+            self.end_sessions(Some(RefusalCode::EpochEnded), |_| true);
+            self.config.epoch = epoch;
+        }
+        is_higher
+    }
+
+    pub(super) fn session(&self, handle: SessionHandle) -> Option<(&Session, Link)> {
+        let session = self.sessions.get(handle.position)?;
+        Some((session, session.link.filter(|link| link.attachment == handle.attachment)?))
+    }
+
+    /// Takes a session off its link, and keeps it only if a resume would find something in it.
+    pub(super) fn drop_link(&mut self, position: usize, cause: Option<RefusalCode>) {
+        self.detach(position, cause);
+        let session = &mut self.sessions[position];
+        session.lapses_at = self.now + u64::from(self.config.resume_ms);
+        if !session.replay.has_live_records() && !self.holds.any_of(session.id) {
+            self.sessions.remove(position);
+        }
+    }
+
+    pub(super) fn end_sessions(
+        &mut self,
+        cause: Option<RefusalCode>,
+        is_over: impl Fn(&Session) -> bool,
+    ) {
+        for position in 0..self.sessions.capacity() {
+            if self.sessions.get(position).is_some_and(&is_over) {
+                self.end_session(position, cause);
+            }
+        }
+    }
+
+    fn end_session(&mut self, position: usize, cause: Option<RefusalCode>) {
+        self.detach(position, cause);
+        let session = self.sessions.remove(position).id;
+        self.holds.end_where(&mut self.store, |hold| hold.session == session);
+    }
+
+    fn detach(&mut self, position: usize, cause: Option<RefusalCode>) {
+        let session = &mut self.sessions[position];
+        let Some(link) = session.link.take() else { return };
+        session.unbind_all(&mut self.store.namespaces);
+        if let Some(cause) = cause {
+            self.counters[session.tenant].count_closed_link(cause);
+            self.actions.push_back((link.id, Action::Close(cause)));
+        }
+        for id in self.exchanges.ids() {
+            let exchange = &self.exchanges[id];
+            if exchange.phase == Phase::Transferring && exchange.origin.session_position == position
+            {
+                self.quarantine(id);
+            }
+        }
+    }
+
+    fn resumable(&self, hello: &Hello) -> Option<usize> {
+        let resume = hello.resume.filter(|resume| resume.incarnation == self.config.incarnation)?;
+        let (position, session) = self.sessions.iter().find(|(_, s)| s.id == resume.session)?;
+        let same_limits = hello.limits.agree(self.config.limits) == Ok(session.limits);
+        (session.credential == hello.credential && same_limits).then_some(position)
+    }
+
+    fn open_session(&mut self, hello: &Hello) -> Result<usize, Refusal> {
+        let mut tenants = self.config.tenants.iter();
+        let tenant = tenants.position(|tenant| tenant.credentials.contains(&hello.credential));
+        let tenant = tenant.ok_or(RefusalCode::BadToken)?;
+        let limits = hello.limits.agree(self.config.limits)?;
+        let id = if self.sessions.len() < self.config.max_sessions {
+            self.config.session_ids.next().ok_or(RefusalCode::Exhausted)
+        } else {
+            Err(RefusalCode::Overloaded)
+        };
+        let id = id.inspect_err(|&cause| self.counters[tenant].count_closed_link(cause))?;
+        Ok(self.sessions.insert(Session::new(id, hello.credential, tenant, limits)))
+    }
+}

@@ -1,0 +1,46 @@
+//! A tenant's view of the shard. It says nothing of other tenants.
+
+use kvdock_proto::Message;
+
+use super::Shard;
+use crate::exchange::{Exchange, Phase};
+use crate::store::charge;
+use crate::{SessionHandle, TenantId};
+
+impl Shard {
+    /// The tenant's gauges and counters, by name.
+    pub fn stats(&self, tenant: TenantId) -> Vec<(String, u64)> {
+        let account = self.store.account(tenant);
+        let exchanges = |phase| {
+            let all = self.exchanges.ids().map(|id| &self.exchanges[id]);
+            all.filter(move |exchange| exchange.phase == phase && exchange.origin.tenant == tenant)
+        };
+        let pinned_bytes = |exchange: &Exchange| -> u64 {
+            exchange.pins.iter().flatten().map(|&slot| charge(self.store[slot].length)).sum()
+        };
+        let sessions = self.sessions.iter().filter(|(_, session)| session.tenant == tenant);
+        let gauges = [
+            ("blocks", account.blocks),
+            ("block_bytes", account.block_bytes),
+            ("used_bytes", account.charged),
+            ("capacity_bytes", account.cap),
+            ("guaranteed_bytes", account.guaranteed),
+            ("pinned_bytes", account.charged - account.evictable),
+            ("quarantined_bytes", exchanges(Phase::Quarantined).map(pinned_bytes).sum()),
+            ("items_moving", exchanges(Phase::Transferring).map(|e| e.items.len() as u64).sum()),
+            ("holds", self.holds.count(tenant) as u64),
+            ("sessions", sessions.count() as u64),
+            ("namespaces", self.store.namespaces.count(tenant) as u64),
+            ("evictions", account.evictions),
+        ];
+        let gauges = gauges.into_iter().map(|(name, value)| (name.into(), value));
+        gauges.chain(self.counters[tenant].list()).collect()
+    }
+
+    /// The answer to a session's stats query, unless the session has left that link.
+    pub fn stats_reply(&self, handle: SessionHandle, id: u64) -> Option<Message<'static>> {
+        let (session, _) = self.session(handle)?;
+        let counters = self.stats(session.tenant);
+        Some(Message::Stats { session: session.id, id, counters })
+    }
+}

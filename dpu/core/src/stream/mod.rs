@@ -1,0 +1,327 @@
+//! A shard behind byte streams such as TCP: framing, flow control and stall detection, with no I/O.
+//!
+//! For each connection the driver asks what it [wants](StreamServer::want), moves bytes for its
+//! [segments](StreamServer::segments), and reports how many moved. Between those two calls the
+//! segments stay valid and untouched, whatever else happens.
+
+mod connection;
+
+use std::collections::VecDeque;
+use std::ops::{ControlFlow, Range};
+
+use kvdock_proto::handshake::Authenticated;
+use kvdock_proto::{Checksummer, FrameError, Header, Item, MAX_ITEMS, Message};
+use kvdock_proto::{Refusal, RefusalCode};
+use slab::Slab;
+
+use self::connection::{Connection, Payload};
+use crate::{Action, Cursor, LinkId, LinkMode, Rejected, Shard, ShardConfig, TransferEnd};
+
+/// What a connection needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    Read,
+    Write,
+    /// Stop any I/O on it, wait until that has stopped, and call [`StreamServer::close`].
+    Close,
+}
+
+/// Memory to read into or write from.
+#[derive(Debug)]
+pub enum Segment<'a> {
+    Frame(&'a mut [u8]),
+    Arena(Range<u64>),
+    /// So many bytes to read and drop.
+    Discard(usize),
+}
+
+/// Lets the server verify a block without seeing it.
+pub trait ArenaReader {
+    /// Feeds `range`, which belongs to a committed and pinned block, to `checksummer`.
+    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer);
+}
+
+/// How a connection ended.
+#[derive(Debug)]
+pub struct Closed {
+    /// Why the node ended it, if the node did.
+    pub refusal: Option<Refusal>,
+    /// Whether the outgoing stream is between frames, so that the refusal can still be sent.
+    pub can_tell_host: bool,
+}
+
+/// A shard and its connections.
+#[derive(Debug)]
+pub struct StreamServer {
+    shard: Shard,
+    connections: Slab<Connection>,
+    max_connections: usize,
+    stall_ms: u64,
+    next_stall_check: u64,
+    is_draining: bool,
+    interrupted: VecDeque<LinkId>,
+    items: Vec<Item>,
+}
+
+impl StreamServer {
+    /// Takes as many connections as the shard has exchanges. One that is in the middle of a
+    /// message and moves nothing for `stall_ms` is closed.
+    pub fn new(config: ShardConfig, stall_ms: u64) -> Self {
+        Self {
+            max_connections: config.max_exchanges,
+            interrupted: VecDeque::with_capacity(config.max_exchanges),
+            shard: Shard::new(config),
+            connections: Slab::new(),
+            stall_ms,
+            next_stall_check: 0,
+            is_draining: false,
+            items: Vec::with_capacity(MAX_ITEMS.into()),
+        }
+    }
+
+    /// Adds a connection whose host has proved its credential. Ids are small and are reused.
+    pub fn admit(&mut self, host: Authenticated) -> Result<LinkId, Refusal> {
+        if self.is_draining {
+            return Err(RefusalCode::ShuttingDown.into());
+        }
+        if self.connections.len() >= self.max_connections {
+            return Err(RefusalCode::Overloaded.into());
+        }
+        let link = LinkId(self.connections.vacant_key());
+        let (session, welcome) =
+            self.shard.handle_link_up(link, LinkMode::Streamed, host.hello())?;
+        let mut connection = Connection::new(session, self.shard.now());
+        host.welcome(welcome, &mut connection.frame);
+        self.connections.insert(connection);
+        self.apply_closes();
+        Ok(link)
+    }
+
+    pub fn want(&self, link: LinkId) -> Want {
+        match &self.connections[link.0] {
+            Connection { is_closing: true, .. } => Want::Close,
+            Connection { is_writing: true, .. } => Want::Write,
+            _ => Want::Read,
+        }
+    }
+
+    /// Visits the memory for the connection's next read or write, in order. A read never goes
+    /// past the end of a frame's body, so payloads land in the arena and nowhere else.
+    pub fn segments<'a>(
+        &'a mut self,
+        link: LinkId,
+        mut visit: impl FnMut(Segment<'a>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let connection = &mut self.connections[link.0];
+        let frame = &mut connection.frame[connection.frame_done..];
+        if !frame.is_empty() {
+            visit(Segment::Frame(frame))?;
+        }
+        if let Some(Payload { exchange, mut cursor, .. }) = connection.payload {
+            while let Some(span) = self.shard.next_span(exchange, &mut cursor, u32::MAX) {
+                visit(match span.arena {
+                    Some(start) => Segment::Arena(start..start + u64::from(span.length)),
+                    None => Segment::Discard(span.length as usize),
+                })?;
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// The first `bytes` of the connection's segments were read or written.
+    pub fn handle_progress(&mut self, link: LinkId, mut bytes: usize, arena: &impl ArenaReader) {
+        let connection = &mut self.connections[link.0];
+        connection.last_progress = self.shard.now();
+        let of_frame = bytes.min(connection.frame.len() - connection.frame_done);
+        connection.frame_done += of_frame;
+        bytes -= of_frame;
+        if let Some(Payload { exchange, cursor, left }) = &mut connection.payload {
+            *left -= bytes;
+            let mut unplaced = u32::try_from(bytes).unwrap_or(u32::MAX);
+            while unplaced > 0
+                && let Some(span) = self.shard.next_span(*exchange, cursor, unplaced)
+            {
+                unplaced -= span.length;
+            }
+        }
+        // A step can leave nothing to move, as after a put of empty blocks.
+        while self.want(link) != Want::Close && !self.connections[link.0].has_bytes_left() {
+            if let Err(refusal) = self.step(link, arena) {
+                self.refuse(link, refusal);
+            }
+        }
+    }
+
+    /// The host closed its end, or the connection failed.
+    pub fn handle_hang_up(&mut self, link: LinkId) {
+        let connection = &mut self.connections[link.0];
+        if connection.is_writing || connection.is_idle() {
+            connection.is_closing = true;
+        } else {
+            self.refuse(link, FrameError::Truncated.into());
+        }
+    }
+
+    /// Takes a reading of the driver's clock, at least every [`Shard::TICK_MS`].
+    pub fn handle_time(&mut self, reading: u64) {
+        self.with_shard(|shard| shard.handle_time(reading));
+        let (now, stall_ms) = (self.shard.now(), self.stall_ms);
+        if now >= self.next_stall_check {
+            self.next_stall_check = now + Shard::TICK_MS;
+            self.refuse_where(RefusalCode::Stalled, |connection| {
+                !connection.is_idle() && now - connection.last_progress > stall_ms
+            });
+        }
+    }
+
+    /// A connection that came to want [`Want::Close`], perhaps with I/O in flight.
+    pub fn poll_interrupted(&mut self) -> Option<LinkId> {
+        self.interrupted.pop_front()
+    }
+
+    /// Removes a connection. No I/O on its segments may still be in flight.
+    pub fn close(&mut self, link: LinkId) -> Closed {
+        let connection = self.connections.remove(link.0);
+        self.interrupted.retain(|&other| other != link);
+        self.shard.handle_link_down(connection.session, None);
+        if let Some(payload) = connection.payload {
+            self.shard.handle_transfer_end(payload.exchange, TransferEnd::Failed);
+        }
+        Closed { can_tell_host: !connection.is_writing, refusal: connection.refusal }
+    }
+
+    /// Takes no new work, and closes each connection once its present request is answered.
+    pub fn drain(&mut self) {
+        self.is_draining = true;
+        self.refuse_where(RefusalCode::ShuttingDown, Connection::is_idle);
+    }
+
+    /// Closes every connection, whatever it is in the middle of.
+    pub fn abort(&mut self) {
+        self.is_draining = true;
+        self.refuse_where(RefusalCode::ShuttingDown, |_| true);
+    }
+
+    pub fn has_connections(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
+    /// Acts on the shard itself, as when a credential is retired.
+    pub fn with_shard<T>(&mut self, act: impl FnOnce(&mut Shard) -> T) -> T {
+        let result = act(&mut self.shard);
+        self.apply_closes();
+        result
+    }
+
+    /// Moves a connection on once everything that it asked for has been read or written.
+    fn step(&mut self, link: LinkId, arena: &impl ArenaReader) -> Result<(), Refusal> {
+        let connection = &mut self.connections[link.0];
+        let payload = connection.payload.take();
+        if let Some(payload) = payload {
+            self.shard.handle_transfer_end(payload.exchange, TransferEnd::Complete);
+        }
+        if connection.is_writing {
+            connection.start_reading();
+            if self.is_draining {
+                return Err(RefusalCode::ShuttingDown.into());
+            }
+        } else if payload.is_none() {
+            self.read_frame(link)?;
+        }
+        while let Some((link, action)) = self.shard.poll_action() {
+            self.apply(link, action, arena);
+        }
+        Ok(())
+    }
+
+    fn read_frame(&mut self, link: LinkId) -> Result<(), Refusal> {
+        let connection = &mut self.connections[link.0];
+        let wanted = Header::bytes_wanted(&connection.frame)?;
+        if connection.frame.len() < wanted {
+            connection.frame.resize(wanted, 0);
+            return Ok(());
+        }
+        let session = connection.session;
+        match Message::decode(&connection.frame, &mut self.items)? {
+            Message::Request(head, items) => {
+                match self.shard.handle_request(session, head, items) {
+                    Ok(()) => {}
+                    Err(Rejected::OverLimit(error)) => return Err(error.into()),
+                    // Neither happens while each open connection has a session and one exchange.
+                    Err(Rejected::Detached | Rejected::Backpressure) => {
+                        return Err(RefusalCode::Overloaded.into());
+                    }
+                }
+            }
+            Message::Register(slot, identity) => {
+                self.shard.handle_register(session, slot, &identity);
+                connection.start_reading();
+            }
+            Message::StatsQuery { id } => {
+                let reply = self.shard.stats_reply(session, id).ok_or(RefusalCode::Superseded)?;
+                connection.start_writing(&reply);
+            }
+            Message::Goodbye => {
+                self.shard.handle_goodbye(session);
+                connection.is_closing = true;
+            }
+            _ => return Err(FrameError::Invalid("a host does not send this message now").into()),
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, link: LinkId, action: Action, arena: &impl ArenaReader) {
+        let connection = &mut self.connections[link.0];
+        match action {
+            Action::Receive(exchange) | Action::Send(exchange) => {
+                if matches!(action, Action::Send(_)) {
+                    connection.start_writing(&self.shard.reply(exchange));
+                }
+                // Either way the frame at hand is the one that announces the payload.
+                let left =
+                    Header::decode(&connection.frame).map_or(0, |h| h.payload_len() as usize);
+                connection.payload = Some(Payload { exchange, cursor: Cursor::default(), left });
+            }
+            Action::Recheck(exchange) => {
+                self.shard.handle_recheck(exchange, |range, sum| arena.read(range, sum));
+            }
+            Action::Reply(exchange) => {
+                connection.start_writing(&self.shard.reply(exchange));
+                self.shard.handle_replied(exchange);
+            }
+            Action::Close(cause) => self.interrupt(link, cause.into()),
+        }
+    }
+
+    /// Outside [`Self::step`], closing a link is all that the shard can ask for.
+    fn apply_closes(&mut self) {
+        while let Some((link, action)) = self.shard.poll_action() {
+            debug_assert!(matches!(action, Action::Close(_)));
+            if let Action::Close(cause) = action {
+                self.interrupt(link, cause.into());
+            }
+        }
+    }
+
+    fn refuse(&mut self, link: LinkId, refusal: Refusal) {
+        let (session, cause) = (self.connections[link.0].session, refusal.code);
+        self.interrupt(link, refusal);
+        self.with_shard(|shard| shard.handle_link_down(session, Some(cause)));
+    }
+
+    fn refuse_where(&mut self, cause: RefusalCode, picks: impl Fn(&Connection) -> bool) {
+        for position in 0..self.connections.capacity() {
+            if self.connections.get(position).is_some_and(|c| !c.is_closing && picks(c)) {
+                self.refuse(LinkId(position), cause.into());
+            }
+        }
+    }
+
+    fn interrupt(&mut self, link: LinkId, refusal: Refusal) {
+        let connection = &mut self.connections[link.0];
+        if !std::mem::replace(&mut connection.is_closing, true) {
+            connection.refusal = Some(refusal);
+            self.interrupted.push_back(link);
+        }
+    }
+}

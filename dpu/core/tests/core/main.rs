@@ -1,0 +1,6 @@
+mod memory;
+mod model;
+mod operations;
+mod promises;
+mod rig;
+mod stream;
