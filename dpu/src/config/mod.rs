@@ -1,0 +1,145 @@
+//! Settings, checked and completed with defaults.
+
+mod settings;
+mod values;
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use kvdock_core::MemoryPlan;
+use kvdock_proto::{Token, defaults, size};
+use tracing::level_filters::LevelFilter;
+
+pub use self::settings::{Settings, TenantSettings};
+pub use self::values::{Io, LogLevel, Size, Time};
+use crate::machine;
+
+/// The tenant that every node has.
+pub(crate) const DEFAULT_TENANT: &str = "default";
+
+const DEFAULT_MEMORY: u64 = 1 << 30;
+/// A shard of this much takes the largest block. By default none is smaller.
+const ROOMY_SHARD: u64 = 144 << 20;
+const MAX_SHARDS: u16 = 1024;
+const MAX_TENANTS: usize = 256;
+
+/// What a node runs with.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub log_level: LevelFilter,
+    pub(crate) listen: SocketAddr,
+    pub(crate) data_dir: PathBuf,
+    pub(crate) memory: u64,
+    pub(crate) shards: u16,
+    pub(crate) shard_memory: MemoryPlan,
+    pub(crate) io: Io,
+    pub(crate) max_connections: usize,
+    pub(crate) stall_timeout: Duration,
+    pub(crate) drain_timeout: Duration,
+    pub(crate) tenants: Vec<Tenant>,
+}
+
+/// A tenant and its share of the whole node.
+#[derive(Clone, Debug)]
+pub(crate) struct Tenant {
+    pub name: String,
+    pub guaranteed: u64,
+    pub cap: u64,
+}
+
+impl Config {
+    pub fn new(settings: Settings) -> anyhow::Result<Self> {
+        let listen = settings.listen.as_deref().unwrap_or(defaults::ADDRESS);
+        let memory = choose_memory(settings.memory)?;
+        let shards = settings.shards.unwrap_or_else(|| default_shards(memory));
+        let shard_memory = divide_memory(memory, shards)?;
+        let max_connections = settings.max_connections.unwrap_or(1024).into();
+        ensure!(max_connections > 0, "max_connections is 0, so no host could connect");
+        let time = |set: Option<Time>, default| set.map_or(Duration::from_secs(default), |t| t.0);
+        let stall_timeout = time(settings.stall_timeout, 10);
+        ensure!(stall_timeout.as_millis() >= 100, "stall_timeout must be 100ms or more");
+        Ok(Self {
+            log_level: settings.log_level.map_or(LevelFilter::INFO, |level| level.0),
+            listen: resolve_listen(listen, settings.allow_remote)?,
+            data_dir: settings.data_dir.unwrap_or_else(|| defaults::data_dir(std::env::var_os)),
+            memory,
+            shards,
+            shard_memory,
+            io: settings.io.unwrap_or(Io::Auto),
+            max_connections,
+            stall_timeout,
+            drain_timeout: time(settings.drain_timeout, 5),
+            tenants: tenants(&settings.tenants, shard_memory.arena_bytes() * u64::from(shards))?,
+        })
+    }
+}
+
+fn resolve_listen(text: &str, allow_remote: bool) -> anyhow::Result<SocketAddr> {
+    let unusable = || format!("cannot listen on {text:?}; give HOST:PORT, such as 127.0.0.1:7460");
+    let found = text.trim().to_socket_addrs().with_context(unusable)?;
+    // Of a name such as localhost, the IPv4 address is the one that hosts try by default.
+    let address = found.min_by_key(SocketAddr::is_ipv6).with_context(unusable)?;
+    ensure!(
+        allow_remote || address.ip().to_canonical().is_loopback(),
+        "{address} is not a loopback address. Traffic is not encrypted; if you trust the network, \
+         pass --allow-remote"
+    );
+    Ok(address)
+}
+
+fn choose_memory(asked: Option<Size>) -> anyhow::Result<u64> {
+    let available = machine::available_memory().unwrap_or(u64::MAX);
+    let memory = asked.map_or(DEFAULT_MEMORY.min(available / 2), |size| size.0);
+    ensure!(
+        memory <= available,
+        "memory is set to {}, but this machine or container has {} available; lower --memory",
+        size::format(memory),
+        size::format(available),
+    );
+    Ok(memory)
+}
+
+fn default_shards(memory: u64) -> u16 {
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    let shards = cores.min(memory / ROOMY_SHARD).max(memory.div_ceil(MemoryPlan::MAX));
+    u16::try_from(shards).unwrap_or(MAX_SHARDS).clamp(1, MAX_SHARDS)
+}
+
+fn divide_memory(memory: u64, shards: u16) -> anyhow::Result<MemoryPlan> {
+    ensure!((1..=MAX_SHARDS).contains(&shards), "shards must be from 1 to {MAX_SHARDS}");
+    let each = memory / u64::from(shards);
+    MemoryPlan::within(each).with_context(|| {
+        let [each, least, most] = [each, MemoryPlan::MIN, MemoryPlan::MAX].map(size::format);
+        format!(
+            "a shard would get {each}, and needs {least} to {most}; change --memory or --shards"
+        )
+    })
+}
+
+/// The configured tenants, and the default one if it is not among them.
+fn tenants(listed: &[TenantSettings], capacity: u64) -> anyhow::Result<Vec<Tenant>> {
+    let mut tenants: Vec<Tenant> = Vec::new();
+    ensure!(listed.len() <= MAX_TENANTS, "a node takes at most {MAX_TENANTS} tenants");
+    for TenantSettings { name, guaranteed, cap } in listed {
+        let token = Token::new(name, [0; 32]).with_context(|| format!("tenant {name:?}"))?;
+        let name = token.tenant().to_owned();
+        let (guaranteed, cap) = (guaranteed.map_or(0, |s| s.0), cap.map_or(u64::MAX, |s| s.0));
+        ensure!(tenants.iter().all(|other| other.name != name), "tenant {name} is listed twice");
+        ensure!(guaranteed <= cap, "tenant {name} is guaranteed more than its cap");
+        tenants.push(Tenant { name, guaranteed, cap });
+    }
+    if tenants.iter().all(|tenant| tenant.name != DEFAULT_TENANT) {
+        tenants.push(Tenant { name: DEFAULT_TENANT.into(), guaranteed: 0, cap: u64::MAX });
+    }
+    let promised = tenants.iter().map(|tenant| tenant.guaranteed).fold(0, u64::saturating_add);
+    ensure!(
+        promised <= capacity,
+        "tenants are guaranteed {} in all, but the node has {} for blocks; lower the guarantees \
+         or raise --memory",
+        size::format(promised),
+        size::format(capacity),
+    );
+    Ok(tenants)
+}

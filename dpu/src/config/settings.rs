@@ -1,0 +1,102 @@
+//! What the operator asked for, in flags or in the config file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use serde::Deserialize;
+
+use super::values::{Io, LogLevel, Size, Time};
+
+const MAX_FILE_LEN: u64 = 1 << 20;
+
+/// Each field is both a flag and a key of the config file.
+#[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Where hosts connect; port 0 picks a free one [default: 127.0.0.1:7460]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// Allow an address other than loopback. Traffic is not encrypted, so trust the network
+    #[arg(long)]
+    pub allow_remote: bool,
+    /// Holds tokens and node state [default: ~/.local/state/kvdock]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// Memory for blocks and their index, taken at start [default: 1GiB]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// Threads, each with its own part of the memory [default: one per core]
+    #[arg(long, value_name = "N")]
+    pub shards: Option<u16>,
+    /// auto, io_uring or epoll [default: auto]
+    #[arg(long, value_name = "DRIVER")]
+    pub io: Option<Io>,
+    /// Connections to each shard [default: 1024]
+    #[arg(long, value_name = "N")]
+    pub max_connections: Option<u16>,
+    /// How long a host may move nothing in the middle of a message [default: 10s]
+    #[arg(long, value_name = "TIME")]
+    pub stall_timeout: Option<Time>,
+    /// How long requests in progress get to finish after SIGTERM [default: 5s]
+    #[arg(long, value_name = "TIME")]
+    pub drain_timeout: Option<Time>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    pub log_level: Option<LogLevel>,
+    #[arg(skip)]
+    #[serde(rename = "tenant")]
+    pub tenants: Vec<TenantSettings>,
+}
+
+/// A `[[tenant]]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TenantSettings {
+    pub name: String,
+    pub guaranteed: Option<Size>,
+    pub cap: Option<Size>,
+}
+
+impl Settings {
+    /// Reads a config file. A relative `data_dir` in it starts from the file's directory.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let mut settings = Self::parse(path).with_context(|| format!("config file {path:?}"))?;
+        let base = path.parent().unwrap_or(path);
+        settings.data_dir = settings.data_dir.map(|dir| base.join(dir));
+        Ok(settings)
+    }
+
+    fn parse(path: &Path) -> anyhow::Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes)?;
+        ensure!(
+            bytes.len() as u64 <= MAX_FILE_LEN,
+            "it is larger than 1 MiB; is it the right file?"
+        );
+        let text = String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it so"))?;
+        // The library's own message quotes the line, which is a secret if this is a token file.
+        toml::from_str(&text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
+            anyhow!("line {}: {}", before.split('\n').count(), error.message())
+        })
+    }
+
+    /// These settings, with `fallback`'s where these are silent.
+    pub fn or(self, fallback: Self) -> Self {
+        Self {
+            listen: self.listen.or(fallback.listen),
+            allow_remote: self.allow_remote || fallback.allow_remote,
+            data_dir: self.data_dir.or(fallback.data_dir),
+            memory: self.memory.or(fallback.memory),
+            shards: self.shards.or(fallback.shards),
+            io: self.io.or(fallback.io),
+            max_connections: self.max_connections.or(fallback.max_connections),
+            stall_timeout: self.stall_timeout.or(fallback.stall_timeout),
+            drain_timeout: self.drain_timeout.or(fallback.drain_timeout),
+            log_level: self.log_level.or(fallback.log_level),
+            tenants: if self.tenants.is_empty() { fallback.tenants } else { self.tenants },
+        }
+    }
+}

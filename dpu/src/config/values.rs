@@ -1,0 +1,99 @@
+//! Values that read the same from a flag and from the config file.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use kvdock_proto::size;
+use serde::de::{Deserialize, Deserializer, Error, Visitor};
+use tracing::level_filters::LevelFilter;
+
+/// A number of bytes, such as `2GiB`.
+#[derive(Clone, Copy, Debug)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        size::parse(text).map(Self).map_err(|error| error.to_string())
+    }
+}
+
+/// A length of time, such as `10s`.
+#[derive(Clone, Copy, Debug)]
+pub struct Time(pub Duration);
+
+impl FromStr for Time {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let time = humantime::parse_duration(&text.trim().to_ascii_lowercase());
+        time.map(Self).map_err(|_| format!("{text:?} is not a time; write it like 500ms or 10s"))
+    }
+}
+
+/// The least severe kind of message to log.
+#[derive(Clone, Copy, Debug)]
+pub struct LogLevel(pub LevelFilter);
+
+impl FromStr for LogLevel {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let unknown = |_| format!("{text:?} is not a log level; use error, warn, info or debug");
+        text.trim().parse().map(Self).map_err(unknown)
+    }
+}
+
+/// How shards wait for sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    /// io_uring where it works, and otherwise epoll.
+    Auto,
+    IoUring,
+    Epoll,
+}
+
+impl FromStr for Io {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "io_uring" | "io-uring" => Ok(Self::IoUring),
+            "epoll" => Ok(Self::Epoll),
+            _ => Err(format!("{text:?} is not an I/O driver; use auto, io_uring or epoll")),
+        }
+    }
+}
+
+/// Takes a string or a whole number as text.
+struct Text;
+
+impl Visitor<'_> for Text {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value in quotes")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<String, E> {
+        Ok(text.into())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+}
+
+macro_rules! deserialize_from_text {
+    ($($type:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                input.deserialize_any(Text)?.parse().map_err(D::Error::custom)
+            }
+        }
+    )*};
+}
+deserialize_from_text!(Size, Time, LogLevel, Io);

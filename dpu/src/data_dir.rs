@@ -1,0 +1,119 @@
+//! What a node keeps between starts: its tenants' tokens, and how often it has started.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use kvdock_proto::{Token, defaults};
+use serde::Deserialize;
+use zeroize::Zeroizing;
+
+use crate::config::DEFAULT_TENANT;
+
+const STATE_VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+struct State {
+    version: u32,
+    /// Optional only so that a later version is refused by its number.
+    starts: Option<u32>,
+}
+
+/// A data directory that no other node is using.
+#[derive(Debug)]
+pub(crate) struct DataDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl DataDir {
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let unusable = || format!("cannot use data directory {path:?}; pass another --data-dir");
+        create_private_dir(path).with_context(unusable)?;
+        let lock = File::create(path.join("lock")).with_context(unusable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => {
+                bail!("another kvdockd is using data directory {path:?}; pass another --data-dir")
+            }
+            Err(TryLockError::Error(error)) => Err(error).with_context(unusable),
+        }
+    }
+
+    /// Durably counts this start, and returns its number. Ids are built on it.
+    pub fn count_start(&self) -> anyhow::Result<u32> {
+        let path = self.path.join("state");
+        let count = || {
+            let earlier = read_small(&path)?.map_or(Ok(0), |bytes| parse_starts(&bytes))?;
+            let starts = earlier.saturating_add(1);
+            write_durably(&path, &format!("version = {STATE_VERSION}\nstarts = {starts}\n"))?;
+            anyhow::Ok(starts)
+        };
+        count().with_context(|| format!("node state {path:?}"))
+    }
+
+    pub fn token_path(&self, tenant: &str) -> PathBuf {
+        match tenant {
+            DEFAULT_TENANT => self.path.join(defaults::TOKEN_FILE),
+            _ => self.path.join("tokens").join(tenant),
+        }
+    }
+
+    /// The tenant's token, which is made if it has none yet.
+    pub fn token(&self, tenant: &str) -> anyhow::Result<Token> {
+        let path = self.token_path(tenant);
+        read_or_make_token(&path, tenant).with_context(|| format!("token file {path:?}"))
+    }
+}
+
+fn parse_starts(bytes: &[u8]) -> anyhow::Result<u32> {
+    let damaged = || anyhow!("it is damaged; delete it, and restart every host of this node");
+    let state: State = toml::from_slice(bytes).map_err(|_| damaged())?;
+    ensure!(
+        state.version == STATE_VERSION,
+        "it has format version {}, and this kvdockd reads {STATE_VERSION}; run the newer kvdockd",
+        state.version
+    );
+    state.starts.ok_or_else(damaged)
+}
+
+fn read_or_make_token(path: &Path, tenant: &str) -> anyhow::Result<Token> {
+    if let Some(contents) = read_small(path)? {
+        let remedy = "delete it to have a new one made";
+        let token = Token::parse(&contents).map_err(|error| anyhow!("{error}, or {remedy}"))?;
+        ensure!(token.tenant() == tenant, "it belongs to tenant {}; {remedy}", token.tenant());
+        return Ok(token);
+    }
+    let mut secret = Zeroizing::new([0; 32]);
+    getrandom::fill(secret.as_mut()).map_err(|error| anyhow!("no random bytes: {error}"))?;
+    let token = Token::new(tenant, *secret)?;
+    write_durably(path, &token.to_file_contents())?;
+    Ok(token)
+}
+
+fn read_small(path: &Path) -> io::Result<Option<Zeroizing<Vec<u8>>>> {
+    let mut contents = Zeroizing::new(Vec::new());
+    match File::open(path) {
+        Ok(file) => file.take(Token::MAX_FILE_LEN).read_to_end(&mut contents)?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    Ok(Some(contents))
+}
+
+/// Replaces the file whole or not at all. Only its owner can read it.
+fn write_durably(path: &Path, contents: &str) -> io::Result<()> {
+    let dir = path.parent().unwrap_or(path);
+    create_private_dir(dir)?;
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    file.write_all(contents.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(dir)?.sync_all()
+}
+
+fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,0 +1,36 @@
+//! The seam between a shard's loop and the kernel's ways of waiting.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use kvdock_core::LinkId;
+
+use super::transfer::Transfer;
+
+/// A transfer has ended, and its memory is the caller's again.
+#[derive(Debug)]
+pub(super) struct Completion {
+    pub link: LinkId,
+    /// Bytes moved. Zero, on a read, is the end of the stream.
+    pub result: io::Result<usize>,
+}
+
+/// Runs transfers. To end one early, shut its socket down and wait for its completion.
+pub(super) trait Driver {
+    /// Announces a new socket. Closing the socket withdraws it.
+    fn add(&mut self, link: LinkId, socket: &TcpStream) -> io::Result<()>;
+
+    /// Starts a transfer, which ends once it has moved any bytes or failed.
+    ///
+    /// # Safety
+    /// The link has no other transfer in flight. Until the completion is returned, `transfer`
+    /// stays where it is, unchanged, with its socket open and its memory valid; nothing else
+    /// writes to that memory, nor reads it if this is a read.
+    unsafe fn start(&mut self, link: LinkId, transfer: &mut Transfer) -> io::Result<()>;
+
+    /// Waits for a completion, the doorbell or `timeout`, and appends what has completed.
+    fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<()>;
+}

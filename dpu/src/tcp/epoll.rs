@@ -1,0 +1,102 @@
+//! The epoll driver, for where io_uring is refused or too old.
+
+#![allow(unsafe_code)]
+
+use std::io::{self, ErrorKind};
+use std::net::TcpStream;
+use std::os::fd::{OwnedFd, RawFd};
+use std::time::Duration;
+
+use kvdock_core::LinkId;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::io::Errno;
+
+use super::driver::{Completion, Driver};
+use super::transfer::{Direction, Transfer};
+use crate::doorbell::Doorbell;
+
+const EVENTS_PER_WAIT: usize = 256;
+const DOORBELL: u64 = u64::MAX;
+
+/// A transfer that has been started and has moved nothing yet.
+#[derive(Clone, Copy)]
+struct Attempt {
+    link: LinkId,
+    socket: RawFd,
+    direction: Direction,
+    header: *mut libc::msghdr,
+}
+
+pub(super) struct Epoll {
+    epoll: OwnedFd,
+    doorbell: Doorbell,
+    events: Vec<Event>,
+    /// Worth trying now. Each gets one system call a round, so that no link starves another.
+    runnable: Vec<Attempt>,
+    /// Waiting for their socket to change, by link.
+    blocked: Vec<Option<Attempt>>,
+}
+
+impl Epoll {
+    pub fn new(doorbell: Doorbell, max_links: usize) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN)?;
+        let (events, runnable) =
+            (Vec::with_capacity(EVENTS_PER_WAIT), Vec::with_capacity(max_links));
+        Ok(Self { epoll, doorbell, events, runnable, blocked: vec![None; max_links] })
+    }
+}
+
+impl Driver for Epoll {
+    fn add(&mut self, link: LinkId, socket: &TcpStream) -> io::Result<()> {
+        let edges = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
+        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(link.0 as u64), edges)?)
+    }
+
+    unsafe fn start(&mut self, link: LinkId, transfer: &mut Transfer) -> io::Result<()> {
+        let (socket, direction) = (transfer.socket, transfer.direction);
+        self.runnable.push(Attempt { link, socket, direction, header: transfer.header() });
+        Ok(())
+    }
+
+    fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<()> {
+        let timeout = if self.runnable.is_empty() { timeout } else { Duration::ZERO };
+        let timeout = timeout.try_into().map_err(io::Error::other)?;
+        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&timeout)) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        for event in self.events.drain(..) {
+            let link = usize::try_from(event.data.u64()).ok();
+            match link.and_then(|link| self.blocked.get_mut(link)) {
+                Some(attempt) => self.runnable.extend(attempt.take()),
+                None => self.doorbell.clear(),
+            }
+        }
+        for attempt in self.runnable.drain(..) {
+            match attempt.run() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.blocked[attempt.link.0] = Some(attempt);
+                }
+                result => completions.push(Completion { link: attempt.link, result }),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Attempt {
+    fn run(self) -> io::Result<usize> {
+        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+        // SAFETY: whoever called `start` keeps the header and its memory valid until the
+        // completion, and this attempt has had none.
+        let moved = unsafe {
+            match self.direction {
+                Direction::Read => libc::recvmsg(self.socket, self.header, flags),
+                Direction::Write => libc::sendmsg(self.socket, self.header, flags),
+            }
+        };
+        usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+    }
+}

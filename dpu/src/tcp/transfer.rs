@@ -1,0 +1,62 @@
+//! One read or write, described the way that the kernel wants it.
+
+#![allow(unsafe_code)]
+
+use std::ops::ControlFlow;
+use std::os::fd::RawFd;
+
+const MAX_PIECES: usize = 128;
+/// No socket takes or gives more in one call, so describing more is wasted work.
+const ENOUGH_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
+
+/// A socket and a list of memory. It is kept in a box, since the kernel is given its address.
+#[derive(Debug)]
+pub(super) struct Transfer {
+    pub socket: RawFd,
+    pub direction: Direction,
+    pieces: Vec<libc::iovec>,
+    bytes: usize,
+    header: libc::msghdr,
+}
+
+impl Transfer {
+    pub fn new(socket: RawFd) -> Box<Self> {
+        // SAFETY: a `msghdr` is integers and pointers, and all zeroes is the empty one.
+        let header = unsafe { std::mem::zeroed() };
+        let pieces = Vec::with_capacity(MAX_PIECES);
+        Box::new(Self { socket, direction: Direction::Read, pieces, bytes: 0, header })
+    }
+
+    pub fn reset(&mut self, direction: Direction) {
+        self.pieces.clear();
+        (self.direction, self.bytes) = (direction, 0);
+    }
+
+    /// Adds memory to the list, and breaks once the list is long enough.
+    pub fn push(&mut self, memory: *mut [u8]) -> ControlFlow<()> {
+        self.pieces.push(libc::iovec { iov_base: memory.cast(), iov_len: memory.len() });
+        self.bytes += memory.len();
+        let has_room = self.pieces.len() < MAX_PIECES && self.bytes < ENOUGH_BYTES;
+        if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    /// The list's only piece, if it has just one. Such a transfer has a cheaper system call.
+    pub fn single(&self) -> Option<(*mut u8, u32)> {
+        let [piece] = self.pieces[..] else { return None };
+        Some((piece.iov_base.cast(), piece.iov_len.try_into().ok()?))
+    }
+
+    /// The argument for `recvmsg` or `sendmsg`. It is valid until the transfer is next changed.
+    pub fn header(&mut self) -> *mut libc::msghdr {
+        self.header.msg_iov = self.pieces.as_mut_ptr();
+        // The field's type depends on the C library.
+        self.header.msg_iovlen = self.pieces.len() as _;
+        &raw mut self.header
+    }
+}

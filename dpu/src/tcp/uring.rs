@@ -1,0 +1,113 @@
+//! The io_uring driver. It registers no buffers, so it needs no locked memory.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use io_uring::types::{Fd, SubmitArgs, Timespec};
+use io_uring::{IoUring, opcode, squeue};
+use kvdock_core::LinkId;
+
+use super::driver::{Completion, Driver};
+use super::transfer::{Direction, Transfer};
+use crate::doorbell::Doorbell;
+
+/// More transfers than this take several submissions, and more completions wait in the kernel.
+const ENTRIES: u32 = 256;
+const DOORBELL: u64 = u64::MAX;
+
+pub(super) struct Uring {
+    ring: IoUring,
+    doorbell: Doorbell,
+}
+
+impl Uring {
+    /// Must be called on the thread that will use it.
+    pub fn new(doorbell: Doorbell) -> io::Result<Self> {
+        // From Linux 6.1 completions can wait for this thread to ask, and not interrupt it.
+        let deferring =
+            IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
+        let ring: IoUring = deferring.or_else(|_| IoUring::new(ENTRIES))?;
+        let has = ring.params();
+        if !(has.is_feature_ext_arg() && has.is_feature_fast_poll() && has.is_feature_nodrop()) {
+            return Err(io::Error::other("it needs Linux 5.11 or later"));
+        }
+        let mut driver = Self { ring, doorbell };
+        driver.watch_doorbell()?;
+        // A filter may allow a ring to be made, and refuse its use.
+        driver.ring.submit()?;
+        Ok(driver)
+    }
+
+    fn watch_doorbell(&mut self) -> io::Result<()> {
+        let readable = libc::POLLIN as u32;
+        let poll = opcode::PollAdd::new(Fd(self.doorbell.as_fd().as_raw_fd()), readable);
+        // SAFETY: a poll names no memory, and the doorbell lives as long as the ring.
+        unsafe { self.push(&poll.build().user_data(DOORBELL)) }
+    }
+
+    /// # Safety
+    /// What the entry names stays valid until it completes.
+    unsafe fn push(&mut self, entry: &squeue::Entry) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        while unsafe { self.ring.submission().push(entry) }.is_err() {
+            ignore_passing(self.ring.submit())?;
+        }
+        Ok(())
+    }
+}
+
+impl Driver for Uring {
+    fn add(&mut self, _: LinkId, _: &TcpStream) -> io::Result<()> {
+        Ok(())
+    }
+
+    unsafe fn start(&mut self, link: LinkId, transfer: &mut Transfer) -> io::Result<()> {
+        let (socket, quiet) = (Fd(transfer.socket), libc::MSG_NOSIGNAL);
+        let entry = match (transfer.direction, transfer.single()) {
+            (Direction::Read, Some((start, n))) => opcode::Recv::new(socket, start, n).build(),
+            (Direction::Read, None) => opcode::RecvMsg::new(socket, transfer.header()).build(),
+            (Direction::Write, Some((start, n))) => {
+                opcode::Send::new(socket, start, n).flags(quiet).build()
+            }
+            (Direction::Write, None) => {
+                opcode::SendMsg::new(socket, transfer.header()).flags(quiet.cast_unsigned()).build()
+            }
+        };
+        // SAFETY: the caller keeps the transfer and its memory valid until the completion.
+        unsafe { self.push(&entry.user_data(link.0 as u64)) }
+    }
+
+    fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<()> {
+        let timeout = Timespec::from(timeout);
+        let limit = SubmitArgs::new().timespec(&timeout);
+        ignore_passing(self.ring.submitter().submit_with_args(1, &limit))?;
+        let mut has_rung = false;
+        for entry in self.ring.completion() {
+            match usize::try_from(entry.user_data()) {
+                Ok(link) if entry.user_data() != DOORBELL => {
+                    let failure = |_| io::Error::from_raw_os_error(-entry.result());
+                    let result = usize::try_from(entry.result()).map_err(failure);
+                    completions.push(Completion { link: LinkId(link), result });
+                }
+                _ => has_rung = true,
+            }
+        }
+        if has_rung {
+            self.doorbell.clear();
+            self.watch_doorbell()?;
+        }
+        Ok(())
+    }
+}
+
+/// A timeout, a signal, or a kernel that is short of room for the moment is no failure.
+fn ignore_passing(entered: io::Result<usize>) -> io::Result<()> {
+    match entered.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ETIME | libc::EINTR | libc::EBUSY | libc::EAGAIN)) => Ok(()),
+        _ => entered.map(drop),
+    }
+}

@@ -1,0 +1,248 @@
+//! A shard's thread: it owns the shard, its arena and its connections, and moves their bytes.
+
+#![allow(unsafe_code)]
+
+use std::io::{self, ErrorKind};
+use std::net::Shutdown;
+use std::ops::ControlFlow;
+use std::os::fd::AsRawFd;
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError, TrySendError};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::{LinkId, Shard, ShardConfig};
+use kvdock_proto::handshake::Authenticated;
+use kvdock_proto::{Refusal, RefusalCode};
+
+use super::Peer;
+use super::driver::{Completion, Driver};
+use super::epoll::Epoll;
+use super::transfer::{Direction, Transfer};
+use super::uring::Uring;
+use crate::arena::Arena;
+use crate::config::{Config, Io};
+use crate::doorbell::Doorbell;
+use crate::throttle::Throttle;
+
+const INBOX_LEN: usize = 1024;
+const SINK_LEN: u64 = 64 << 10;
+
+type Arrival = (Peer, Box<Authenticated>);
+
+/// The way to hand connections to a shard. Dropping it drains the shard.
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    arrivals: SyncSender<Arrival>,
+    doorbell: Doorbell,
+}
+
+impl Inbox {
+    /// Gives the connection back if the shard has too many waiting.
+    pub(super) fn deliver(&self, peer: Peer, host: Box<Authenticated>) -> Result<(), Peer> {
+        let sent = self.arrivals.try_send((peer, host));
+        self.doorbell.ring();
+        sent.map_err(|(TrySendError::Full((peer, _)) | TrySendError::Disconnected((peer, _)))| peer)
+    }
+}
+
+/// What a shard got from the machine.
+#[derive(Debug)]
+pub(crate) struct WorkerReport {
+    pub has_uring: bool,
+    /// Why it fell back to epoll, if it did.
+    pub no_uring: Option<io::Error>,
+    pub has_reserved_pages: bool,
+}
+
+struct Link {
+    peer: Peer,
+    transfer: Box<Transfer>,
+    is_in_flight: bool,
+}
+
+pub(crate) struct Worker {
+    server: StreamServer,
+    driver: Box<dyn Driver>,
+    /// The shard's blocks, and after them the sink that refused payloads are read into.
+    arena: Arena,
+    sink_start: u64,
+    links: Vec<Option<Link>>,
+    warnings: Throttle,
+}
+
+impl Worker {
+    /// Gives the shard's inbox, the channel that says when it has started, and its thread's body.
+    pub fn prepare(
+        shard: ShardConfig,
+        config: &Config,
+    ) -> io::Result<(Inbox, Receiver<anyhow::Result<WorkerReport>>, impl FnOnce() + Send + use<>)>
+    {
+        let (doorbell, (sender, arrivals)) = (Doorbell::new()?, mpsc::sync_channel(INBOX_LEN));
+        let inbox = Inbox { arrivals: sender, doorbell: doorbell.clone() };
+        let (reporter, report) = mpsc::channel();
+        let &Config { io, stall_timeout, drain_timeout, .. } = config;
+        let run = move || match Self::new(shard, io, stall_timeout, doorbell) {
+            Err(error) => drop(reporter.send(Err(error))),
+            Ok((mut worker, report)) => {
+                drop(reporter.send(Ok(report)));
+                let serve = std::panic::AssertUnwindSafe(|| worker.serve(&arrivals, drain_timeout));
+                let served = std::panic::catch_unwind(serve);
+                if !matches!(served, Ok(Ok(()))) {
+                    // The kernel may still be writing to the arena, so it must not be unmapped.
+                    tracing::error!("a shard cannot go on: {served:?}");
+                    std::process::abort();
+                }
+            }
+        };
+        Ok((inbox, report, run))
+    }
+
+    fn new(
+        shard: ShardConfig,
+        io: Io,
+        stall_timeout: Duration,
+        doorbell: Doorbell,
+    ) -> anyhow::Result<(Self, WorkerReport)> {
+        let max_links = shard.max_exchanges;
+        let uring = (io != Io::Epoll).then(|| Uring::new(doorbell.clone())).transpose();
+        let has_uring = matches!(uring, Ok(Some(_)));
+        let (driver, no_uring): (Box<dyn Driver>, _) = match uring {
+            Ok(Some(uring)) => (Box::new(uring), None),
+            Err(error) if io == Io::IoUring => {
+                return Err(error).context("io_uring is not usable here; pass --io auto");
+            }
+            other => (Box::new(Epoll::new(doorbell, max_links)?), other.err()),
+        };
+        let sink_start = shard.memory.arena_bytes();
+        let arena =
+            Arena::new(sink_start + SINK_LEN).context("cannot take memory; lower --memory")?;
+        let report = WorkerReport { has_uring, no_uring, has_reserved_pages: arena.is_reserved };
+        let server = StreamServer::new(shard, milliseconds(stall_timeout));
+        let links = std::iter::repeat_with(|| None).take(max_links).collect();
+        Ok((Self { server, driver, arena, sink_start, links, warnings: Throttle::new() }, report))
+    }
+
+    /// Returns once the inbox has closed and every connection has ended.
+    fn serve(&mut self, arrivals: &Receiver<Arrival>, drain_timeout: Duration) -> io::Result<()> {
+        let (started, mut draining_since) = (Instant::now(), None::<Instant>);
+        let mut completions = Vec::with_capacity(self.links.len());
+        while draining_since.is_none() || self.server.has_connections() {
+            self.driver.wait(Duration::from_millis(Shard::TICK_MS), &mut completions)?;
+            self.server.handle_time(milliseconds(started.elapsed()));
+            for completion in completions.drain(..) {
+                self.complete(completion)?;
+            }
+            while draining_since.is_none() {
+                match arrivals.try_recv() {
+                    Ok((peer, host)) => self.admit(peer, *host)?,
+                    Err(TryRecvError::Empty) => break,
+                    Err(TryRecvError::Disconnected) => {
+                        draining_since = Some(Instant::now());
+                        self.server.drain();
+                    }
+                }
+            }
+            if draining_since.is_some_and(|since| since.elapsed() >= drain_timeout) {
+                self.server.abort();
+            }
+            while let Some(id) = self.server.poll_interrupted() {
+                self.advance(id)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, peer: Peer, host: Authenticated) -> io::Result<()> {
+        let id = match self.server.admit(host) {
+            Ok(id) => id,
+            Err(refusal) => {
+                self.report(&peer, &refusal, true);
+                return Ok(());
+            }
+        };
+        tracing::debug!("{} connected", peer.address);
+        if let Err(error) = self.driver.add(id, &peer.socket) {
+            self.warnings.warn(format_args!("cannot watch {}: {error}", peer.address));
+            self.server.handle_hang_up(id);
+        }
+        let transfer = Transfer::new(peer.socket.as_raw_fd());
+        self.links[id.0] = Some(Link { peer, transfer, is_in_flight: false });
+        self.advance(id)
+    }
+
+    fn complete(&mut self, Completion { link: id, result }: Completion) -> io::Result<()> {
+        let Some(link) = &mut self.links[id.0] else { return Ok(()) };
+        link.is_in_flight = false;
+        match result {
+            Ok(bytes @ 1..) => self.server.handle_progress(id, bytes, &self.arena),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
+            _ => self.server.handle_hang_up(id),
+        }
+        self.advance(id)
+    }
+
+    /// Does what the connection wants next.
+    fn advance(&mut self, id: LinkId) -> io::Result<()> {
+        let Some(link) = &mut self.links[id.0] else { return Ok(()) };
+        let direction = match self.server.want(id) {
+            Want::Read => Direction::Read,
+            Want::Write => Direction::Write,
+            Want::Close => {
+                self.close(id);
+                return Ok(());
+            }
+        };
+        assert!(!link.is_in_flight);
+        let (transfer, arena, sink) = (&mut link.transfer, &self.arena, self.sink_start);
+        transfer.reset(direction);
+        let _ = self.server.segments(id, |segment| match segment {
+            Segment::Frame(frame) => transfer.push(frame),
+            Segment::Arena(range) => transfer.push(arena.bytes(range)),
+            Segment::Discard(length) => {
+                let mut left = length as u64;
+                while left > 0 {
+                    transfer.push(arena.bytes(sink..sink + left.min(SINK_LEN)))?;
+                    left = left.saturating_sub(SINK_LEN);
+                }
+                ControlFlow::Continue(())
+            }
+        });
+        link.is_in_flight = true;
+        // SAFETY: nothing was in flight. The server leaves a connection's segments alone until it
+        // hears of progress or a close, and both wait for the completion, as does dropping the
+        // link. Only the kernel touches the sink. The arena outlives the last link.
+        unsafe { self.driver.start(id, transfer) }
+    }
+
+    fn close(&mut self, id: LinkId) {
+        if let Some(link) = self.links[id.0].take_if(|link| !link.is_in_flight) {
+            let closed = self.server.close(id);
+            match closed.refusal {
+                Some(refusal) => self.report(&link.peer, &refusal, closed.can_tell_host),
+                None => tracing::debug!("{} disconnected", link.peer.address),
+            }
+        } else if let Some(link) = &self.links[id.0] {
+            // The transfer ends, and its completion leads back here. A failure means that the
+            // connection is dead, which ends the transfer too.
+            let _ = link.peer.socket.shutdown(match link.transfer.direction {
+                Direction::Read => Shutdown::Read,
+                Direction::Write => Shutdown::Both,
+            });
+        }
+    }
+
+    fn report(&mut self, peer: &Peer, refusal: &Refusal, can_tell_host: bool) {
+        if can_tell_host {
+            peer.tell(refusal);
+        }
+        if refusal.code != RefusalCode::ShuttingDown {
+            self.warnings.warn(format_args!("closed {}: {refusal}", peer.address));
+        }
+    }
+}
+
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
