@@ -1,7 +1,8 @@
 //! Messages to frames and back.
 
 use crate::wire::Wire;
-use crate::{CacheIdentity, FrameError, Header, Item, MAX_ITEMS, Message, NAMESPACE_SLOTS};
+use crate::{CacheIdentity, FrameError, HEADER_LEN, Header, Item, Message};
+use crate::{MAX_ITEMS, NAMESPACE_SLOTS};
 
 const HELLO: u8 = 1;
 const CHALLENGE: u8 = 2;
@@ -14,6 +15,9 @@ const REQUEST: u8 = 8;
 const REPLY: u8 = 9;
 const STATS_QUERY: u8 = 10;
 const STATS: u8 = 11;
+
+const REPLY_HEAD_LEN: usize = 33;
+const ITEM_LEN: usize = 62;
 
 impl<'a> Message<'a> {
     /// Appends this message's frame. The caller sends any payload after it.
@@ -35,6 +39,11 @@ impl<'a> Message<'a> {
             return Err(FrameError::Invalid("the payload's length is not the sum of its items"));
         }
         Ok(message)
+    }
+
+    /// Bytes in the frame of a reply with `items` items, so that a host can take it in one read.
+    pub fn reply_len(items: usize) -> usize {
+        HEADER_LEN + REPLY_HEAD_LEN + items * ITEM_LEN
     }
 
     fn kind(&self) -> u8 {
@@ -120,7 +129,6 @@ impl<'a> Message<'a> {
 }
 
 fn take_items<'a>(body: &mut &[u8], items: &'a mut Vec<Item>) -> Result<&'a [Item], FrameError> {
-    const ITEM_LEN: usize = 62;
     let count = body.len().div_ceil(ITEM_LEN);
     FrameError::check_limit("the item count", count as u64, MAX_ITEMS.into())?;
     items.clear();

@@ -6,6 +6,9 @@ use std::path::PathBuf;
 /// The default node's address.
 pub const ADDRESS: &str = "127.0.0.1:7460";
 
+/// The port in [`ADDRESS`].
+pub const PORT: u16 = 7460;
+
 /// The default tenant's token file, inside the data directory.
 pub const TOKEN_FILE: &str = "token";
 

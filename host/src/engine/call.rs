@@ -1,0 +1,166 @@
+//! Calls, from when they are made until every block has an outcome.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvdock_proto::{BlockId, Checksum, Checksummer, Item, KeySpace, Op};
+
+use crate::{Error, Outcome, Report, Stats};
+
+/// Names a call within its engine. Ids rise, and are not reused.
+pub type CallId = u64;
+
+/// A piece of a block's memory.
+pub trait Piece: AsRef<[u8]> + AsMut<[u8]> {}
+
+impl<P: AsRef<[u8]> + AsMut<[u8]>> Piece for P {}
+
+/// What a call asks of the node.
+#[derive(Clone, Debug)]
+pub enum Ask {
+    Blocks { op: Op, keys: Arc<KeySpace>, lease_ms: u32, defer_commit: bool },
+    Stats,
+}
+
+impl Ask {
+    pub fn blocks(op: Op, keys: Arc<KeySpace>) -> Self {
+        Self::Blocks { op, keys, lease_ms: 0, defer_commit: false }
+    }
+
+    pub(super) fn op(&self) -> Option<Op> {
+        match self {
+            Self::Blocks { op, .. } => Some(*op),
+            Self::Stats => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Call<P> {
+    pub ask: Ask,
+    pub deadline: Duration,
+    /// The request's items. One whose outcome is `Done` has become the reply's.
+    pub items: Vec<Item>,
+    /// `None` until a block is settled.
+    pub outcomes: Vec<Option<Outcome>>,
+    pub pieces: Vec<P>,
+    /// Where each block's pieces start.
+    first_pieces: Vec<usize>,
+    pub error: Option<Error>,
+    pub stats: Stats,
+    /// How many of its parts the sessions have.
+    pub(super) parts: usize,
+}
+
+impl<P: Piece> Call<P> {
+    pub fn new(ask: Ask, deadline: Duration) -> Self {
+        Self {
+            ask,
+            deadline,
+            items: Vec::new(),
+            outcomes: Vec::new(),
+            pieces: Vec::new(),
+            first_pieces: Vec::new(),
+            error: None,
+            stats: Stats::default(),
+            parts: 0,
+        }
+    }
+
+    pub fn push_block(&mut self, id: &BlockId) {
+        self.push_item(Item { depth: id.depth(), ..Item::new(id.key()) });
+    }
+
+    pub fn push_item(&mut self, item: Item) {
+        self.items.push(item);
+        self.outcomes.push(None);
+        self.first_pieces.push(self.pieces.len());
+    }
+
+    /// Adds memory to the last block. A length that overflows is over every limit anyway.
+    pub fn push_piece(&mut self, piece: P) {
+        if let (Some(item), length @ 1..) = (self.items.last_mut(), piece.as_ref().len()) {
+            item.length = item.length.saturating_add(length.try_into().unwrap_or(u32::MAX));
+            self.pieces.push(piece);
+        }
+    }
+
+    /// The positions of a block's pieces, none of which is empty.
+    pub fn pieces_of(&self, block: usize) -> Range<usize> {
+        let end = self.first_pieces.get(block + 1).copied();
+        self.first_pieces[block]..end.unwrap_or(self.pieces.len())
+    }
+
+    pub(super) fn checksum(&self, block: usize) -> Checksum {
+        let mut checksummer = Checksummer::new(&self.items[block].key, self.items[block].length);
+        for piece in &self.pieces[self.pieces_of(block)] {
+            checksummer.update(piece.as_ref());
+        }
+        checksummer.finish()
+    }
+
+    /// Lets go of the pieces.
+    pub fn into_report(self) -> Report {
+        Report {
+            outcomes: self.outcomes.iter().map(|o| o.unwrap_or(Outcome::Failed)).collect(),
+            lengths: self.items.iter().map(|item| item.length).collect(),
+            error: self.error,
+            stats: self.stats,
+        }
+    }
+}
+
+/// An engine's calls. A session may name one only while it has a part of it.
+#[derive(Debug)]
+pub(super) struct Calls<P> {
+    pub live: BTreeMap<CallId, Call<P>>,
+    pub finished: VecDeque<(CallId, Call<P>)>,
+    next_id: CallId,
+}
+
+impl<P> Calls<P> {
+    pub fn new() -> Self {
+        Self { live: BTreeMap::new(), finished: VecDeque::new(), next_id: 0 }
+    }
+
+    pub fn insert(&mut self, call: Call<P>) -> CallId {
+        self.next_id += 1;
+        self.live.insert(self.next_id, call);
+        self.next_id
+    }
+
+    /// A session is done with one part of the call.
+    pub fn end_part(&mut self, id: CallId) {
+        self[id].parts -= 1;
+        if self[id].parts == 0 {
+            self.finish(id);
+        }
+    }
+
+    pub fn fail_part(&mut self, id: CallId, blocks: &VecDeque<usize>, error: &Error) {
+        let call = &mut self[id];
+        blocks.iter().for_each(|&block| call.outcomes[block] = Some(Outcome::Failed));
+        call.error.get_or_insert_with(|| error.clone());
+        self.end_part(id);
+    }
+
+    pub fn finish(&mut self, id: CallId) {
+        self.finished.extend(self.live.remove_entry(&id));
+    }
+}
+
+impl<P> Index<CallId> for Calls<P> {
+    type Output = Call<P>;
+
+    fn index(&self, id: CallId) -> &Call<P> {
+        &self.live[&id]
+    }
+}
+
+impl<P> IndexMut<CallId> for Calls<P> {
+    fn index_mut(&mut self, id: CallId) -> &mut Call<P> {
+        self.live.get_mut(&id).expect("a part outlived its call")
+    }
+}

@@ -1,0 +1,57 @@
+//! Why a client cannot be set up, or why blocks got no answer.
+
+use kvdock_proto::handshake::HandshakeError;
+use kvdock_proto::{FrameError, IdentityError, Refusal};
+
+/// A cause, and what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The options or the token file cannot be used, or the system refused a thread.
+    #[error("{0}")]
+    Setup(String),
+    /// The identity is not valid.
+    #[error(transparent)]
+    Identity(#[from] IdentityError),
+    /// No connection could be made.
+    #[error("{0}; check the address, and that kvdockd is running")]
+    Unreachable(String),
+    /// The node ended the connection, and said why.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The peer does not hold the token, so its blocks cannot be trusted.
+    #[error("{}", HandshakeError::Impostor)]
+    Impostor,
+    /// The connection broke.
+    #[error("the connection to the node was lost ({0}); see the node's log")]
+    Lost(String),
+    /// The node sent something that does not answer the request.
+    #[error("the node's answer was rejected: {0}")]
+    Protocol(String),
+    /// The call's deadline passed.
+    #[error("the node did not answer in time; check its load, or raise the timeout")]
+    TimedOut,
+    /// The caller cancelled the call.
+    #[error("the call was cancelled")]
+    Cancelled,
+    /// The call has too many blocks, or too many calls are unfinished.
+    #[error("{0}")]
+    OverLimit(&'static str),
+    /// A fault in the shim itself.
+    #[error("the kvdock shim failed; please report this with the panic message")]
+    Internal,
+}
+
+impl Error {
+    pub(crate) fn from_frame(error: FrameError) -> Self {
+        Self::Protocol(error.to_string())
+    }
+
+    pub(crate) fn from_handshake(error: HandshakeError) -> Self {
+        match error {
+            HandshakeError::Refused(refusal) => Self::Refused(refusal),
+            HandshakeError::Impostor => Self::Impostor,
+            other => Self::Protocol(other.to_string()),
+        }
+    }
+}

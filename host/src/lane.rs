@@ -1,0 +1,215 @@
+//! Decides which thread moves a call's bytes.
+//!
+//! A lane is a [`Driver`] that one thread at a time may hold. A blocking caller that finds it free
+//! runs its own call, with no switch of threads. Everything else falls to the lane's own thread.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::completion::{Completion, Ticket, lock};
+use crate::driver::{Driver, Mail};
+use crate::engine::Call;
+use crate::lent::Lent;
+use crate::socket::{self, Doorbell};
+use crate::{Error, Options, Report};
+
+const MAX_BLOCKS_PER_CALL: usize = 65_536;
+const MAX_CALLS_PER_LANE: usize = 4096;
+
+#[derive(Debug)]
+struct Desk {
+    /// `None` while a thread holds it.
+    driver: Option<Box<Driver>>,
+    mail: Vec<Mail>,
+    is_closing: bool,
+}
+
+#[derive(Debug)]
+struct Lane {
+    desk: Mutex<Desk>,
+    /// Wakes the lane's thread, when the driver is free and has work.
+    wanted: Condvar,
+    /// Wakes the thread that holds the driver.
+    doorbell: Doorbell,
+    load: Arc<AtomicUsize>,
+    options: Arc<Options>,
+    clock: Instant,
+}
+
+/// All of a client's lanes.
+#[derive(Debug)]
+pub(crate) struct Lanes {
+    lanes: Vec<(Arc<Lane>, JoinHandle<()>)>,
+    clock: Instant,
+}
+
+impl Lanes {
+    pub fn new(options: &Arc<Options>) -> io::Result<Self> {
+        let mut all = Self { lanes: Vec::new(), clock: Instant::now() };
+        for _ in 0..options.lanes.get() {
+            let driver = Some(Driver::new(options, all.clock));
+            let lane = Arc::new(Lane {
+                desk: Mutex::new(Desk { driver, mail: Vec::new(), is_closing: false }),
+                wanted: Condvar::new(),
+                doorbell: Doorbell::new()?,
+                load: Arc::default(),
+                options: options.clone(),
+                clock: all.clock,
+            });
+            let own = lane.clone();
+            let thread = thread::Builder::new().name("kvdock".into()).spawn(move || own.serve())?;
+            all.lanes.push((lane, thread));
+        }
+        Ok(all)
+    }
+
+    /// When a call that starts now must end, on the drivers' clock.
+    pub fn deadline(&self, timeout: Duration) -> Duration {
+        self.clock.elapsed().saturating_add(timeout)
+    }
+
+    pub fn run(&self, call: Call<Lent>) -> Report {
+        let completion = Arc::default();
+        if let Some((lane, mail)) = self.assign(call, &completion) {
+            let mut desk = lock(&lane.desk);
+            desk.mail.push(mail);
+            match desk.driver.take() {
+                Some(driver) => drop(lane.drive(desk, driver, &|_, _| completion.is_done())),
+                None => lane.alert(desk),
+            }
+        }
+        completion.take()
+    }
+
+    pub fn start(&self, call: Call<Lent>, completion: &Arc<Completion>) {
+        if let Some((lane, mail)) = self.assign(call, completion) {
+            lane.post(mail);
+        }
+    }
+
+    pub fn cancel(&self, completion: &Arc<Completion>) {
+        for (lane, _) in &self.lanes {
+            lane.post(Mail::Cancel(completion.clone()));
+        }
+    }
+
+    /// Picks the least busy lane for a call, or completes the call if it is over a limit.
+    fn assign(&self, call: Call<Lent>, completion: &Arc<Completion>) -> Option<(&Arc<Lane>, Mail)> {
+        let (lane, load) = loop {
+            let loads =
+                self.lanes.iter().map(|(lane, _)| (lane, lane.load.load(Ordering::Relaxed)));
+            let (lane, load) = loads.min_by_key(|&(_, load)| load).expect("there is a lane");
+            if lane
+                .load
+                .compare_exchange(load, load + 1, Ordering::Relaxed, Ordering::Relaxed)
+                .is_ok()
+            {
+                break (lane, load);
+            }
+        };
+        let blocks = call.items.len();
+        let ticket = Ticket::new(completion.clone(), blocks, lane.load.clone());
+        let excess = if blocks > MAX_BLOCKS_PER_CALL {
+            "a call takes at most 65,536 blocks; split it"
+        } else if load >= MAX_CALLS_PER_LANE {
+            "4,096 calls are unfinished on every lane; wait for some before starting more"
+        } else {
+            return Some((lane, Mail::Call(Box::new(call), ticket)));
+        };
+        drop(call);
+        ticket.complete(Report::failed(blocks, Error::OverLimit(excess)));
+        None
+    }
+}
+
+impl Drop for Lanes {
+    fn drop(&mut self) {
+        for (lane, _) in &self.lanes {
+            let mut desk = lock(&lane.desk);
+            desk.is_closing = true;
+            lane.alert(desk);
+        }
+        for (_, thread) in self.lanes.drain(..) {
+            // A buffer or a waker that is dropped on a lane's thread may hold the last handle.
+            if thread.thread().id() != thread::current().id() {
+                let _ = thread.join();
+            }
+        }
+    }
+}
+
+impl Lane {
+    fn post(&self, mail: Mail) {
+        let mut desk = lock(&self.desk);
+        desk.mail.push(mail);
+        self.alert(desk);
+    }
+
+    /// Makes sure that some thread looks at the desk.
+    fn alert(&self, desk: MutexGuard<'_, Desk>) {
+        let is_free = desk.driver.is_some();
+        drop(desk);
+        if is_free { self.wanted.notify_one() } else { self.doorbell.ring() }
+    }
+
+    /// The body of the lane's thread.
+    fn serve(self: Arc<Self>) {
+        let is_over = |driver: &Driver, is_closing| is_closing && !driver.has_calls();
+        let mut desk = lock(&self.desk);
+        loop {
+            let (has_mail, is_closing) = (!desk.mail.is_empty(), desk.is_closing);
+            desk = match desk.driver.take_if(|driver| has_mail || is_closing || !driver.is_idle()) {
+                None => self.wanted.wait(desk).unwrap_or_else(PoisonError::into_inner),
+                Some(driver) if !has_mail && is_over(&driver, is_closing) => return driver.close(),
+                Some(driver) => self.drive(desk, driver, &|driver, is_closing| {
+                    driver.is_idle() || is_over(driver, is_closing)
+                }),
+            };
+        }
+    }
+
+    /// Runs the driver until `is_enough`, then puts it back.
+    fn drive<'a>(
+        self: &'a Arc<Self>,
+        mut desk: MutexGuard<'a, Desk>,
+        mut driver: Box<Driver>,
+        is_enough: &dyn Fn(&Driver, bool) -> bool,
+    ) -> MutexGuard<'a, Desk> {
+        let mut has_stopped = false;
+        while !has_stopped {
+            let (mail, is_closing) = (std::mem::take(&mut desk.mail), desk.is_closing);
+            drop(desk);
+            let turn = catch_unwind(AssertUnwindSafe(|| {
+                driver.advance(mail, |shard| self.dial(shard));
+                has_stopped = is_enough(&driver, is_closing);
+                if !has_stopped {
+                    driver.wait(&self.doorbell);
+                }
+            }));
+            if turn.is_err() {
+                // Dropping the old driver fails its calls, so that a bug costs only misses.
+                driver = Driver::new(&self.options, self.clock);
+            }
+            desk = lock(&self.desk);
+        }
+        if !driver.is_idle() || !desk.mail.is_empty() || desk.is_closing {
+            self.wanted.notify_one();
+        }
+        desk.driver = Some(driver);
+        desk
+    }
+
+    /// Looking a name up can block for long, so each dial has a thread of its own.
+    fn dial(self: &Arc<Self>, shard: u16) {
+        let lane = self.clone();
+        let dial = move || lane.post(Mail::Dialed(shard, socket::connect(&lane.options)));
+        if let Err(error) = thread::Builder::new().name("kvdock-dial".into()).spawn(dial) {
+            let error = Error::Setup(format!("cannot start a thread to connect: {error}"));
+            self.post(Mail::Dialed(shard, Err(error)));
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The calls on one identity's blocks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvdock_proto::{BlockId, KeySpace, Op};
+
+use crate::engine::{Ask, Call};
+use crate::lane::Lanes;
+use crate::lent::{self, Lent};
+use crate::{Destination, Pending, Report, Source};
+
+/// The blocks of one [`CacheIdentity`](crate::CacheIdentity). Cheap to clone.
+///
+/// A call takes up to 65,536 blocks and goes to all their shards at once. When it returns, or its
+/// [`Pending`] is done, nothing touches its buffers any more. Calls that overlap in time may take
+/// effect in either order.
+#[derive(Clone, Debug)]
+pub struct Namespace {
+    lanes: Arc<Lanes>,
+    keys: Arc<KeySpace>,
+    timeout: Duration,
+}
+
+impl Namespace {
+    pub(crate) fn new(lanes: Arc<Lanes>, keys: KeySpace, timeout: Duration) -> Self {
+        Self { lanes, keys: Arc::new(keys), timeout }
+    }
+
+    /// Makes the ids of this identity's blocks.
+    pub fn keys(&self) -> &KeySpace {
+        &self.keys
+    }
+
+    /// The same namespace, with another timeout for its calls.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// Tells which blocks are cached now. One may be evicted before it is loaded, so the load's
+    /// report is the one to act on.
+    pub fn lookup(&self, ids: &[BlockId]) -> Report {
+        self.run(self.call_on(Op::Lookup, ids))
+    }
+
+    /// Stores blocks. One that is cached already stays as it is.
+    pub fn store<B: Source>(&self, blocks: &[(BlockId, B)]) -> Report {
+        lent::store(self, blocks)
+    }
+
+    /// Loads blocks straight into their buffers, and verifies them there.
+    #[must_use = "a buffer holds its block only if the report says so"]
+    pub fn load<B: Destination>(&self, blocks: &mut [(BlockId, B)]) -> Report {
+        lent::load(self, blocks)
+    }
+
+    /// Removes blocks, and stops any store of them that is in progress.
+    pub fn invalidate(&self, ids: &[BlockId]) -> Report {
+        self.run(self.call_on(Op::Invalidate, ids))
+    }
+
+    /// [`Self::lookup`] without blocking.
+    pub fn start_lookup(&self, ids: &[BlockId]) -> Pending<()> {
+        self.start(self.call_on(Op::Lookup, ids), ())
+    }
+
+    /// [`Self::store`] without blocking. The blocks come back with the report.
+    pub fn start_store<B: Source + Send + 'static>(
+        &self,
+        blocks: Vec<(BlockId, B)>,
+    ) -> Pending<Vec<(BlockId, B)>> {
+        lent::start_store(self, blocks)
+    }
+
+    /// [`Self::load`] without blocking. The blocks come back with the report.
+    #[must_use = "the buffers come back through the handle"]
+    pub fn start_load<B: Destination + Send + 'static>(
+        &self,
+        blocks: Vec<(BlockId, B)>,
+    ) -> Pending<Vec<(BlockId, B)>> {
+        lent::start_load(self, blocks)
+    }
+
+    /// [`Self::invalidate`] without blocking.
+    pub fn start_invalidate(&self, ids: &[BlockId]) -> Pending<()> {
+        self.start(self.call_on(Op::Invalidate, ids), ())
+    }
+
+    pub(crate) fn call(&self, op: Op) -> Call<Lent> {
+        Call::new(Ask::blocks(op, self.keys.clone()), self.lanes.deadline(self.timeout))
+    }
+
+    /// Returns only once the call is complete.
+    pub(crate) fn run(&self, call: Call<Lent>) -> Report {
+        self.lanes.run(call)
+    }
+
+    pub(crate) fn start<T: Send + 'static>(&self, call: Call<Lent>, buffers: T) -> Pending<T> {
+        Pending::start(self.lanes.clone(), call, buffers)
+    }
+
+    fn call_on(&self, op: Op, ids: &[BlockId]) -> Call<Lent> {
+        let mut call = self.call(op);
+        ids.iter().for_each(|id| call.push_block(id));
+        call
+    }
+}

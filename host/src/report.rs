@@ -1,0 +1,107 @@
+//! What a call tells its caller.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use kvdock_proto::Status;
+
+use crate::Error;
+
+/// What became of one block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It was found, stored, removed, or loaded and verified.
+    Done,
+    /// It is not in the cache.
+    Absent,
+    /// It was not stored, because the cache has it already.
+    Exists,
+    /// The node would not do it.
+    Refused(Status),
+    /// It arrived, and failed its checksum.
+    Corrupt,
+    /// No answer came. [`Report::error`] says why.
+    Failed,
+}
+
+impl Outcome {
+    /// Whether the caller has what it wanted: [`Self::Done`] or [`Self::Exists`].
+    pub fn is_ok(self) -> bool {
+        matches!(self, Self::Done | Self::Exists)
+    }
+
+    /// A stable name for counters and JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Done => Status::Ok.name(),
+            Self::Absent => Status::Absent.name(),
+            Self::Exists => Status::Exists.name(),
+            Self::Refused(status) => status.name(),
+            Self::Corrupt => "bad_checksum",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Done => Status::Ok.fmt(f),
+            Self::Absent => Status::Absent.fmt(f),
+            Self::Exists => Status::Exists.fmt(f),
+            Self::Refused(status) => status.fmt(f),
+            Self::Corrupt => f.write_str("the block failed its checksum"),
+            Self::Failed => f.write_str("the node gave no answer"),
+        }
+    }
+}
+
+/// The outcome of each block of a call, in the call's order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    pub(crate) outcomes: Vec<Outcome>,
+    pub(crate) lengths: Vec<u32>,
+    pub(crate) error: Option<Error>,
+    pub(crate) stats: Stats,
+}
+
+impl Report {
+    pub(crate) fn failed(blocks: usize, error: Error) -> Self {
+        let (outcomes, lengths) = (vec![Outcome::Failed; blocks], vec![0; blocks]);
+        Self { outcomes, lengths, error: Some(error), stats: Stats::default() }
+    }
+
+    /// How many blocks, from the first on, are [ok](Outcome::is_ok). After a lookup that is the
+    /// longest cached prefix, and after a load the part that can be used.
+    pub fn prefix(&self) -> usize {
+        self.outcomes.iter().take_while(|outcome| outcome.is_ok()).count()
+    }
+
+    /// Each block's outcome.
+    pub fn outcomes(&self) -> &[Outcome] {
+        &self.outcomes
+    }
+
+    /// The size of a block that was found, loaded or stored.
+    pub fn length(&self, block: usize) -> Option<usize> {
+        (*self.outcomes.get(block)? == Outcome::Done).then(|| self.lengths[block] as usize)
+    }
+
+    /// Why some blocks are [`Outcome::Failed`].
+    pub fn error(&self) -> Option<&Error> {
+        self.error.as_ref()
+    }
+}
+
+/// A node, as this client's tenant sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// How many shards it has.
+    pub shards: usize,
+    /// Bytes in the largest block that it takes.
+    pub largest_block: usize,
+    /// The tenant's gauges and counters, summed over the shards.
+    pub counters: BTreeMap<String, u64>,
+}
