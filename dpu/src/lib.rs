@@ -2,6 +2,7 @@
 
 mod arena;
 pub mod config;
+mod daemon;
 mod data_dir;
 mod doorbell;
 mod machine;
@@ -9,4 +10,5 @@ mod node;
 mod tcp;
 mod throttle;
 
+pub use daemon::run;
 pub use node::Node;

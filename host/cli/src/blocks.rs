@@ -1,0 +1,138 @@
+//! The commands on one named block.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use kvdock::{BlockId, Namespace, Outcome, Report, Status};
+use kvdock_proto::size;
+
+use crate::node::Node;
+use crate::output::{Output, Value};
+
+/// How often to start over when another writer changes the block between two steps.
+const ATTEMPTS: usize = 20;
+
+struct Block<'a> {
+    cache: Namespace,
+    id: BlockId,
+    name: &'a OsStr,
+}
+
+impl<'a> Block<'a> {
+    fn new(node: &Node, name: &'a OsStr) -> anyhow::Result<Self> {
+        ensure!(!name.is_empty(), "the block's name is empty");
+        let cache = node.blocks("named")?;
+        Ok(Self { id: cache.keys().named(None, name.as_bytes()), cache, name })
+    }
+
+    fn length(&self) -> anyhow::Result<Option<usize>> {
+        let report = self.cache.lookup(&[self.id]);
+        is_present(&report)?;
+        Ok(report.length(0))
+    }
+
+    fn remove(&self) -> anyhow::Result<bool> {
+        is_present(&self.cache.invalidate(&[self.id]))
+    }
+
+    fn output(&self, verb: &str, flag: (&'static str, bool), length: Option<usize>) -> Output {
+        let length = length.map(|length| length as u64);
+        let fields = [
+            ("name", Value::Text(self.name.to_string_lossy().into())),
+            ("key", Value::Text(self.id.key().to_string())),
+            (flag.0, Value::Flag(flag.1)),
+        ];
+        let size = length.map_or(String::new(), |length| format!(" ({})", size::format(length)));
+        Output::table(fields.into_iter().chain(length.map(|n| ("bytes", Value::Bytes(n)))))
+            .with_sentence(format!("{:?} {verb}{size}", self.name))
+    }
+
+    fn miss(&self, verb: &str) -> Output {
+        self.output(verb, ("hit", false), None).into_miss()
+    }
+}
+
+pub fn put(node: &Node, name: &OsStr, file: &Path) -> anyhow::Result<Output> {
+    let block = Block::new(node, name)?;
+    let mut bytes = Vec::new();
+    let read =
+        File::open(file).and_then(|f| f.take(node.largest_block() + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {file:?}"))?;
+    node.check_size(bytes.len() as u64).with_context(|| format!("{file:?} is too large"))?;
+    for _ in 0..ATTEMPTS {
+        block.remove()?;
+        match outcome(&block.cache.store(&[(block.id, &bytes)]))? {
+            Outcome::Done => {
+                return Ok(block.output("stored", ("stored", true), Some(bytes.len())));
+            }
+            Outcome::Exists | Outcome::Refused(Status::Busy | Status::Cancelled) => {}
+            other => bail!("{name:?} was not stored: {other}"),
+        }
+    }
+    bail!("{name:?} was not stored: other writers keep replacing it")
+}
+
+pub fn get(node: &Node, name: &OsStr, output: &Path) -> anyhow::Result<Output> {
+    let block = Block::new(node, name)?;
+    for _ in 0..ATTEMPTS {
+        let Some(length) = block.length()? else { break };
+        node.check_size(length as u64)?;
+        let mut bytes = vec![0; length];
+        match outcome(&block.cache.load(&mut [(block.id, &mut bytes)]))? {
+            Outcome::Done => {
+                write_whole(output, &bytes).with_context(|| format!("cannot write {output:?}"))?;
+                return Ok(block.output("loaded", ("hit", true), Some(length)));
+            }
+            Outcome::Absent | Outcome::Refused(Status::WrongLength) => {}
+            Outcome::Corrupt => return Ok(block.miss("failed its checksum, so it is a miss")),
+            other => bail!("{name:?} was not loaded: {other}"),
+        }
+    }
+    Ok(block.miss("is not cached"))
+}
+
+pub fn lookup(node: &Node, name: &OsStr) -> anyhow::Result<Output> {
+    let block = Block::new(node, name)?;
+    Ok(match block.length()? {
+        None => block.miss("is not cached"),
+        length => block.output("is cached", ("hit", true), length),
+    })
+}
+
+pub fn invalidate(node: &Node, name: &OsStr) -> anyhow::Result<Output> {
+    let block = Block::new(node, name)?;
+    let removed = block.remove()?;
+    Ok(block.output(if removed { "removed" } else { "was not cached" }, ("removed", removed), None))
+}
+
+fn outcome(report: &Report) -> anyhow::Result<Outcome> {
+    report.error().map_or(Ok(report.outcomes()[0]), |error| Err(error.clone().into()))
+}
+
+fn is_present(report: &Report) -> anyhow::Result<bool> {
+    match outcome(report)? {
+        Outcome::Done => Ok(true),
+        Outcome::Absent => Ok(false),
+        other => bail!("{other}"),
+    }
+}
+
+/// A file appears whole or not at all. A device or a pipe is written to, and never replaced.
+fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let existing = fs::metadata(path).ok();
+    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+        return fs::write(path, bytes);
+    }
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let permissions = existing.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let directory = path.parent().unwrap_or(&path);
+    let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(directory)?;
+    file.write_all(bytes)?;
+    file.persist(&path)?;
+    Ok(())
+}

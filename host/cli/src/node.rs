@@ -1,0 +1,102 @@
+//! The node that a command talks to.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use kvdock::{CacheIdentity, Client, Namespace, Options, Stats};
+use kvdock_proto::size;
+
+use crate::output::{Output, Value};
+
+pub const HEADING: &str = "Options of every command";
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = HEADING)]
+pub struct NodeArguments {
+    /// The node [default: $KVDOCK_SERVER, or 127.0.0.1:7460]
+    #[arg(long, global = true, value_name = "ADDR")]
+    server: Option<String>,
+    /// The tenant's token [default: $KVDOCK_TOKEN_FILE, or the default node's]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Keeps these blocks apart from those of other namespaces
+    #[arg(long, global = true, value_name = "NAME", default_value = "default")]
+    namespace: String,
+    /// How long to wait for each answer
+    #[arg(long, global = true, value_name = "TIME", default_value = "5s")]
+    #[arg(value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+/// A node that has answered.
+#[derive(Debug)]
+pub struct Node {
+    client: Client,
+    server: String,
+    namespace: String,
+    stats: Stats,
+}
+
+impl Node {
+    pub fn connect(arguments: &NodeArguments, threads: u16) -> anyhow::Result<Self> {
+        let mut options =
+            Options::locate(arguments.server.as_deref(), arguments.token_file.as_deref())?;
+        options.timeout = arguments.timeout;
+        options.lanes = NonZeroUsize::new(threads.into()).unwrap_or(NonZeroUsize::MIN);
+        let server = options.server.clone();
+        let client = Client::new(options)?;
+        let stats = client.stats().map_err(|error| match error {
+            kvdock::Error::Unreachable(_) => anyhow::Error::from(error),
+            _ => anyhow::Error::from(error).context(format!("node {server:?}")),
+        })?;
+        Ok(Self { client, server, namespace: arguments.namespace.clone(), stats })
+    }
+
+    /// The blocks of one kind of command, so that a benchmark never meets a user's blocks.
+    pub fn blocks(&self, kind: &str) -> anyhow::Result<Namespace> {
+        let name = format!("kvdock {kind}\0{}", self.namespace);
+        Ok(self.client.namespace(CacheIdentity::opaque(self.client.tenant(), &name))?)
+    }
+
+    pub fn largest_block(&self) -> u64 {
+        self.stats.largest_block as u64
+    }
+
+    /// Checks a `--block-size`.
+    pub fn block_size(&self, bytes: u64) -> anyhow::Result<usize> {
+        ensure!(bytes > 0, "--block-size must be at least 1 byte");
+        self.check_size(bytes).context("--block-size is too large")?;
+        Ok(bytes.try_into()?)
+    }
+
+    pub fn check_size(&self, bytes: u64) -> anyhow::Result<()> {
+        let largest = self.largest_block();
+        let remedy = if largest < kvdock_proto::MAX_BLOCK.into() {
+            "; give the node more --memory or fewer --shards"
+        } else {
+            ""
+        };
+        ensure!(bytes <= largest, "the node's largest block is {}{remedy}", size::format(largest));
+        Ok(())
+    }
+
+    pub fn describe(&self) -> Output {
+        let mut fields = vec![
+            ("server".into(), Value::Text(self.server.clone())),
+            ("tenant".into(), Value::Text(self.client.tenant().into())),
+            ("shards".into(), Value::Count(self.stats.shards as u64)),
+            ("largest_block_bytes".into(), Value::Bytes(self.largest_block())),
+        ];
+        // Totals first, then the counts by operation and cause.
+        let (causes, totals): (Vec<_>, Vec<_>) =
+            self.stats.counters.iter().partition(|(name, _)| name.contains('.'));
+        for (name, &value) in totals.into_iter().chain(causes) {
+            let value =
+                if name.contains("bytes") { Value::Bytes(value) } else { Value::Count(value) };
+            fields.push((name.clone(), value));
+        }
+        Output::table(fields)
+    }
+}

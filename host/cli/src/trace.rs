@@ -1,0 +1,79 @@
+//! Reads a trace: one JSON object a line, whose `hash_ids` name a prompt's blocks in order.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::Deserialize;
+
+const MAX_BLOCKS: usize = 65_536;
+/// Room for that many ids of any size.
+const MAX_LINE: u64 = 4 << 20;
+
+#[derive(Deserialize)]
+struct Request {
+    hash_ids: Vec<i128>,
+}
+
+#[derive(Debug)]
+pub struct Trace {
+    path: PathBuf,
+    file: BufReader<File>,
+    line_number: u64,
+    /// Bytes read so far.
+    pub position: u64,
+    /// Bytes in all, unless it is a pipe.
+    pub length: Option<u64>,
+}
+
+impl Trace {
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let file = File::open(path).with_context(|| format!("cannot read trace {path:?}"))?;
+        let length = file.metadata().ok().filter(|m| m.is_file()).map(|m| m.len());
+        let (path, file) = (path.into(), BufReader::new(file));
+        Ok(Self { path, file, line_number: 0, position: 0, length })
+    }
+
+    /// The next request's block ids.
+    pub fn next_request(&mut self) -> anyhow::Result<Option<Vec<i128>>> {
+        self.read().with_context(|| format!("trace {:?}, line {}", self.path, self.line_number))
+    }
+
+    fn read(&mut self) -> anyhow::Result<Option<Vec<i128>>> {
+        let mut line = Vec::new();
+        loop {
+            line.clear();
+            self.line_number += 1;
+            let length = (&mut self.file).take(MAX_LINE + 1).read_until(b'\n', &mut line)? as u64;
+            self.position += length;
+            ensure!(
+                length <= MAX_LINE,
+                "it is longer than 4 MiB; put each request on its own line"
+            );
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            if !text.is_empty() {
+                return parse(text).map(Some);
+            } else if length == 0 {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+fn parse(line: &[u8]) -> anyhow::Result<Vec<i128>> {
+    const EXPECTED: &str = r#"each line must look like {"hash_ids": [1, 2, 3]}"#;
+    match line {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("the file is UTF-16; save it as UTF-8"),
+        [0x1f, 0x8b, ..] => bail!("the file is compressed; gunzip it first"),
+        [b'{', ..] => {}
+        _ => bail!("it is not a JSON object; {EXPECTED}"),
+    }
+    let Request { hash_ids } = serde_json::from_slice(line).map_err(|error| {
+        let message = error.to_string();
+        let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+        anyhow!("{cause} at column {}; {EXPECTED}", error.column())
+    })?;
+    ensure!(hash_ids.len() <= MAX_BLOCKS, "a prompt has at most 65,536 blocks");
+    Ok(hash_ids)
+}
