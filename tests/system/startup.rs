@@ -1,0 +1,207 @@
+//! How `kvdockd` starts, or says why it cannot.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use kvdock::{CacheIdentity, Client, Options, Outcome, Status};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::support::node::{KVDOCKD, Node, Process, Ran, fresh_address, kvdock};
+use crate::support::raw::Raw;
+use crate::support::{assert_contains, assert_loads, assert_stores, chain};
+
+/// Runs a `kvdockd` that is expected not to start, with `dir` as its home and working directory.
+pub fn refusal(dir: &Path, flags: &str) -> Ran {
+    let mut command = Command::new(KVDOCKD);
+    if !flags.contains("--listen") {
+        command.args(["--listen", &fresh_address()]);
+    }
+    command.args(flags.split_whitespace()).current_dir(dir).env("XDG_STATE_HOME", dir);
+    let mut process = Process::spawn(&mut command);
+    let code = process.exit_status().code().unwrap();
+    Ran { code, stdout: String::new(), stderr: process.log() }
+}
+
+fn assert_serves(node: &Node) {
+    let blocks = chain(&node.cache(), 1, 4, 2 << 20);
+    assert_stores(&node.cache(), &blocks);
+    assert_loads(&node.cache(), &blocks);
+}
+
+#[test]
+fn the_command_finds_the_token_of_a_node_with_no_data_dir() {
+    let home = tempfile::tempdir().unwrap();
+    let at_home = |command: &mut Command| {
+        command.env("HOME", home.path()).env_remove("XDG_STATE_HOME");
+    };
+    let mut daemon = Command::new(KVDOCKD);
+    at_home(daemon.args(["--listen", &fresh_address(), "--memory", "8m", "--log-level", "ERROR"]));
+    let node = Process::spawn(&mut daemon);
+    let mut stats = kvdock(&format!("stats --json --server {}", node.ready_at()));
+    at_home(&mut stats);
+    assert_eq!(Ran::of(&mut stats).json(0)["tenant"], "default");
+    let token = fs::metadata(home.path().join(".local/state/kvdock/token")).unwrap();
+    assert_eq!(token.permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn a_restart_keeps_the_token_and_repeats_no_id() {
+    let mut node = Node::start("--shards 1");
+    let (token, block) = (node.token(), chain(&node.cache(), 1, 1, 0).remove(0));
+    let mut next_ids = || {
+        let welcome = Raw::dial(&node).handshake(token.clone(), 0).unwrap();
+        let mut raw = Raw::connect(&node);
+        let put = raw.request(kvdock_proto::Op::Put, &block);
+        raw.write(&put);
+        let ids = [welcome.incarnation, welcome.session, raw.reply().0.generation];
+        node.restart("--shards 1");
+        ids
+    };
+    let (before, after) = (next_ids(), next_ids());
+    assert!(before.iter().zip(after).all(|(&before, after)| after > before + 1));
+}
+
+#[test]
+fn node_state_of_format_1_opens() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("state"), "version = 1\nstarts = 41\n").unwrap();
+    fs::write(dir.path().join("token"), format!("kvdock1:default:{}\n", "0f".repeat(32))).unwrap();
+    let mut node = Node::start_with(Command::new(KVDOCKD), dir, "");
+    let token = kvdock::Token::new("default", [0x0f; 32]).unwrap();
+    assert_eq!(Raw::dial(&node).handshake(token, 0).unwrap().session, 42 << 44);
+    assert_eq!(fs::read_to_string(node.path("state")).unwrap(), "version = 1\nstarts = 42\n");
+
+    node.process.kill();
+    for (state, cause) in [
+        ("version = 2\n", "format version 2"),
+        ("", "damaged"),
+        ("version = 1\nstarts = 4294967295\n", "used up its ids"),
+    ] {
+        fs::write(node.path("state"), state).unwrap();
+        refusal(node.dir.path(), "--data-dir .").assert_fails_with(cause);
+    }
+}
+
+#[test]
+fn a_config_file_sets_tenants_and_flags_override_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = "\u{feff}memory = \"16 mib\"\nshards = 7\ndata_dir = \"state\"\nio = \"EPOLL\"\n\n\
+                  [[tenant]]\nname = \"Acme\"\ncap = \"2MiB\"\nguaranteed = 1048576\n";
+    let file = dir.path().join("node.toml");
+    fs::write(&file, config.replace('\n', "\r\n")).unwrap();
+    let mut command = Command::new(KVDOCKD);
+    command.args(["--listen", &fresh_address(), "--shards", "1", "--config"]).arg(file);
+    let node = Process::spawn(&mut command);
+    let token = dir.path().join("state/tokens/acme");
+    let client =
+        Client::new(Options::locate(Some(&node.ready_at()), Some(&token)).unwrap()).unwrap();
+    assert_contains(&node.log(), "io=epoll shards=1 memory=\"16 MiB\"");
+
+    let counters = client.stats().unwrap().counters;
+    assert_eq!((counters["capacity_bytes"], counters["guaranteed_bytes"]), (2 << 20, 1 << 20));
+    let cache = client.namespace(CacheIdentity::opaque("acme", "model")).unwrap();
+    let outcome = cache.store(&chain(&cache, 1, 1, 3 << 20)).outcomes()[0];
+    assert_eq!(outcome, Outcome::Refused(Status::OverQuota));
+}
+
+#[test]
+fn a_mistake_in_the_settings_is_named() {
+    let dir = tempfile::tempdir().unwrap();
+    let tenant = |rest: &str| format!("memory = \"8m\"\n[[tenant]]\nname = {rest}");
+    for (config, cause) in [
+        ("shards = 1\nmemroy = \"1GiB\"\n".into(), "line 2: unknown field `memroy`"),
+        ("\nmemory = \"lots\"".into(), "line 2: \"lots\" is not a size"),
+        ("memory = 1GiB".into(), "line 1"),
+        ("stall_timeout = 10".into(), "write it like 500ms or 10s"),
+        ("#".repeat(2 << 20), "larger than 1 MiB"),
+        (tenant("\"../x\""), "a tenant name is"),
+        (tenant("\"a\"\nguaranteed = \"9m\""), "tenants are guaranteed 9 MiB"),
+        (tenant("\"a\"\n[[tenant]]\nname = \"A\""), "listed twice"),
+    ] {
+        fs::write(dir.path().join("node.toml"), config).unwrap();
+        refusal(dir.path(), "--config node.toml").assert_fails_with(cause);
+    }
+    for (flags, cause) in [
+        ("--config missing.toml", "No such file"),
+        ("--listen 0.0.0.0:0", "--allow-remote"),
+        ("--listen 7460", "give HOST:PORT"),
+        ("--memory 1PiB", "lower --memory"),
+        ("--memory 1MiB --shards 4", "a shard would get 256 KiB"),
+        ("--shards 0", "shards must be"),
+        ("--data-dir node.toml", "cannot use data directory"),
+    ] {
+        refusal(dir.path(), flags).assert_fails_with(cause);
+    }
+}
+
+#[test]
+fn a_port_or_data_directory_in_use_is_named() {
+    let node = Node::start("");
+    let same_port = format!("--listen {}", node.address);
+    refusal(node.dir.path(), &same_port).assert_fails_with("already in use");
+    refusal(node.dir.path(), "--data-dir .").assert_fails_with("another kvdockd is using");
+    assert_serves(&node);
+}
+
+#[test]
+fn epoll_takes_over_where_a_filter_refuses_the_ring() {
+    for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
+        // The filter binds this thread and its children, as Docker's default profile would.
+        let filtered = std::thread::spawn(move || {
+            let (refuse, arch) = (SeccompAction::Errno(1), std::env::consts::ARCH.try_into());
+            let rules = BTreeMap::from([(call, Vec::new())]);
+            let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch.unwrap());
+            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+
+            let node = Node::start("");
+            assert_contains(&node.process.log(), "using epoll, because io_uring is not usable");
+            assert_serves(&node);
+            refusal(node.dir.path(), "--io io_uring").assert_fails_with("pass --io auto");
+        });
+        filtered.join().unwrap();
+    }
+}
+
+mod io_uring {
+    use super::*;
+
+    #[test]
+    fn it_is_chosen_for_an_ordinary_user_with_little_locked_memory() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"ulimit -l 8192 2>/dev/null; exec "$0" "$@""#]);
+        if rustix::process::geteuid().is_root() {
+            // The build directory may be closed to other users. A copy made by this process
+            // could still be open in a child that another test is forking.
+            let copy = dir.path().join("kvdockd");
+            assert!(Command::new("cp").arg(KVDOCKD).arg(&copy).status().unwrap().success());
+            std::os::unix::fs::chown(dir.path(), Some(65_534), Some(65_534)).unwrap();
+            command.uid(65_534).gid(65_534).arg(copy);
+        } else {
+            command.arg(KVDOCKD);
+        }
+        let node = Node::start_with(command, dir, "--shards 8");
+        assert_contains(&node.process.log(), "io=io_uring");
+        assert_serves(&node);
+    }
+}
+
+#[test]
+fn resident_memory_stays_within_the_setting_and_the_stated_overhead() {
+    const MIB: u64 = 1 << 20;
+    let node = Node::start("--memory 256MiB");
+    let cache = node.cache();
+    // The smallest blocks fill the index to its limit.
+    for seed in 0..3 {
+        assert_stores(&cache, &chain(&cache, seed, 40_000, 100));
+    }
+    for seed in 3..20 {
+        assert_stores(&cache, &chain(&cache, seed, 8, 3 << 20));
+    }
+    let peak = node.process.peak_resident_bytes();
+    assert!((240 * MIB..=(256 + 8 + 2) * MIB).contains(&peak), "{} MiB", peak / MIB);
+}

@@ -1,0 +1,84 @@
+pub mod node;
+pub mod proxy;
+pub mod raw;
+
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+use kvdock::{BlockId, CacheIdentity, Client, Namespace};
+use kvdock_proto::Header;
+
+/// Far longer than anything should take. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub type Blocks = Vec<(BlockId, Vec<u8>)>;
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_so() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn identity() -> CacheIdentity {
+    CacheIdentity::opaque("default", "model")
+}
+
+pub fn cache_of(client: &Client) -> Namespace {
+    client.namespace(identity()).unwrap()
+}
+
+/// A chain of `count` blocks of random bytes. The same seed gives the same chain.
+pub fn chain(cache: &Namespace, seed: u32, count: u32, length: usize) -> Blocks {
+    let tokens: Vec<u32> = (0..count).map(|n| seed + n).collect();
+    let mut rng = fastrand::Rng::with_seed(seed.into());
+    let block = |id| {
+        let mut bytes = vec![0; length];
+        rng.fill(&mut bytes);
+        (id, bytes)
+    };
+    cache.keys().chain(&tokens, &[]).into_iter().map(block).collect()
+}
+
+pub fn ids(blocks: &Blocks) -> Vec<BlockId> {
+    blocks.iter().map(|&(id, _)| id).collect()
+}
+
+pub fn blanks(blocks: &Blocks) -> Blocks {
+    blocks.iter().map(|(id, bytes)| (*id, vec![0; bytes.len()])).collect()
+}
+
+#[track_caller]
+pub fn assert_stores(cache: &Namespace, blocks: &Blocks) {
+    let report = cache.store(blocks);
+    assert_eq!(report.prefix(), blocks.len(), "{report:?}");
+}
+
+#[track_caller]
+pub fn assert_loads(cache: &Namespace, blocks: &Blocks) {
+    let mut loaded = blanks(blocks);
+    let report = cache.load(&mut loaded);
+    assert_eq!(report.prefix(), blocks.len(), "{report:?}");
+    assert!(loaded == *blocks, "a hit has wrong bytes");
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "{wanted:?} is not in {text:?}");
+}
+
+/// The next frame and its payload, or `None` once the stream has ended.
+pub fn read_message(mut stream: impl Read) -> Option<(Vec<u8>, Vec<u8>)> {
+    let mut frame = Vec::new();
+    loop {
+        let (had, wanted) = (frame.len(), Header::bytes_wanted(&frame).unwrap());
+        if had == wanted {
+            let mut payload = vec![0; Header::decode(&frame).unwrap().payload_len() as usize];
+            return stream.read_exact(&mut payload).ok().map(|()| (frame, payload));
+        }
+        frame.resize(wanted, 0);
+        stream.read_exact(&mut frame[had..]).ok()?;
+    }
+}

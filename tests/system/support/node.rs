@@ -1,0 +1,198 @@
+//! A `kvdockd` process, and the `kvdock` command aimed at it.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+
+use kvdock::{Client, Namespace, Options, Token};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use tempfile::TempDir;
+
+use super::{PATIENCE, cache_of, wait_until};
+
+pub const KVDOCKD: &str = env!("CARGO_BIN_EXE_test-kvdockd");
+
+/// A loopback address of its own, so that a restarted node finds its port still free.
+pub fn fresh_address() -> String {
+    format!("127.{}.{}.{}:0", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
+}
+
+/// A process whose stderr is collected. It is killed when dropped.
+pub struct Process {
+    child: Child,
+    log: Arc<Mutex<String>>,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let (log, stderr) = (Arc::<Mutex<String>>::default(), child.stderr.take().unwrap());
+        let written = log.clone();
+        std::thread::spawn(move || {
+            for line in BufReader::new(stderr).lines() {
+                *written.lock().unwrap() += &(line.unwrap() + "\n");
+            }
+            *written.lock().unwrap() += "(end of log)";
+        });
+        Self { child, log }
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// Waits for `text` in the log, and gives the rest of its line.
+    #[track_caller]
+    pub fn logged(&self, text: &str) -> String {
+        let started = std::time::Instant::now();
+        loop {
+            let log = self.log();
+            if let Some((_, rest)) = log.split_once(text) {
+                return rest.lines().next().unwrap_or("").into();
+            }
+            let is_hopeless = log.ends_with("(end of log)") || started.elapsed() > PATIENCE;
+            assert!(!is_hopeless, "{text:?} is not in the log:\n{log}");
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+    }
+
+    #[track_caller]
+    pub fn ready_at(&self) -> String {
+        self.logged("kvdockd ready address=")
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, signal).unwrap();
+        if signal == Signal::STOP {
+            waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        }
+    }
+
+    pub fn exit_status(&mut self) -> ExitStatus {
+        wait_until("the process exits", || self.child.try_wait().unwrap().is_some());
+        self.logged("(end of log)");
+        self.child.wait().unwrap()
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        self.child.wait().unwrap();
+    }
+
+    pub fn peak_resident_bytes(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.split_whitespace().next().unwrap().parse::<u64>().unwrap() * 1024
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub struct Node {
+    pub process: Process,
+    pub address: String,
+    pub dir: TempDir,
+}
+
+impl Node {
+    /// Two shards in 64 MiB, unless `flags` say otherwise.
+    pub fn start(flags: &str) -> Self {
+        Self::start_with(Command::new(KVDOCKD), tempfile::tempdir().unwrap(), flags)
+    }
+
+    pub fn start_with(command: Command, dir: TempDir, flags: &str) -> Self {
+        let process = spawn(command, dir.path(), &fresh_address(), flags);
+        Self { address: process.ready_at(), process, dir }
+    }
+
+    /// Kills it if it runs, and starts it again at the same address.
+    pub fn restart(&mut self, flags: &str) {
+        self.process.kill();
+        self.process = spawn(Command::new(KVDOCKD), self.dir.path(), &self.address, flags);
+        self.process.ready_at();
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn token(&self) -> Token {
+        self.options().token
+    }
+
+    pub fn options(&self) -> Options {
+        let mut options = Options::locate(Some(&self.address), Some(&self.path("token"))).unwrap();
+        (options.timeout, options.connect_timeout) = (PATIENCE, PATIENCE);
+        options
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(self.options()).unwrap()
+    }
+
+    pub fn cache(&self) -> Namespace {
+        cache_of(&self.client())
+    }
+
+    pub fn stat(&self, name: &str) -> u64 {
+        self.client().stats().unwrap().counters.get(name).copied().unwrap_or(0)
+    }
+
+    /// Runs `kvdock` in the node's directory.
+    pub fn kvdock(&self, arguments: &str) -> Ran {
+        let mut command = kvdock(arguments);
+        command.env("KVDOCK_SERVER", &self.address).env("KVDOCK_TOKEN_FILE", self.path("token"));
+        Ran::of(command.current_dir(self.dir.path()))
+    }
+}
+
+fn spawn(mut command: Command, dir: &Path, address: &str, flags: &str) -> Process {
+    command.args(["--listen", address, "--data-dir"]).arg(dir).args(flags.split_whitespace());
+    for (flag, value) in [("--memory", "64MiB"), ("--shards", "2")] {
+        if !flags.contains(flag) {
+            command.args([flag, value]);
+        }
+    }
+    Process::spawn(command.current_dir(dir))
+}
+
+pub fn kvdock(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_test-kvdock"));
+    command.env_remove("KVDOCK_SERVER").env_remove("KVDOCK_TOKEN_FILE");
+    command.args(arguments.split_whitespace());
+    command
+}
+
+/// A command that has run.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
+        Self { code: output.status.code().unwrap(), stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn json(&self, code: i32) -> serde_json::Value {
+        assert_eq!(self.code, code, "{self:?}");
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_fails_with(&self, cause: &str) {
+        assert!(self.code == 2 && self.stderr.contains(cause), "expected {cause:?} from {self:?}");
+    }
+}
