@@ -1,0 +1,35 @@
+"""Fails if a crate depends on one that the layering forbids."""
+
+import json
+import subprocess
+import sys
+
+# The workspace's crates that each may use. The host never depends on the node.
+LAYERS = {
+    "kvdock-proto": set(),
+    "kvdock-core": {"kvdock-proto"},
+    "kvdock-dpu": {"kvdock-proto", "kvdock-core"},
+    "kvdock": {"kvdock-proto"},
+    "kvdock-cli": {"kvdock-proto", "kvdock"},
+    "kvdock-tests": {"kvdock-proto", "kvdock-dpu", "kvdock", "kvdock-cli"},
+}
+# These must stay free of I/O, clocks and randomness, so that a simulator can run them.
+PURE = {"kvdock-proto", "kvdock-core"}
+IMPURE = {"getrandom", "io-uring", "libc", "mio", "rustix", "tokio", "tracing"}
+
+
+def main() -> None:
+    command = ["cargo", "metadata", "--locked", "--no-deps", "--format-version", "1"]
+    packages = json.loads(subprocess.check_output(command))["packages"]
+    own = {package["name"] for package in packages}
+    faults = [f"{name} has no entry in {__file__}" for name in own - LAYERS.keys()]
+    for package in packages:
+        name = package["name"]
+        used = {dependency["name"] for dependency in package["dependencies"]}
+        forbidden = (own - LAYERS.get(name, own)) | (IMPURE if name in PURE else set())
+        faults += [f"{name} must not depend on {other}" for other in sorted(used & forbidden)]
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Measures kvdock beside its peers and the machine's limit."""
