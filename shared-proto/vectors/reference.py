@@ -1,6 +1,6 @@
-"""Prints the test vectors of protocol version 1, written from docs/protocol.md alone.
+"""Prints the test vectors of protocol version 1, which docs/protocol.md describes.
 
-It shares no code with the Rust crate, so their agreement checks both the crate and the page.
+It shares no code with the Rust crate, so that each checks the other.
 """
 
 import hashlib
