@@ -88,7 +88,8 @@ fn replay_names_the_line_that_it_cannot_read() {
     let too_long = format!("{{\"hash_ids\": [{}1]}}", "1,".repeat(65_536));
     for (line, cause) in [
         ("{\"hash_ids\": [1, 2", "line 7: EOF while parsing"),
-        ("{\"hash_ids\": [1, \"x\"]}", "line 7: invalid"),
+        ("{\"hash_ids\": [1, \"x\"]}", "line 7: invalid type: string"),
+        ("{\"hash_ids\": [1.0]}", "line 7: hash id 1.0 is not a whole number"),
         ("{\"ids\": [1]}", "line 7: missing field `hash_ids`"),
         ("1,2,3", "line 7: it is not a JSON object"),
         (&too_long, "at most 65,536 blocks"),

@@ -13,7 +13,7 @@ const MAX_LINE: u64 = 4 << 20;
 
 #[derive(Deserialize)]
 struct Request {
-    hash_ids: Vec<i128>,
+    hash_ids: Vec<serde_json::Number>,
 }
 
 #[derive(Debug)]
@@ -75,5 +75,8 @@ fn parse(line: &[u8]) -> anyhow::Result<Vec<i128>> {
         anyhow!("{cause} at column {}; {EXPECTED}", error.column())
     })?;
     ensure!(hash_ids.len() <= MAX_BLOCKS, "a prompt has at most 65,536 blocks");
-    Ok(hash_ids)
+    let whole = |id: &serde_json::Number| {
+        id.as_i128().with_context(|| format!("hash id {id} is not a whole number of up to 64 bits"))
+    };
+    hash_ids.iter().map(whole).collect()
 }
