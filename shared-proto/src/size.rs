@@ -19,6 +19,10 @@ fn bytes(text: &str) -> Option<u64> {
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
     let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
     let factor = factor(&unit.trim_start().to_ascii_lowercase())?;
+    if factor == 1 && !digits.is_multiple_of(scale) {
+        // A unit was forgotten.
+        return None;
+    }
     (digits.checked_mul(factor)? / scale).try_into().ok()
 }
 

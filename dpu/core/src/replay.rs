@@ -8,7 +8,8 @@ use kvdock_proto::{Item, MAX_ITEMS, RequestHead, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Progress {
     Running,
-    /// Its link was lost before it changed anything, so a repeat runs it.
+    /// Its link was lost before it committed anything, so a repeat runs it. A reservation that it
+    /// was writing is gone.
     Abandoned,
     Finished,
 }

@@ -5,6 +5,7 @@ use kvdock_proto::{CredentialId, Limits, NAMESPACE_SLOTS, Status};
 use crate::TenantId;
 use crate::namespaces::{NamespaceId, Namespaces};
 use crate::replay::ReplayWindow;
+use crate::store::ChainEnd;
 
 /// The driver's name for a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,7 @@ pub(crate) struct Session {
     /// When the session ends if it has no link.
     pub lapses_at: u64,
     pub replay: ReplayWindow,
+    pub chain: Option<ChainEnd>,
     /// A registration has no reply, so its failure is kept for the requests that rely on it.
     bindings: [Result<NamespaceId, Status>; NAMESPACE_SLOTS as usize],
 }
@@ -58,6 +60,7 @@ impl Session {
             link: None,
             lapses_at: 0,
             replay: ReplayWindow::new(limits.window),
+            chain: None,
             bindings: [Err(Status::UnknownNamespace); NAMESPACE_SLOTS as usize],
         }
     }

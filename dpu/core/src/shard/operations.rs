@@ -18,6 +18,8 @@ pub(super) struct Operation<'a> {
     pub max_block: u32,
     /// Payload bytes that the reply may still take.
     pub reply_budget: u32,
+    /// Arena bytes that the request may still set aside.
+    pub write_budget: u64,
 }
 
 impl Operation<'_> {
@@ -128,7 +130,7 @@ impl Operation<'_> {
         if item.length > self.max_block {
             return Err(Status::TooLarge);
         }
-        self.store.reserve(self.namespace, item, generation)
+        self.store.reserve(self.namespace, item, generation, &mut self.write_budget)
     }
 
     /// The block with the item's key, and with its generation if it gives one.

@@ -107,6 +107,7 @@ impl Shard {
             session.replay.begin(head.id, arguments(), first_ticket);
         }
         let mut operation = Operation {
+            write_budget: self.store.write_budget(),
             store: &mut self.store,
             holds: &mut self.holds,
             origin: exchange.origin,

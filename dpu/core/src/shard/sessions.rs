@@ -1,11 +1,13 @@
 //! Sessions open, resume, lose their link and end.
 
-use kvdock_proto::{CacheIdentity, CredentialId, Hello, Refusal, RefusalCode, Status, Welcome};
+use kvdock_proto::{CacheIdentity, CredentialId, Hello, Limits, Refusal, RefusalCode};
+use kvdock_proto::{Status, Welcome};
 
 use super::{Action, Shard};
 use crate::exchange::Phase;
 use crate::session::{Link, Session};
-use crate::{LinkId, LinkMode, SessionHandle};
+use crate::store::UNIT;
+use crate::{LinkId, LinkMode, SessionHandle, TenantId};
 
 impl Shard {
     /// Opens or resumes a session for a host that has proved the credential in `hello`.
@@ -91,14 +93,10 @@ impl Shard {
         Some((session, session.link.filter(|link| link.attachment == handle.attachment)?))
     }
 
-    /// Takes a session off its link, and keeps it only if a resume would find something in it.
+    /// Takes a session off its link, and keeps it for a resume.
     pub(super) fn drop_link(&mut self, position: usize, cause: Option<RefusalCode>) {
         self.detach(position, cause);
-        let session = &mut self.sessions[position];
-        session.lapses_at = self.now + u64::from(self.config.resume_ms);
-        if !session.replay.has_live_records() && !self.holds.any_of(session.id) {
-            self.sessions.remove(position);
-        }
+        self.sessions[position].lapses_at = self.now + u64::from(self.config.resume_ms);
     }
 
     pub(super) fn end_sessions(
@@ -139,15 +137,37 @@ impl Shard {
     fn resumable(&self, hello: &Hello) -> Option<usize> {
         let resume = hello.resume.filter(|resume| resume.incarnation == self.config.incarnation)?;
         let (position, session) = self.sessions.iter().find(|(_, s)| s.id == resume.session)?;
-        let same_limits = hello.limits.agree(self.config.limits) == Ok(session.limits);
+        let same_limits = hello.limits.agree(self.limits_for(session.tenant)) == Ok(session.limits);
         (session.credential == hello.credential && same_limits).then_some(position)
+    }
+
+    /// No block is larger than its tenant's cap, and a host should know before it sends one.
+    fn limits_for(&self, tenant: TenantId) -> Limits {
+        let cap = self.store.account(tenant).cap / UNIT * UNIT;
+        let max_block = self.config.limits.max_block.min(cap.try_into().unwrap_or(u32::MAX));
+        Limits { max_block: max_block.max(1), ..self.config.limits }
+    }
+
+    /// Ends one session that waits for a resume with nothing to resume.
+    fn drop_an_empty_session(&mut self) {
+        let empty = self.sessions.iter().find(|(_, session)| {
+            session.link.is_none()
+                && !session.replay.has_live_records()
+                && !self.holds.any_of(session.id)
+        });
+        if let Some((position, _)) = empty {
+            self.sessions.remove(position);
+        }
     }
 
     fn open_session(&mut self, hello: &Hello) -> Result<usize, Refusal> {
         let mut tenants = self.config.tenants.iter();
         let tenant = tenants.position(|tenant| tenant.credentials.contains(&hello.credential));
         let tenant = tenant.ok_or(RefusalCode::BadToken)?;
-        let limits = hello.limits.agree(self.config.limits)?;
+        let limits = hello.limits.agree(self.limits_for(tenant))?;
+        if self.sessions.len() >= self.config.max_sessions {
+            self.drop_an_empty_session();
+        }
         let id = if self.sessions.len() < self.config.max_sessions {
             self.config.session_ids.next().ok_or(RefusalCode::Exhausted)
         } else {

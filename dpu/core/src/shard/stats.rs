@@ -25,7 +25,7 @@ impl Shard {
             ("used_bytes", account.charged),
             ("capacity_bytes", account.cap),
             ("guaranteed_bytes", account.guaranteed),
-            ("pinned_bytes", account.charged - account.evictable),
+            ("pinned_bytes", account.pinned()),
             ("quarantined_bytes", exchanges(Phase::Quarantined).map(pinned_bytes).sum()),
             ("items_moving", exchanges(Phase::Transferring).map(|e| e.items.len() as u64).sum()),
             ("holds", self.holds.count(tenant) as u64),

@@ -6,7 +6,7 @@ use kvdock_proto::{Checksummer, Item, Op, Status};
 
 use super::Shard;
 use crate::exchange::{Origin, Phase, Recording};
-use crate::store::State;
+use crate::store::{ChainEnd, State};
 use crate::{Cursor, ExchangeId, LinkMode, Span};
 
 /// How a transfer ended. Either way, nothing will touch its spans again.
@@ -29,7 +29,7 @@ impl Shard {
 
     /// The driver knows that the transfer is over. A timeout is not such knowledge.
     pub fn handle_transfer_end(&mut self, id: ExchangeId, end: TransferEnd) {
-        let Origin { head, link, .. } = self.exchanges[id].origin;
+        let Origin { head, link, session_position, .. } = self.exchanges[id].origin;
         match self.exchanges[id].phase {
             Phase::Transferring => {
                 match end {
@@ -37,7 +37,9 @@ impl Shard {
                     TransferEnd::Complete if head.op == Op::Put => self.finish_writes(id),
                     TransferEnd::Complete => {}
                 }
-                self.unpin_all(id);
+                let mut chain = self.sessions[session_position].chain;
+                self.unpin_all(id, &mut chain);
+                self.sessions[session_position].chain = chain;
                 if head.op == Op::Get && link.mode == LinkMode::Streamed {
                     self.count(id);
                     self.exchanges.close(id);
@@ -46,7 +48,7 @@ impl Shard {
                 }
             }
             Phase::Quarantined => {
-                self.unpin_all(id);
+                self.unpin_all(id, &mut None);
                 self.exchanges.close(id);
             }
             Phase::Unused | Phase::Answered => debug_assert!(false, "no such transfer"),
@@ -118,10 +120,12 @@ impl Shard {
         }
     }
 
-    /// Last block first, so that a chain's tail is evicted before the head that it depends on.
-    fn unpin_all(&mut self, id: ExchangeId) {
-        for &slot in self.exchanges[id].pins.iter().rev().flatten() {
-            self.store.unpin(slot);
+    fn unpin_all(&mut self, id: ExchangeId, chain: &mut Option<ChainEnd>) {
+        let exchange = &self.exchanges[id];
+        for (item, &pin) in exchange.items.iter().zip(&exchange.pins) {
+            if let Some(slot) = pin {
+                self.store.unpin_in_chain(slot, item.depth, self.now, chain);
+            }
         }
     }
 }

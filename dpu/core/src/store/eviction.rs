@@ -2,18 +2,55 @@
 
 use kvdock_proto::Status;
 
-use super::{Account, Slot, Store, UNIT, charge, units};
+use super::{Account, MIN_CHARGE, Slot, Store, UNIT, charge, units};
 use crate::TenantId;
 
 /// A block is split over several extents only once this fraction of the arena is free besides.
 /// In a wholly full arena freed runs never meet, and blocks would splinter further for ever.
 const SLACK_DIVISOR: u64 = 50;
 
+/// Blocks further apart in time than this are not taken for one chain.
+const CHAIN_GAP_MS: u64 = 1000;
+
+/// The last block that a session moved. A host sends a chain in order, over many requests.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ChainEnd {
+    slot: Slot,
+    generation: u64,
+    depth: u32,
+    at: u64,
+}
+
 impl Store {
+    /// Unpins a block that was moved. If it continues the chain at `end`, it is to be evicted
+    /// before that block, without which it is useless.
+    pub fn unpin_in_chain(&mut self, slot: Slot, depth: u32, now: u64, end: &mut Option<ChainEnd>) {
+        let this = ChainEnd { slot, generation: self.blocks[slot].generation, depth, at: now };
+        let tenant = self.namespaces.tenant(self.blocks[slot].namespace);
+        self.unpin(slot);
+        let is_evictable = |link: ChainEnd| {
+            let block = self.blocks.get(link.slot);
+            block.is_some_and(|block| block.generation == link.generation && block.pins == 0)
+        };
+        if let Some(before) = end.replace(this)
+            && (before.depth < depth && before.slot != slot && now - before.at <= CHAIN_GAP_MS)
+            && (is_evictable(before) && is_evictable(this))
+        {
+            self.recency.move_before(tenant, slot, before.slot);
+        }
+    }
+
+    /// The most that one request may set aside: three quarters of what is not pinned. Room is
+    /// taken before any byte arrives, so a writer that stalls must leave some for the others.
+    pub fn write_budget(&self) -> u64 {
+        let unpinned = self.arena_bytes - self.accounts.iter().map(Account::pinned).sum::<u64>();
+        unpinned - unpinned / 4 / MIN_CHARGE * MIN_CHARGE
+    }
+
     /// Evicts until `tenant` can take `bytes`. A request that plainly cannot fit evicts nothing.
     pub(super) fn make_room(&mut self, tenant: TenantId, bytes: u64) -> Result<(), Status> {
-        let Account { charged, evictable, cap, .. } = self.accounts[tenant];
-        if charged - evictable + bytes > cap {
+        let account @ Account { charged, guaranteed, cap, .. } = self.accounts[tenant];
+        if account.pinned() + bytes > cap {
             return Err(if cap < self.arena_bytes { Status::OverQuota } else { Status::Full });
         }
         if self.free_bytes() < bytes && self.free_bytes() + self.reclaimable(tenant) < bytes {
@@ -23,8 +60,13 @@ impl Store {
             let (victim, _) = self.recency.oldest(tenant).ok_or(Status::OverQuota)?;
             self.evict(victim);
         }
+        // Within its guarantee, a tenant does not pay with its blocks for another's pins.
+        let overreaches =
+            |(other, a): (TenantId, &Account)| other != tenant && a.pinned() > a.guaranteed;
+        let keeps_own =
+            charged + bytes <= guaranteed && self.accounts.iter().enumerate().any(overreaches);
         while self.free_bytes() < bytes {
-            let own = || Some(self.recency.oldest(tenant)?.0);
+            let own = || Some(self.recency.oldest(tenant).filter(|_| !keeps_own)?.0);
             let victim = self.oldest_unguaranteed(tenant, bytes).or_else(own);
             self.evict(victim.ok_or(Status::Full)?);
         }

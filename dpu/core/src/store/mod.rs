@@ -14,6 +14,7 @@ use foldhash::fast::FixedState;
 use kvdock_proto::{BlockKey, Checksum, Item, Status};
 use slab::Slab;
 
+pub(crate) use self::eviction::ChainEnd;
 use self::extents::Extents;
 pub(crate) use self::extents::{ExtentId, UNIT};
 use self::recency::Recency;
@@ -69,6 +70,12 @@ pub(crate) struct Account {
     pub evictions: u64,
 }
 
+impl Account {
+    pub fn pinned(&self) -> u64 {
+        self.charged - self.evictable
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Store {
     pub namespaces: Namespaces,
@@ -118,12 +125,14 @@ impl Store {
         })
     }
 
-    /// Sets room aside for `item`, evicting if need be. The caller gets the block's first pin.
+    /// Sets room aside for `item` out of `budget`, evicting if need be. The caller gets the
+    /// block's first pin.
     pub fn reserve(
         &mut self,
         namespace: NamespaceId,
         item: &Item,
         generation: u64,
+        budget: &mut u64,
     ) -> Result<Slot, Status> {
         if let Some(slot) = self.find(namespace, &item.key) {
             if self.blocks[slot].state != State::Committed {
@@ -135,7 +144,9 @@ impl Store {
             return Err(Status::Exists);
         }
         let (tenant, charge) = (self.namespaces.tenant(namespace), charge(item.length));
+        let left = budget.checked_sub(charge).ok_or(Status::Full)?;
         self.make_room(tenant, charge)?;
+        *budget = left;
         let extents = self.extents.allocate(units(charge)).ok_or(Status::Full)?;
         self.accounts[tenant].charged += charge;
         self.namespaces.retain(namespace);

@@ -52,6 +52,18 @@ impl Recency {
         list.newest = narrow(slot);
     }
 
+    /// Moves `slot` to just before `other` in the order of eviction.
+    pub fn move_before(&mut self, tenant: TenantId, slot: usize, other: usize) {
+        self.remove(tenant, slot);
+        let node = Node { newer: narrow(other), ..self.nodes[other] };
+        self.nodes[slot] = node;
+        self.nodes[other].older = narrow(slot);
+        match self.nodes.get_mut(node.older as usize) {
+            Some(older) => older.newer = narrow(slot),
+            None => self.lists[tenant].oldest = narrow(slot),
+        }
+    }
+
     pub fn remove(&mut self, tenant: TenantId, slot: usize) {
         let Node { older, newer, .. } = self.nodes[slot];
         match self.nodes.get_mut(older as usize) {

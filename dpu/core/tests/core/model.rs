@@ -30,7 +30,10 @@ struct World {
 impl World {
     fn block(&mut self) -> Block {
         let name = self.rng.u64(..NAMES);
-        block_version(name, 1 + u32::try_from(name).unwrap() * 700, self.rng.u64(..))
+        let mut block =
+            block_version(name, 1 + u32::try_from(name).unwrap() * 700, self.rng.u64(..));
+        block.item.depth = self.rng.u32(..5);
+        block
     }
 
     fn begin(&mut self, actor: &mut Actor) {

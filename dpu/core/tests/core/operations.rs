@@ -85,9 +85,12 @@ fn recheck_drops_only_a_bad_copy() {
 #[test]
 fn a_chains_tail_is_evicted_before_its_head() {
     let (mut rig, mut host) = Rig::with_host(config(8));
-    let chain: Vec<Block> = (0..4).map(block).collect();
-    let head = host.head(Op::Put);
-    rig.send(&host, head, &chain);
+    let mut chain: Vec<Block> = (0..4).map(block).collect();
+    (0..).zip(&mut chain).for_each(|(depth, block)| block.item.depth = depth);
+    for (op, part) in [(Op::Put, 0..2), (Op::Get, 0..1), (Op::Get, 1..2), (Op::Put, 2..4)] {
+        let head = host.head(op);
+        rig.send(&host, head, &chain[part]);
+    }
     rig.fill(&mut host, 10..16);
     let head = host.head(Op::Lookup);
     let found = rig.send(&host, head, &chain);

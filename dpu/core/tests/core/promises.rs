@@ -163,9 +163,55 @@ fn a_tenant_at_its_cap_evicts_only_its_own() {
     let mut capped = rig.connect(1);
     rig.fill(&mut capped, 0..50);
     assert_eq!((rig.stat(0, "blocks"), rig.stat(1, "blocks")), (14, 2));
-    let too_big = block_version(99, 3 * PAGE, 0);
+    assert_eq!(capped.welcome.limits.max_block, 2 * PAGE);
+    rig.lease(&mut capped, &block(49), 1000);
+    let too_big = block_version(99, 2 * PAGE, 0);
     assert_eq!(rig.status(&mut capped, Op::Put, &too_big), Status::OverQuota);
     assert_eq!(rig.stat(1, "blocks"), 2);
+}
+
+#[test]
+fn another_tenants_pins_cost_no_guaranteed_block() {
+    let mut config = config(16);
+    config.tenants[0].guaranteed = u64::from(8 * PAGE);
+    let (mut rig, mut owner) = Rig::with_host(config);
+    rig.fill(&mut owner, 0..2);
+    let mut other = rig.connect(1);
+    for name in 0..14 {
+        rig.fill(&mut other, name..name + 1);
+        rig.lease(&mut other, &block(name), 1000);
+    }
+    assert_eq!(rig.status(&mut owner, Op::Put, &block(2)), Status::Full);
+    rig.pass(1200);
+    rig.fill(&mut owner, 2..8);
+    assert_eq!(rig.stat(0, "blocks"), 8);
+}
+
+#[test]
+fn writers_that_stall_leave_room_for_others() {
+    let (mut rig, mut host) = Rig::with_host(config(32));
+    rig.fill(&mut host, 0..8);
+    for name in 100..104 {
+        let mut staller = rig.connect(0);
+        let put = rig.begin(&mut staller, Op::Put, &[block_version(name, 16 * PAGE, 0)]);
+        assert_eq!(rig.spans(&put).is_empty(), name > 100);
+    }
+    rig.fill(&mut host, 8..10);
+    assert_eq!(rig.stat(0, "blocks"), 10);
+}
+
+#[test]
+fn a_session_with_nothing_to_resume_is_kept_only_while_there_is_room() {
+    let (mut rig, mut writer) = Rig::with_host(ShardConfig { max_sessions: 2, ..config(8) });
+    let reader = rig.connect(0);
+    rig.fill(&mut writer, 0..1);
+    rig.shard.handle_link_down(writer.handle, None);
+    rig.shard.handle_link_down(reader.handle, None);
+    let reader = rig.resume(&reader);
+    assert!(reader.welcome.resumed);
+    rig.shard.handle_link_down(reader.handle, None);
+    rig.connect(1);
+    assert!(rig.try_connect(1, None).is_err() && rig.resume(&writer).welcome.resumed);
 }
 
 #[test]
