@@ -12,6 +12,7 @@ use kvdock_core::MemoryPlan;
 use kvdock_proto::{Token, defaults, size};
 use tracing::level_filters::LevelFilter;
 
+use self::settings::expand_home;
 pub use self::settings::{Settings, TenantSettings};
 pub use self::values::{Io, LogLevel, Size, Time};
 use crate::machine;
@@ -63,7 +64,9 @@ impl Config {
         Ok(Self {
             log_level: settings.log_level.map_or(LevelFilter::INFO, |level| level.0),
             listen: resolve_listen(listen, settings.allow_remote)?,
-            data_dir: settings.data_dir.unwrap_or_else(|| defaults::data_dir(std::env::var_os)),
+            data_dir: settings
+                .data_dir
+                .map_or_else(|| defaults::data_dir(std::env::var_os), expand_home),
             memory,
             shards,
             shard_memory,

@@ -64,7 +64,7 @@ impl Settings {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let mut settings = Self::parse(path).with_context(|| format!("config file {path:?}"))?;
         let base = path.parent().unwrap_or(path);
-        settings.data_dir = settings.data_dir.map(|dir| base.join(dir));
+        settings.data_dir = settings.data_dir.map(|dir| base.join(expand_home(dir)));
         Ok(settings)
     }
 
@@ -79,7 +79,9 @@ impl Settings {
         // The library's own message quotes the line, which is a secret if this is a token file.
         toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
-            anyhow!("line {}: {}", before.split('\n').count(), error.message())
+            let is_single_table = error.message().contains("expected a sequence");
+            let hint = if is_single_table { "; start each tenant with [[tenant]]" } else { "" };
+            anyhow!("line {}: {}{hint}", before.split('\n').count(), error.message())
         })
     }
 
@@ -98,5 +100,13 @@ impl Settings {
             log_level: self.log_level.or(fallback.log_level),
             tenants: if self.tenants.is_empty() { fallback.tenants } else { self.tenants },
         }
+    }
+}
+
+/// No shell has seen a path in a file, or one written as `--flag=~/path`.
+pub(super) fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
     }
 }

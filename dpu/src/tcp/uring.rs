@@ -15,7 +15,7 @@ use super::driver::{Completion, Driver};
 use super::transfer::{Direction, Transfer};
 use crate::doorbell::Doorbell;
 
-/// More transfers than this take several submissions, and more completions wait in the kernel.
+/// More transfers than this take several submissions.
 const ENTRIES: u32 = 256;
 const DOORBELL: u64 = u64::MAX;
 
@@ -26,11 +26,14 @@ pub(super) struct Uring {
 
 impl Uring {
     /// Must be called on the thread that will use it.
-    pub fn new(doorbell: Doorbell) -> io::Result<Self> {
+    pub fn new(doorbell: Doorbell, max_links: usize) -> io::Result<Self> {
+        // With room for every link's completion, the kernel never refuses a submission.
+        let completions = u32::try_from(max_links + 1).unwrap_or(u32::MAX).max(ENTRIES);
+        let mut builder = IoUring::builder();
+        builder.setup_cqsize(completions).setup_clamp();
         // From Linux 6.1 completions can wait for this thread to ask, and not interrupt it.
-        let deferring =
-            IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
-        let ring: IoUring = deferring.or_else(|_| IoUring::new(ENTRIES))?;
+        let deferring = builder.clone().setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
+        let ring: IoUring = deferring.or_else(|_| builder.build(ENTRIES))?;
         let has = ring.params();
         if !(has.is_feature_ext_arg() && has.is_feature_fast_poll() && has.is_feature_nodrop()) {
             return Err(io::Error::other("it needs Linux 5.11 or later"));

@@ -68,6 +68,9 @@ pub(crate) struct Worker {
     arena: Arena,
     sink_start: u64,
     links: Vec<Option<Link>>,
+    /// Drained connections whose last reply is still on its way. Closing one that has unread
+    /// requests would reset it, and lose that reply.
+    lingering: Vec<Peer>,
     warnings: Throttle,
 }
 
@@ -105,7 +108,7 @@ impl Worker {
         doorbell: Doorbell,
     ) -> anyhow::Result<(Self, WorkerReport)> {
         let max_links = shard.max_exchanges;
-        let uring = (io != Io::Epoll).then(|| Uring::new(doorbell.clone())).transpose();
+        let uring = (io != Io::Epoll).then(|| Uring::new(doorbell.clone(), max_links)).transpose();
         let has_uring = matches!(uring, Ok(Some(_)));
         let (driver, no_uring): (Box<dyn Driver>, _) = match uring {
             Ok(Some(uring)) => (Box::new(uring), None),
@@ -120,14 +123,18 @@ impl Worker {
         let report = WorkerReport { has_uring, no_uring, has_reserved_pages: arena.is_reserved };
         let server = StreamServer::new(shard, milliseconds(stall_timeout));
         let links = std::iter::repeat_with(|| None).take(max_links).collect();
-        Ok((Self { server, driver, arena, sink_start, links, warnings: Throttle::new() }, report))
+        let (lingering, warnings) = (Vec::new(), Throttle::new());
+        Ok((Self { server, driver, arena, sink_start, links, lingering, warnings }, report))
     }
 
     /// Returns once the inbox has closed and every connection has ended.
     fn serve(&mut self, arrivals: &Receiver<Arrival>, drain_timeout: Duration) -> io::Result<()> {
         let (started, mut draining_since) = (Instant::now(), None::<Instant>);
         let mut completions = Vec::with_capacity(self.links.len());
-        while draining_since.is_none() || self.server.has_connections() {
+        while draining_since.is_none()
+            || self.server.has_connections()
+            || !self.lingering.is_empty()
+        {
             self.driver.wait(Duration::from_millis(Shard::TICK_MS), &mut completions)?;
             self.server.handle_time(milliseconds(started.elapsed()));
             for completion in completions.drain(..) {
@@ -143,12 +150,14 @@ impl Worker {
                     }
                 }
             }
-            if draining_since.is_some_and(|since| since.elapsed() >= drain_timeout) {
+            let is_overdue = draining_since.is_some_and(|since| since.elapsed() >= drain_timeout);
+            if is_overdue {
                 self.server.abort();
             }
             while let Some(id) = self.server.poll_interrupted() {
                 self.advance(id)?;
             }
+            self.lingering.retain(|peer| !is_overdue && has_undelivered_bytes(peer));
         }
         Ok(())
     }
@@ -219,9 +228,13 @@ impl Worker {
     fn close(&mut self, id: LinkId) {
         if let Some(link) = self.links[id.0].take_if(|link| !link.is_in_flight) {
             let closed = self.server.close(id);
+            let is_drained = closed.refusal == Some(RefusalCode::ShuttingDown.into());
             match closed.refusal {
                 Some(refusal) => self.report(&link.peer, &refusal, closed.can_tell_host),
                 None => tracing::debug!("{} disconnected", link.peer.address),
+            }
+            if is_drained && closed.can_tell_host {
+                self.lingering.push(link.peer);
             }
         } else if let Some(link) = &self.links[id.0] {
             // The transfer ends, and its completion leads back here. A failure means that the
@@ -241,6 +254,14 @@ impl Worker {
             self.warnings.warn(format_args!("closed {}: {refusal}", peer.address));
         }
     }
+}
+
+fn has_undelivered_bytes(peer: &Peer) -> bool {
+    let mut queued: libc::c_int = 0;
+    // SAFETY: the socket is open, and this request writes one `int`.
+    unsafe { libc::ioctl(peer.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+    // A connection that has been reset keeps its count, and loses its peer.
+    queued > 0 && peer.socket.peer_addr().is_ok()
 }
 
 fn milliseconds(time: Duration) -> u64 {
