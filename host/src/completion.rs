@@ -38,6 +38,10 @@ impl Completion {
         waited.unwrap_or_else(PoisonError::into_inner).0.is_done
     }
 
+    pub fn peek(&self) -> Option<Report> {
+        lock(&self.state).report.clone()
+    }
+
     /// Waits for the report. It is given once.
     pub fn take(&self) -> Report {
         while !self.wait_for(Duration::from_secs(3600)) {}

@@ -39,6 +39,10 @@ impl Driver {
         self.engine.next_deadline().is_none()
     }
 
+    pub fn is_shut_out(&self) -> bool {
+        self.engine.is_shut_out()
+    }
+
     pub fn has_calls(&self) -> bool {
         self.engine.has_calls()
     }

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -36,6 +36,8 @@ struct Lane {
     /// Wakes the thread that holds the driver.
     doorbell: Doorbell,
     load: Arc<AtomicUsize>,
+    /// Such a lane fails at once, so it would always look the least busy.
+    is_shut_out: AtomicBool,
     options: Arc<Options>,
     clock: Instant,
 }
@@ -57,6 +59,7 @@ impl Lanes {
                 wanted: Condvar::new(),
                 doorbell: Doorbell::new()?,
                 load: Arc::default(),
+                is_shut_out: AtomicBool::new(false),
                 options: options.clone(),
                 clock: all.clock,
             });
@@ -102,7 +105,9 @@ impl Lanes {
         let (lane, load) = loop {
             let loads =
                 self.lanes.iter().map(|(lane, _)| (lane, lane.load.load(Ordering::Relaxed)));
-            let (lane, load) = loads.min_by_key(|&(_, load)| load).expect("there is a lane");
+            let best =
+                loads.min_by_key(|&(lane, load)| (lane.is_shut_out.load(Ordering::Relaxed), load));
+            let (lane, load) = best.expect("there is a lane");
             if lane
                 .load
                 .compare_exchange(load, load + 1, Ordering::Relaxed, Ordering::Relaxed)
@@ -185,6 +190,7 @@ impl Lane {
             drop(desk);
             let turn = catch_unwind(AssertUnwindSafe(|| {
                 driver.advance(mail, |shard| self.dial(shard));
+                self.is_shut_out.store(driver.is_shut_out(), Ordering::Relaxed);
                 has_stopped = is_enough(&driver, is_closing);
                 if !has_stopped {
                     driver.wait(&self.doorbell);

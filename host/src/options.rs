@@ -65,8 +65,8 @@ fn read_token(path: &Path) -> Result<Token, Error> {
         File::open(path).and_then(|f| f.take(Token::MAX_FILE_LEN).read_to_end(&mut contents));
     read.map_err(|error| {
         Error::Setup(format!(
-            "cannot read token file {path:?}: {error}; start kvdockd first, or name the `token` \
-             file of its data directory with --token-file or KVDOCK_TOKEN_FILE"
+            "cannot read token file {path:?}: {error}; kvdockd writes it into its data directory \
+             when it first starts; name it with --token-file or KVDOCK_TOKEN_FILE"
         ))
     })?;
     Token::parse(&contents).map_err(|error| Error::Setup(format!("token file {path:?}: {error}")))

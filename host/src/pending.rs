@@ -1,8 +1,9 @@
 //! A call that runs in the background.
 
+use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::Report;
@@ -13,7 +14,9 @@ use crate::lent::Lent;
 
 /// A call in progress, which owns its buffers `T`. Poll it, wait for it, or await it on any
 /// runtime. If it is dropped the call goes on, and the buffers are dropped once it is done.
-#[derive(Debug)]
+///
+/// That drop, and the waking of a task, run on a thread that moves other calls' bytes, so neither
+/// may wait for a call of the same client.
 pub struct Pending<T: Send + 'static> {
     completion: Arc<Completion>,
     buffers: Option<T>,
@@ -37,6 +40,16 @@ impl<T: Send + 'static> Pending<T> {
         self.completion.wait_for(timeout)
     }
 
+    /// The report, once the call is done.
+    pub fn report(&self) -> Option<Report> {
+        self.completion.peek()
+    }
+
+    /// Whether the call is done. If not, `waker` is woken when it is, in place of any earlier one.
+    pub fn watch(&self, waker: &Waker) -> bool {
+        self.completion.watch(waker)
+    }
+
     /// Waits for the report, at most until the call's deadline, and gives the buffers back.
     pub fn wait(mut self) -> (Report, T) {
         self.take()
@@ -53,6 +66,13 @@ impl<T: Send + 'static> Pending<T> {
     }
 }
 
+// Even reading the buffers would race with the transfer.
+impl<T: Send + 'static> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}
+
 // The buffers are never pinned.
 impl<T: Send + 'static> Unpin for Pending<T> {}
 
@@ -60,11 +80,7 @@ impl<T: Send + 'static> Future for Pending<T> {
     type Output = (Report, T);
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.completion.watch(context.waker()) {
-            Poll::Ready(self.take())
-        } else {
-            Poll::Pending
-        }
+        if self.watch(context.waker()) { Poll::Ready(self.take()) } else { Poll::Pending }
     }
 }
 

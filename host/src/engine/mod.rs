@@ -48,18 +48,22 @@ impl<S> Link<S> {
         self.connection.is_none() && self.connect_by.is_none()
     }
 
+    fn is_ready(&self) -> bool {
+        self.connection.is_some() && self.connect_by.is_none()
+    }
+
     fn close(&mut self) {
         (self.connection, self.connect_by) = (None, None);
     }
 }
 
-/// While the node is out, new calls fail at once and one shard is dialled again and again.
+/// While the node is out, new calls fail at once. From `retry_at` on, a working connection to
+/// `shard` ends that.
 #[derive(Debug)]
 struct Outage {
     error: Error,
     shard: usize,
     retry_at: Duration,
-    backoff: Duration,
 }
 
 /// Calls on one node, over one stream `S` to each shard. `P` is a piece of a block's memory.
@@ -71,6 +75,8 @@ pub struct Engine<S, P> {
     links: Vec<Link<S>>,
     calls: Calls<P>,
     outage: Option<Outage>,
+    /// Only a call that succeeds resets it, since a slow node still shakes hands.
+    backoff: Duration,
     now: Duration,
     /// No call's deadline is before this.
     earliest: Duration,
@@ -79,7 +85,8 @@ pub struct Engine<S, P> {
 impl<S: Stream, P: Piece> Engine<S, P> {
     pub fn new(token: Token, connect_timeout: Duration) -> Self {
         let (links, calls, now) = (vec![Link::default()], Calls::new(), Duration::ZERO);
-        Self { token, connect_timeout, links, calls, outage: None, now, earliest: Duration::MAX }
+        let (outage, backoff, earliest) = (None, FIRST_BACKOFF, Duration::MAX);
+        Self { token, connect_timeout, links, calls, outage, backoff, now, earliest }
     }
 
     pub fn submit(&mut self, call: Call<P>) -> CallId {
@@ -103,8 +110,17 @@ impl<S: Stream, P: Piece> Engine<S, P> {
     /// A finished call. Nothing will touch its pieces again.
     pub fn poll_finished(&mut self) -> Option<(CallId, Call<P>)> {
         let (id, call) = self.calls.finished.pop_front()?;
+        if call.error.is_none() {
+            self.backoff = FIRST_BACKOFF;
+        }
         self.report_corrupt_blocks(&call);
         Some((id, call))
+    }
+
+    /// Whether the node has no room for this engine's connections, though it may serve others.
+    pub fn is_shut_out(&self) -> bool {
+        let error = self.outage.as_ref().map(|outage| &outage.error);
+        matches!(error, Some(Error::Refused(refusal)) if refusal.code == RefusalCode::Overloaded)
     }
 
     pub fn has_calls(&self) -> bool {
@@ -114,7 +130,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
     /// When [`Self::handle_time`] is next due. `None` if nothing is going on.
     pub fn next_deadline(&self) -> Option<Duration> {
         let needs_dial = self.links.iter().any(|link| link.is_closed() && link.session.has_work());
-        let retry = self.outage.as_ref().filter(|outage| self.links[outage.shard].is_closed());
+        let retry = self.outage.as_ref().filter(|o| self.links[o.shard].connect_by.is_none());
         let connecting = self.links.iter().filter_map(|link| link.connect_by);
         connecting
             .chain(needs_dial.then_some(self.now))
@@ -125,6 +141,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
 
     pub fn handle_time(&mut self, now: Duration) {
         self.now = now;
+        self.outage.take_if(|outage| outage.retry_at <= now && self.links[outage.shard].is_ready());
         for shard in 0..self.links.len() {
             if self.links[shard].connect_by.is_some_and(|deadline| deadline <= now) {
                 self.give_up(
@@ -223,7 +240,6 @@ impl<S: Stream, P: Piece> Engine<S, P> {
     }
 
     fn handle_welcome(&mut self, shard: usize, welcome: Welcome) {
-        self.outage = None;
         self.links[shard].connect_by = None;
         self.links[shard].session.handle_welcome(welcome, &mut self.calls);
         if self.links.len() != usize::from(welcome.shards) {
@@ -254,9 +270,15 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         link.close();
         link.is_retry = false;
         link.session.fail_all(&error, &mut self.calls);
-        let backoff = self.outage.take().map_or(FIRST_BACKOFF, |outage| outage.backoff * 2);
-        let backoff = backoff.clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-        self.outage = Some(Outage { error, shard, retry_at: self.now + backoff, backoff });
+        self.begin_outage(shard, error);
+    }
+
+    fn begin_outage(&mut self, shard: usize, error: Error) {
+        // Failures that come together, as on every shard of a dead node, count once.
+        if self.outage.as_ref().is_none_or(|outage| outage.retry_at <= self.now) {
+            self.outage = Some(Outage { error, shard, retry_at: self.now + self.backoff });
+            self.backoff = (self.backoff * 4).min(LONGEST_BACKOFF);
+        }
     }
 
     /// The node is out unless the call only waited behind others on working connections.
@@ -264,11 +286,8 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         let waited_for = |&shard: &usize| self.links[shard].session.has_part_of(id);
         let waited_for: Vec<usize> = (0..self.links.len()).filter(waited_for).collect();
         self.abort(id, Error::TimedOut);
-        let is_ready =
-            |shard: usize| self.links[shard].connection.as_ref().is_some_and(|c| c.is_ready());
-        if let Some(shard) = waited_for.into_iter().find(|&shard| !is_ready(shard)) {
-            let (error, retry_at, backoff) = (Error::TimedOut, self.now, Duration::ZERO);
-            self.outage.get_or_insert(Outage { error, shard, retry_at, backoff });
+        if let Some(shard) = waited_for.into_iter().find(|&shard| !self.links[shard].is_ready()) {
+            self.begin_outage(shard, Error::TimedOut);
         }
     }
 
