@@ -5,9 +5,9 @@ use std::fs;
 use kvdock_proto::{Checksummer, Item, Op};
 use serde_json::json;
 
-use crate::support::assert_contains;
-use crate::support::node::Node;
+use crate::support::node::{Node, Process};
 use crate::support::proxy::Proxy;
+use crate::support::{assert_contains, wait_until};
 
 /// Ten blocks, of which 2 + 3 repeat an earlier prefix. The last `2` follows another parent.
 const TRACE: &str = r#"{"timestamp": 0, "hash_ids": [1, 2]}
@@ -55,6 +55,8 @@ fn errors_name_their_cause_and_lose_no_block() {
         ("--token-file in stats", "does not have the form"),
         ("--token-file missing stats", "cannot read token file"),
         ("replay in --block-size 1x", "is not a size"),
+        ("replay in --block-size 1.5", "is not a size"),
+        ("get a --output /dev/stdout --json", "cannot both go to stdout"),
         ("replay in --block-size 0", "at least 1 byte"),
         ("bench --block-size 1MiB --batch 8 --working-set 4MiB", "must hold one batch"),
         ("bench --seconds 0", "above zero"),
@@ -143,4 +145,23 @@ fn bench_reports_what_the_node_counted_and_leaves_nothing() {
     let small = Node::start("--memory 4MiB");
     let overfull = small.kvdock("bench --block-size 64k --working-set 16m --seconds 0.2 --json");
     assert!(overfull.json(0)["misses"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn an_interrupted_bench_leaves_nothing() {
+    let node = Node::start("");
+    let mut bench = Process::spawn(&mut node.command("bench --working-set 16m --seconds 1000"));
+    wait_until("it measures", || node.stat("get.ok") > 0);
+    bench.signal(rustix::process::Signal::INT);
+    assert_eq!((bench.exit_status().code(), node.stat("blocks")), (Some(2), 0));
+}
+
+#[test]
+fn a_block_sent_to_a_redirected_stdout_is_added_to_it() {
+    let node = Node::start("");
+    fs::write(node.path("file"), "first ").unwrap();
+    node.kvdock("put a file --json").json(0);
+    let stdout = fs::File::options().append(true).open(node.path("file")).unwrap();
+    assert!(node.command("get a -o /dev/stdout").stdout(stdout).output().unwrap().status.success());
+    assert_eq!(fs::read_to_string(node.path("file")).unwrap(), "first first ");
 }

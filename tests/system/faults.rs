@@ -226,3 +226,57 @@ fn the_secret_reaches_no_wire_log_or_debug_text() {
         assert!(!text.is_empty() && !text.contains(digits), "{text}");
     }
 }
+
+#[test]
+fn a_cancel_spares_a_store_that_the_node_has_not_seen() {
+    let node = Node::start("--shards 1");
+    let mut options = node.options();
+    options.lanes = 1.try_into().unwrap();
+    let large = chain(&node.cache(), 1, 1, 20 << 20);
+    assert_stores(&node.cache(), &large);
+    for seed in 2..12 {
+        let cache = cache_of(&Client::new(options.clone()).unwrap());
+        cache.lookup(&ids(&large));
+        let (load, store) =
+            (cache.start_load(blanks(&large)), cache.start_store(chain(&cache, seed, 1, 9)));
+        assert!(format!("{load:?}").len() < 100, "a buffer was read during its transfer");
+        cache.start_lookup(&[]).wait();
+        load.cancel();
+        assert_eq!(store.wait().0.outcomes(), [Outcome::Done]);
+    }
+}
+
+#[test]
+fn a_node_that_shakes_hands_but_never_answers_fails_fast() {
+    let node = Node::start("--shards 1");
+    let proxy = Proxy::before(&node);
+    proxy.meddle(|passing| {
+        if passing.is_reply() {
+            passing.frame.clear();
+        }
+    });
+    let cache = proxy.cache().with_timeout(SHORT);
+    let blocks = ids(&chain(&cache, 1, 1, 1));
+    for _ in 0..300 {
+        assert_eq!(cache.lookup(&blocks).error(), Some(&Error::TimedOut));
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    // Each call that waited cost a connection. The pauses grow, so most calls fall into one.
+    assert!(proxy.connections() <= 8, "{} calls waited", proxy.connections());
+}
+
+#[test]
+fn calls_avoid_a_lane_that_the_node_has_no_room_for() {
+    let node = Node::start("--shards 1 --max-connections 1");
+    let mut options = node.options();
+    options.lanes = 2.try_into().unwrap();
+    let cache = cache_of(&Client::new(options).unwrap());
+    let blocks = chain(&cache, 1, 1, 1 << 20);
+    assert_stores(&cache, &blocks);
+    let misses = || {
+        let loads: Vec<_> = (0..10).map(|_| cache.start_load(blanks(&blocks))).collect();
+        loads.into_iter().map(|load| 1 - load.wait().0.prefix()).sum::<usize>()
+    };
+    wait_until("the second lane is refused", || misses() > 0);
+    assert!((0..8).map(|_| misses()).sum::<usize>() <= 10);
+}

@@ -1,6 +1,7 @@
 //! The conformance suite of the TCP link: every test runs under each of its drivers.
 
-use std::net::Shutdown;
+use std::io::Read;
+use std::net::{Shutdown, TcpStream};
 
 use kvdock::{Namespace, Outcome, RefusalCode, Status, Token};
 use kvdock_proto::handshake::HandshakeError;
@@ -29,6 +30,7 @@ under_each_driver!(
     a_full_cache_says_so,
     connections_past_the_limit_are_refused,
     sigterm_lets_a_request_finish,
+    sigterm_lets_a_reply_arrive_ahead_of_unread_requests,
     sigterm_does_not_wait_for_ever,
 );
 
@@ -198,7 +200,7 @@ fn a_reader_that_never_reads_is_cut_off(io: &str) {
 
 fn a_full_cache_says_so(io: &str) {
     let scene = Scene::new(&format!("{io} --memory 16MiB"));
-    let writers = [2, 3].map(|seed| scene.half_written(seed, 7 << 20));
+    let writers = [(2, 7 << 20), (3, 6 << 20)].map(|(seed, size)| scene.half_written(seed, size));
     let refused = chain(&scene.cache, 4, 1, 2 << 20);
     let outcome = scene.cache.store(&refused).outcomes()[0];
     assert_eq!(outcome, Outcome::Refused(Status::Full));
@@ -236,4 +238,29 @@ fn sigterm_does_not_wait_for_ever(io: &str) {
     scene.node.process.signal(Signal::TERM);
     assert_eq!(writer.refusal().code, RefusalCode::ShuttingDown);
     assert!(scene.node.process.exit_status().success());
+}
+
+fn sigterm_lets_a_reply_arrive_ahead_of_unread_requests(io: &str) {
+    let mut scene = Scene::new(&format!("{io} --drain-timeout 60s"));
+    let large = chain(&scene.cache, 2, 1, 20 << 20);
+    assert_stores(&scene.cache, &large);
+    let (mut idle, mut reader) = (Raw::connect(&scene.node), Raw::connect(&scene.node));
+    let get = reader.request(Op::Get, &large[0]);
+    reader.write(&get.repeat(2));
+    wait_until("the get has begun", || scene.node.stat("items_moving") == 1);
+    scene.node.process.signal(Signal::TERM);
+    idle.refusal();
+    // Small reads keep the node's queue full to the end.
+    let slowly = Sips(&reader.socket);
+    assert!(crate::support::read_message(slowly).is_some_and(|(_, bytes)| bytes == large[0].1));
+    assert!(scene.node.process.exit_status().success());
+}
+
+struct Sips<'a>(&'a TcpStream);
+
+impl Read for Sips<'_> {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        let sip = into.len().min(100);
+        self.0.read(&mut into[..sip])
+    }
 }

@@ -181,3 +181,28 @@ fn a_store_that_nobody_waits_for_still_lands() {
     assert_loads(&node.cache(), &blocks);
     wait_until("both sessions are ended", || goodbyes.load(Ordering::SeqCst) == 2);
 }
+
+#[test]
+fn a_long_chain_loses_its_tail_first() {
+    let node = Node::start("");
+    let cache = node.cache();
+    let blocks = chain(&cache, 1, 40, 1 << 20);
+    assert_stores(&cache, &blocks);
+    assert_loads(&cache, &blocks);
+    assert_stores(&cache, &chain(&cache, 2, 30, 1 << 20));
+    let prefix = cache.lookup(&ids(&blocks)).prefix();
+    assert!((15..40).contains(&prefix), "{prefix}");
+}
+
+#[test]
+fn a_namespace_past_the_limit_works_once_there_is_room() {
+    let node = Node::start("--shards 1");
+    let client = node.client();
+    let open = |n: u32| client.namespace(CacheIdentity::opaque("default", &n.to_string())).unwrap();
+    let caches: Vec<_> = (0..=4096).map(open).collect();
+    let block = chain(&caches[0], 1, 1, 1);
+    caches[..4096].iter().for_each(|cache| assert_stores(cache, &block));
+    assert_eq!(caches[4096].store(&block).outcomes(), [Outcome::Refused(Status::TableFull)]);
+    node.client().namespace(caches[0].keys().identity().clone()).unwrap().invalidate(&ids(&block));
+    wait_until("it is let in", || caches[4096].store(&block).prefix() == 1);
+}

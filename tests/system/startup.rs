@@ -89,12 +89,13 @@ fn node_state_of_format_1_opens() {
 #[test]
 fn a_config_file_sets_tenants_and_flags_override_it() {
     let dir = tempfile::tempdir().unwrap();
-    let config = "\u{feff}memory = \"16 mib\"\nshards = 7\ndata_dir = \"state\"\nio = \"EPOLL\"\n\n\
+    let config = "\u{feff}memory = \"16 mib\"\nshards = 7\ndata_dir = \"~/state\"\nio = \"EPOLL\"\n\n\
                   [[tenant]]\nname = \"Acme\"\ncap = \"2MiB\"\nguaranteed = 1048576\n";
     let file = dir.path().join("node.toml");
     fs::write(&file, config.replace('\n', "\r\n")).unwrap();
     let mut command = Command::new(KVDOCKD);
     command.args(["--listen", &fresh_address(), "--shards", "1", "--config"]).arg(file);
+    command.env("HOME", dir.path());
     let node = Process::spawn(&mut command);
     let token = dir.path().join("state/tokens/acme");
     let client =
@@ -105,7 +106,7 @@ fn a_config_file_sets_tenants_and_flags_override_it() {
     assert_eq!((counters["capacity_bytes"], counters["guaranteed_bytes"]), (2 << 20, 1 << 20));
     let cache = client.namespace(CacheIdentity::opaque("acme", "model")).unwrap();
     let outcome = cache.store(&chain(&cache, 1, 1, 3 << 20)).outcomes()[0];
-    assert_eq!(outcome, Outcome::Refused(Status::OverQuota));
+    assert_eq!(outcome, Outcome::Refused(Status::TooLarge));
 }
 
 #[test]
@@ -117,6 +118,7 @@ fn a_mistake_in_the_settings_is_named() {
         ("\nmemory = \"lots\"".into(), "line 2: \"lots\" is not a size"),
         ("memory = 1GiB".into(), "line 1"),
         ("stall_timeout = 10".into(), "write it like 500ms or 10s"),
+        ("[tenant]\nname = \"a\"".into(), "start each tenant with [[tenant]]"),
         ("#".repeat(2 << 20), "larger than 1 MiB"),
         (tenant("\"../x\""), "a tenant name is"),
         (tenant("\"a\"\nguaranteed = \"9m\""), "tenants are guaranteed 9 MiB"),

@@ -1,5 +1,8 @@
 //! `kvdock bench`: repeats one kind of call over a working set, and removes that set afterwards.
 
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
@@ -7,6 +10,7 @@ use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use kvdock::{BlockId, Namespace, Outcome, Report};
 use kvdock_proto::size;
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::node::Node;
 use crate::output::{Output, Value, progress};
@@ -79,6 +83,7 @@ struct Tally {
 struct Caller<'a> {
     cache: &'a Namespace,
     ids: &'a [BlockId],
+    is_interrupted: &'a AtomicBool,
     buffers: Vec<(BlockId, Vec<u8>)>,
 }
 
@@ -104,9 +109,16 @@ pub fn run(node: &Node, arguments: &Arguments) -> anyhow::Result<Output> {
     let (cache, run) = (node.blocks("bench")?, fastrand::u64(..));
     let id = |n: u64| cache.keys().named(None, [run, n].map(u64::to_le_bytes).as_flattened());
     let ids: Vec<BlockId> = (0..blocks).map(id).collect();
+    // A signal must not leave the working set in the node.
+    let is_interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, is_interrupted.clone())?;
+    }
     let caller = |thread: u16| {
         let edge = |thread: u16| ids.len() * usize::from(thread) / usize::from(threads);
-        Caller::new(&cache, &ids[edge(thread)..edge(thread + 1)], batch as usize, block_size)
+        let ids = &ids[edge(thread)..edge(thread + 1)];
+        let buffers = buffers(&ids[..batch as usize], block_size);
+        Caller { cache: &cache, ids, is_interrupted: &is_interrupted, buffers }
     };
     let measure = || {
         if op != Op::Put {
@@ -133,6 +145,10 @@ pub fn run(node: &Node, arguments: &Arguments) -> anyhow::Result<Output> {
         total.misses += tally.misses;
         total.latency_ns.add(tally.latency_ns)?;
     }
+    if total.misses > 0 {
+        let note = "some blocks missed, and a miss is quick; does the working set fit the node?";
+        let _ = writeln!(std::io::stderr(), "kvdock: {note}");
+    }
     let bytes_per_item = if op == Op::Lookup { 0.0 } else { block_size as f64 };
     let micros = |quantile| total.latency_ns.value_at_quantile(quantile) as f64 / 1000.0;
     Ok(Output::table([
@@ -156,15 +172,15 @@ impl Tally {
     }
 }
 
-impl<'a> Caller<'a> {
-    fn new(cache: &'a Namespace, ids: &'a [BlockId], batch: usize, block_size: usize) -> Self {
-        let mut buffers: Vec<_> =
-            ids[..batch].iter().map(|&id| (id, vec![0; block_size])).collect();
-        buffers.iter_mut().for_each(|(id, bytes)| pattern::fill(id, bytes));
-        Self { cache, ids, buffers }
-    }
+fn buffers(ids: &[BlockId], block_size: usize) -> Vec<(BlockId, Vec<u8>)> {
+    let mut buffers: Vec<_> = ids.iter().map(|&id| (id, vec![0; block_size])).collect();
+    buffers.iter_mut().for_each(|(id, bytes)| pattern::fill(id, bytes));
+    buffers
+}
 
+impl Caller<'_> {
     fn call(&mut self, op: Op, ids: &[BlockId]) -> anyhow::Result<Report> {
+        ensure!(!self.is_interrupted.load(Ordering::Relaxed), "the benchmark was interrupted");
         let blocks = &mut self.buffers[..ids.len()];
         blocks.iter_mut().zip(ids).for_each(|(block, &id)| block.0 = id);
         let report = match op {

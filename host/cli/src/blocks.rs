@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -64,20 +64,24 @@ pub fn put(node: &Node, name: &OsStr, file: &Path) -> anyhow::Result<Output> {
         File::open(file).and_then(|f| f.take(node.largest_block() + 1).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read {file:?}"))?;
     node.check_size(bytes.len() as u64).with_context(|| format!("{file:?} is too large"))?;
+    let mut loss = "";
     for _ in 0..ATTEMPTS {
-        block.remove()?;
+        if block.remove()? {
+            loss = ", and the earlier block of that name is gone";
+        }
         match outcome(&block.cache.store(&[(block.id, &bytes)]))? {
             Outcome::Done => {
                 return Ok(block.output("stored", ("stored", true), Some(bytes.len())));
             }
             Outcome::Exists | Outcome::Refused(Status::Busy | Status::Cancelled) => {}
-            other => bail!("{name:?} was not stored: {other}"),
+            other => bail!("{name:?} was not stored{loss}: {other}"),
         }
     }
     bail!("{name:?} was not stored: other writers keep replacing it")
 }
 
-pub fn get(node: &Node, name: &OsStr, output: &Path) -> anyhow::Result<Output> {
+pub fn get(node: &Node, name: &OsStr, output: &Path, json: bool) -> anyhow::Result<Output> {
+    ensure!(!(json && is_stdout(output)), "the block and --json cannot both go to stdout");
     let block = Block::new(node, name)?;
     for _ in 0..ATTEMPTS {
         let Some(length) = block.length()? else { break };
@@ -122,16 +126,28 @@ fn is_present(report: &Report) -> anyhow::Result<bool> {
     }
 }
 
-/// A file appears whole or not at all. A device or a pipe is written to, and never replaced.
-fn write_whole(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+fn is_stdout(path: &Path) -> bool {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    path != Path::new("/dev/null")
+        && identity(path).is_some_and(|file| Some(file) == identity(Path::new("/dev/stdout")))
+}
+
+/// A file appears whole or not at all. A stream is added to, and never replaced.
+fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if is_stdout(path) {
+        return io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
+    }
     let existing = fs::metadata(path).ok();
-    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-        return fs::write(path, bytes);
+    let is_descriptor = ["/dev/fd", "/dev/stderr", "/proc"].iter().any(|dir| path.starts_with(dir));
+    if is_descriptor || existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+        return File::options().append(true).open(path)?.write_all(bytes);
     }
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let permissions = existing.map_or(Permissions::from_mode(0o666), |old| old.permissions());
     let directory = path.parent().unwrap_or(&path);
-    let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(directory)?;
+    let file = tempfile::Builder::new().permissions(permissions).tempfile_in(directory);
+    // The full message would name a temporary file that the user has never heard of.
+    let mut file = file.map_err(|error| error.kind())?;
     file.write_all(bytes)?;
     file.persist(&path)?;
     Ok(())

@@ -69,7 +69,9 @@ fn execute(arguments: Arguments) -> anyhow::Result<Output> {
     let node = Node::connect(&arguments.node, threads)?;
     match &arguments.command {
         Command::Put { name, file } => blocks::put(&node, name, file),
-        Command::Get { name, output } => blocks::get(&node, name, output).map(Output::aside),
+        Command::Get { name, output } => {
+            blocks::get(&node, name, output, arguments.json).map(Output::aside)
+        }
         Command::Lookup { name } => blocks::lookup(&node, name),
         Command::Invalidate { name } => blocks::invalidate(&node, name),
         Command::Stats => Ok(node.describe()),

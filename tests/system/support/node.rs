@@ -146,9 +146,14 @@ impl Node {
 
     /// Runs `kvdock` in the node's directory.
     pub fn kvdock(&self, arguments: &str) -> Ran {
+        Ran::of(&mut self.command(arguments))
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
         let mut command = kvdock(arguments);
         command.env("KVDOCK_SERVER", &self.address).env("KVDOCK_TOKEN_FILE", self.path("token"));
-        Ran::of(command.current_dir(self.dir.path()))
+        command.current_dir(self.dir.path());
+        command
     }
 }
 
