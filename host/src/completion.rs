@@ -33,7 +33,7 @@ impl Completion {
     /// Whether it is done, after waiting at most `timeout`.
     pub fn wait_for(&self, timeout: Duration) -> bool {
         let mut state = lock(&self.state);
-        state.has_sleeper = true;
+        state.has_sleeper |= !timeout.is_zero();
         let waited = self.done.wait_timeout_while(state, timeout, |state| !state.is_done);
         waited.unwrap_or_else(PoisonError::into_inner).0.is_done
     }

@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 use kvdock_proto::{BlockId, Op};
 
 use crate::engine::Call;
+use crate::lane::Lanes;
 use crate::{Destination, Namespace, Pending, Report, Source};
 
 /// A piece of the caller's memory, with its lifetime erased.
@@ -44,6 +45,12 @@ pub(crate) fn store<B: Source>(namespace: &Namespace, blocks: &[(BlockId, B)]) -
 
 pub(crate) fn load<B: Destination>(namespace: &Namespace, blocks: &mut [(BlockId, B)]) -> Report {
     namespace.run(get(namespace, blocks))
+}
+
+pub(crate) fn run(lanes: &Lanes, call: &mut Call<Vec<u8>>) -> Report {
+    lanes.run(
+        call.with_pieces(|piece| Lent { bytes: piece.as_mut_slice().into(), is_writable: true }),
+    )
 }
 
 // Moving a vector leaves its elements in place, and a `Pending` does not touch them, give them

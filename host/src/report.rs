@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use kvdock_proto::Status;
+use kvdock_proto::{Item, Status};
 
 use crate::Error;
 
@@ -58,18 +58,18 @@ impl fmt::Display for Outcome {
 }
 
 /// The outcome of each block of a call, in the call's order.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Report {
     pub(crate) outcomes: Vec<Outcome>,
-    pub(crate) lengths: Vec<u32>,
+    pub(crate) items: Vec<Item>,
     pub(crate) error: Option<Error>,
     pub(crate) stats: Stats,
 }
 
 impl Report {
     pub(crate) fn failed(blocks: usize, error: Error) -> Self {
-        let (outcomes, lengths) = (vec![Outcome::Failed; blocks], vec![0; blocks]);
-        Self { outcomes, lengths, error: Some(error), stats: Stats::default() }
+        let (outcomes, items) = (vec![Outcome::Failed; blocks], Vec::new());
+        Self { outcomes, items, error: Some(error), stats: Stats::default() }
     }
 
     /// How many blocks, from the first on, are [ok](Outcome::is_ok). After a lookup that is the
@@ -85,12 +85,21 @@ impl Report {
 
     /// The size of a block that was found, loaded or stored.
     pub fn length(&self, block: usize) -> Option<usize> {
-        (*self.outcomes.get(block)? == Outcome::Done).then(|| self.lengths[block] as usize)
+        (*self.outcomes.get(block)? == Outcome::Done).then(|| self.items[block].length as usize)
     }
 
     /// Why some blocks are [`Outcome::Failed`].
     pub fn error(&self) -> Option<&Error> {
         self.error.as_ref()
+    }
+}
+
+impl fmt::Debug for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Report")
+            .field("outcomes", &self.outcomes)
+            .field("error", &self.error)
+            .finish()
     }
 }
 

@@ -11,7 +11,18 @@ LAYERS = {
     "kvdock-dpu": {"kvdock-proto", "kvdock-core"},
     "kvdock": {"kvdock-proto"},
     "kvdock-cli": {"kvdock-proto", "kvdock"},
-    "kvdock-tests": {"kvdock-proto", "kvdock-dpu", "kvdock", "kvdock-cli"},
+    "kvdock-ffi": {"kvdock"},
+    # The wheel carries both commands.
+    "kvdock-python": {"kvdock", "kvdock-cli", "kvdock-dpu"},
+    "kvdock-sim": {"kvdock-proto", "kvdock-core", "kvdock"},
+    "kvdock-tests": {
+        "kvdock-proto",
+        "kvdock-dpu",
+        "kvdock",
+        "kvdock-cli",
+        "kvdock-ffi",
+        "kvdock-sim",
+    },
 }
 # These must stay free of I/O, clocks and randomness, so that a simulator can run them.
 PURE = {"kvdock-proto", "kvdock-core"}

@@ -21,7 +21,7 @@ pub mod stream;
 pub use config::{MemoryPlan, ShardConfig, TenantConfig, TenantId};
 pub use exchange::{Cursor, ExchangeId, Span};
 pub use session::{LinkId, LinkMode, SessionHandle};
-pub use shard::{Action, Rejected, Shard, TransferEnd};
+pub use shard::{Action, Rejected, Shard, TransferEnd, Usage};
 
 /// A table index as it is stored. Table sizes are checked against `u32` at start.
 #[allow(clippy::cast_possible_truncation)]

@@ -29,7 +29,7 @@ impl Ask {
         Self::Blocks { op, keys, lease_ms: 0, defer_commit: false }
     }
 
-    pub(super) fn op(&self) -> Option<Op> {
+    pub fn op(&self) -> Option<Op> {
         match self {
             Self::Blocks { op, .. } => Some(*op),
             Self::Stats => None,
@@ -101,11 +101,22 @@ impl<P: Piece> Call<P> {
         checksummer.finish()
     }
 
+    /// The same call, with something else standing for each piece.
+    pub(crate) fn with_pieces<Q: Piece>(&mut self, stand_in: impl FnMut(&mut P) -> Q) -> Call<Q> {
+        Call {
+            items: self.items.clone(),
+            outcomes: self.outcomes.clone(),
+            pieces: self.pieces.iter_mut().map(stand_in).collect(),
+            first_pieces: self.first_pieces.clone(),
+            ..Call::new(self.ask.clone(), self.deadline)
+        }
+    }
+
     /// Lets go of the pieces.
     pub fn into_report(self) -> Report {
         Report {
             outcomes: self.outcomes.iter().map(|o| o.unwrap_or(Outcome::Failed)).collect(),
-            lengths: self.items.iter().map(|item| item.length).collect(),
+            items: self.items,
             error: self.error,
             stats: self.stats,
         }

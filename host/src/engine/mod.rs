@@ -117,6 +117,11 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         Some((id, call))
     }
 
+    /// Whether new calls fail at once.
+    pub fn is_out(&self) -> bool {
+        self.outage.is_some()
+    }
+
     /// Whether the node has no room for this engine's connections, though it may serve others.
     pub fn is_shut_out(&self) -> bool {
         let error = self.outage.as_ref().map(|outage| &outage.error);

@@ -12,6 +12,7 @@ use kvdock_proto::RefusalCode;
 use slab::Slab;
 
 pub use self::requests::Rejected;
+pub use self::stats::Usage;
 pub use self::transfers::TransferEnd;
 use crate::counters::Counters;
 use crate::exchange::{Exchanges, Phase};

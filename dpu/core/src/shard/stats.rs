@@ -4,10 +4,24 @@ use kvdock_proto::Message;
 
 use super::Shard;
 use crate::exchange::{Exchange, Phase};
-use crate::store::charge;
+use crate::store::{Account, charge};
 use crate::{SessionHandle, TenantId};
 
+/// What a tenant has in a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub blocks: u64,
+    pub used_bytes: u64,
+    pub evictions: u64,
+}
+
 impl Shard {
+    /// The main gauges, in constant time.
+    pub fn usage(&self, tenant: TenantId) -> Usage {
+        let &Account { blocks, charged, evictions, .. } = self.store.account(tenant);
+        Usage { blocks, used_bytes: charged, evictions }
+    }
+
     /// The tenant's gauges and counters, by name.
     pub fn stats(&self, tenant: TenantId) -> Vec<(String, u64)> {
         let account = self.store.account(tenant);

@@ -1,0 +1,127 @@
+"""A process's handle on a node, and the calls on one identity's blocks."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from . import _native
+from ._identity import CacheIdentity
+from ._native import BlockId, Report
+from ._transfer import Transfer
+
+Key = BlockId | str | bytes
+T = TypeVar("T")
+
+
+class Blocks(Protocol):
+    """One block for each key: a buffer, an array or a tensor, or a list of those as its pieces."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Any: ...
+
+
+class _PerProcess(Generic[T]):
+    """A value that is made again after a fork, since its threads do not survive one."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._made = (os.getpid(), make())
+
+    def get(self) -> T:
+        if self._made[0] != os.getpid():
+            self._made = (os.getpid(), self._make())
+        return self._made[1]
+
+
+class Client:
+    """Keeps connections to a node. Any thread, and any forked child, may use it.
+
+    `server` and `token_file` default to `KVDOCK_SERVER` and `KVDOCK_TOKEN_FILE`, and then to the
+    node that `kvdockd` runs here with no flags. It connects on first use, so the node may be down.
+    `timeout` is the seconds that a call may take, and `lanes` how many can move bytes at once.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        token_file: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float = 5.0,
+        lanes: int | None = None,
+    ) -> None:
+        first, pid = _native.Client(server, token_file, timeout, lanes), os.getpid()
+        self._native = _PerProcess(lambda: first if os.getpid() == pid else first.reopen())
+        self._timeout = timeout
+
+    @property
+    def tenant(self) -> str:
+        """The tenant that the token names."""
+        return self._native.get().tenant
+
+    def namespace(
+        self, identity: CacheIdentity | str, *, timeout: float | None = None
+    ) -> "Namespace":
+        """The blocks of `identity`. With a mere name, change it whenever their meaning changes."""
+        seconds = self._timeout if timeout is None else timeout
+        return Namespace(_PerProcess(lambda: self._native.get().namespace(identity, seconds)))
+
+    def stats(self) -> dict[str, int]:
+        """The tenant's counters. Raises `kvdock.Error` if the node does not answer."""
+        return self._native.get().stats()
+
+
+class Namespace:
+    """The blocks of one identity, from `Client.namespace`.
+
+    A key is a `BlockId`, or any `str` or `bytes` of the caller's own. No call raises because of the
+    node: its report says what became of each block. None copies, and none holds the GIL meanwhile.
+    """
+
+    def __init__(self, native: _PerProcess[_native.Namespace]) -> None:
+        self._native = native
+
+    def chain(self, tokens: Sequence[int], extras: Sequence[bytes] = ()) -> list[BlockId]:
+        """The ids of a prompt's full blocks. `extras`, such as a salt, go into all of them."""
+        as_list = getattr(tokens, "tolist", None)
+        return self._native.get().chain(as_list() if as_list else tokens, extras)
+
+    def named_chain(self, names: Sequence[bytes], parent: BlockId | None = None) -> list[BlockId]:
+        """Ids for a run of blocks that the caller names. Each stands for all names up to it."""
+        return self._native.get().named_chain(names, parent)
+
+    def lookup(self, keys: Iterable[Key]) -> Report:
+        """Tells which blocks are cached now. One may be evicted before it is loaded."""
+        return _finish(self.start_lookup(keys))
+
+    def store(self, keys: Iterable[Key], blocks: Blocks) -> Report:
+        """Stores blocks. One that is cached already stays as it is."""
+        return _finish(self.start_store(keys, blocks))
+
+    def load(self, keys: Iterable[Key], blocks: Blocks) -> Report:
+        """Loads into buffers of exactly the blocks' sizes. After a miss a buffer holds anything."""
+        return _finish(self.start_load(keys, blocks))
+
+    def invalidate(self, keys: Iterable[Key]) -> Report:
+        """Removes blocks."""
+        return _finish(self.start_invalidate(keys))
+
+    def start_lookup(self, keys: Iterable[Key]) -> Transfer:
+        return Transfer(self._native.get().lookup(keys))
+
+    def start_store(self, keys: Iterable[Key], blocks: Blocks) -> Transfer:
+        return Transfer(self._native.get().store(keys, blocks))
+
+    def start_load(self, keys: Iterable[Key], blocks: Blocks) -> Transfer:
+        return Transfer(self._native.get().load(keys, blocks))
+
+    def start_invalidate(self, keys: Iterable[Key]) -> Transfer:
+        return Transfer(self._native.get().invalidate(keys))
+
+
+def _finish(transfer: Transfer) -> Report:
+    try:
+        return transfer.wait()
+    except BaseException:
+        # After Ctrl-C, too, nothing may go on writing to the caller's buffers.
+        transfer.cancel()
+        raise

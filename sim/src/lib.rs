@@ -1,0 +1,24 @@
+//! Runs the production core and the production shim logic on a simulated network, DMA engine and
+//! clock. It has no cache logic of its own; a separate oracle judges what happens.
+
+#![forbid(unsafe_code)]
+
+mod command;
+mod host;
+mod node;
+mod oracle;
+mod packet;
+mod pair;
+mod plan;
+mod record;
+mod rogue;
+mod seed;
+mod wire;
+mod workload;
+mod world;
+
+pub use command::run;
+
+/// Nothing iterates over one, so a seed's run does not depend on the hash.
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+type Set<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;

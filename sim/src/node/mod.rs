@@ -1,0 +1,262 @@
+//! A simulated node: real shards and handshakes, behind simulated links and a clock that can jump.
+
+mod dma;
+mod stream;
+
+use std::ops::Range;
+
+use kvdock_core::stream::ArenaReader;
+use kvdock_core::{LinkMode, Shard, ShardConfig};
+use kvdock_proto::handshake::{Authenticated, NodeHandshake};
+use kvdock_proto::{Checksummer, Message, Refusal, RefusalCode, Token};
+
+use self::dma::DmaDriver;
+use self::stream::StreamDriver;
+use crate::packet::Packet;
+use crate::plan::{CREDENTIALS, Fault, token};
+use crate::record::Mark;
+use crate::wire::{HostEnd, Wire};
+use crate::world::Context;
+
+#[derive(Debug)]
+pub struct Arena(Vec<u8>);
+
+impl Arena {
+    fn new(config: &ShardConfig) -> Self {
+        Self(vec![0; narrow(config.memory.arena_bytes())])
+    }
+
+    fn bytes(&mut self, range: &Range<u64>) -> &mut [u8] {
+        &mut self.0[narrow(range.start)..narrow(range.end)]
+    }
+}
+
+impl ArenaReader for Arena {
+    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer) {
+        checksummer.update(&self.0[narrow(range.start)..narrow(range.end)]);
+    }
+}
+
+fn narrow(offset: u64) -> usize {
+    offset.try_into().expect("a simulated arena fits in memory")
+}
+
+/// One shard with its links of one kind.
+trait Driver: std::fmt::Debug {
+    /// Takes a connection over, or gives it back with the reason.
+    fn admit(
+        &mut self,
+        wire: Wire,
+        host: Authenticated,
+        context: &mut Context,
+    ) -> Result<(), Box<(Wire, Refusal)>>;
+    /// Moves the links on, and hands back those that it has closed.
+    fn turn(&mut self, clock: u64, closed: &mut Vec<Wire>, context: &mut Context);
+    fn with_shard(&mut self, act: &mut dyn FnMut(&mut Shard));
+    fn wires(&mut self) -> Vec<&mut Wire>;
+    fn drain(&mut self);
+}
+
+#[derive(Debug)]
+pub struct Node {
+    /// Empty while the node is down.
+    shards: Vec<Box<dyn Driver>>,
+    greeting: Vec<(Wire, Option<NodeHandshake>)>,
+    /// Closed, with last words still on their way.
+    closed: Vec<Wire>,
+    tokens: Vec<Token>,
+    starts: u64,
+    epoch: u64,
+    clock: u64,
+    restart_at: Option<u64>,
+}
+
+impl Node {
+    pub fn new(context: &mut Context) -> Self {
+        let tenants = 0..context.plan.shard.tenants.len();
+        let tokens = tenants.flat_map(|tenant| (0..CREDENTIALS).map(move |n| token(tenant, n)));
+        let (shards, greeting, closed) = (Vec::new(), Vec::new(), Vec::new());
+        let (tokens, restart_at) = (tokens.collect(), None);
+        let mut node = Self {
+            shards,
+            greeting,
+            closed,
+            tokens,
+            starts: 0,
+            epoch: 1,
+            clock: 1 << 40,
+            restart_at,
+        };
+        node.restart(context);
+        node
+    }
+
+    pub fn restart(&mut self, context: &mut Context) {
+        self.crash();
+        (self.starts, self.restart_at) = (self.starts + 1, None);
+        context.oracle.node_starts(context.plan.shards, self.epoch);
+        for shard in 0..context.plan.shards {
+            // Like `kvdockd`, it counts its starts. Ranges end where the next start's could begin.
+            let ids = |template: &Range<u64>| {
+                let end = ((self.starts << 8) + u64::from(shard) + 1) << 36;
+                end - template.end..end
+            };
+            let template = &context.plan.shard;
+            let config = ShardConfig {
+                shard,
+                shards: context.plan.shards,
+                incarnation: self.starts,
+                epoch: self.epoch,
+                generations: ids(&template.generations),
+                session_ids: ids(&template.session_ids),
+                ..template.clone()
+            };
+            self.shards.push(match context.plan.mode {
+                LinkMode::Streamed => Box::new(StreamDriver::new(config, context.plan.stall_ms)),
+                LinkMode::NodeInitiated => Box::new(DmaDriver::new(config)),
+            });
+        }
+    }
+
+    fn crash(&mut self) {
+        self.wires().into_iter().for_each(Wire::cut);
+        self.shards.clear();
+        self.greeting.clear();
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.restart_at.is_none()
+    }
+
+    pub fn accept(&mut self, is_honest: bool) -> Option<HostEnd> {
+        let (wire, end) = self.is_up().then(|| Wire::new(is_honest))?;
+        self.greeting.push((wire, None));
+        Some(end)
+    }
+
+    pub fn for_each_shard(&mut self, mut act: impl FnMut(u16, &mut Shard)) {
+        for (number, driver) in (0..).zip(&mut self.shards) {
+            driver.with_shard(&mut |shard| act(number, shard));
+        }
+    }
+
+    fn wires(&mut self) -> Vec<&mut Wire> {
+        let linked = self.shards.iter_mut().flat_map(|shard| shard.wires());
+        self.greeting.iter_mut().map(|(wire, _)| wire).chain(linked).collect()
+    }
+
+    pub fn turn(&mut self, ms: u64, context: &mut Context) {
+        self.suffer_faults(context);
+        if self.restart_at.is_some_and(|at| at <= context.now) {
+            self.restart(context);
+        }
+        self.clock += ms;
+        context.oracle.node_reads_clock(self.clock);
+        for (wire, handshake) in std::mem::take(&mut self.greeting) {
+            self.greet(wire, handshake, context);
+        }
+        for shard in &mut self.shards {
+            shard.turn(self.clock, &mut self.closed, context);
+        }
+        self.closed.retain_mut(|wire| {
+            wire.close_by_node();
+            wire.deliver(context);
+            !wire.is_finished()
+        });
+    }
+
+    fn suffer_faults(&mut self, context: &mut Context) {
+        let (stray, is_cut) = (context.stray.take(), context.strikes(Fault::CutConnection));
+        if (stray.is_some() || is_cut)
+            && let mut wires @ Vec { .. } = self.wires()
+            && !wires.is_empty()
+        {
+            let wire = wires.swap_remove(context.below(wires.len()));
+            match stray {
+                Some(packet) => wire.accept_stray(packet),
+                None => wire.cut(),
+            }
+        }
+        if context.strikes(Fault::ClockJump) {
+            self.clock = context.rng.u64(..1 << 41);
+        }
+        if context.strikes(Fault::NewEpoch) {
+            self.epoch += 1;
+            let epoch = self.epoch;
+            context.oracle.epoch_advances(epoch);
+            self.for_each_shard(|_, shard| {
+                assert!(shard.advance_epoch(epoch) && !shard.advance_epoch(epoch))
+            });
+        }
+        if context.strikes(Fault::RetiredCredential) {
+            let tenant = context.below(context.plan.shard.tenants.len());
+            let credentials = &mut context.plan.shard.tenants[tenant].credentials;
+            if credentials.len() > 1 {
+                let retired = credentials.remove(0);
+                context.oracle.credential_retires(retired);
+                self.for_each_shard(|_, shard| shard.retire_credential(retired));
+            }
+        }
+        let is_crash = context.strikes(Fault::NodeCrash);
+        if (is_crash || context.strikes(Fault::NodeDrain)) && self.is_up() {
+            self.shards.iter_mut().for_each(|shard| shard.drain());
+            if is_crash {
+                self.crash();
+            }
+            self.restart_at = Some(context.now + context.rng.u64(..300));
+            let shards = context.rng.u16(1..=3);
+            if std::mem::replace(&mut context.plan.shards, shards) != shards {
+                context.record.mark(Mark::Reshaped);
+            }
+        }
+    }
+
+    fn greet(
+        &mut self,
+        mut wire: Wire,
+        mut handshake: Option<NodeHandshake>,
+        context: &mut Context,
+    ) {
+        wire.collect(context);
+        if wire.peek_whole(context).is_some()
+            && let Some(packet) = wire.up.advance(0)
+        {
+            let find = |id: &_| self.tokens.iter().find(|token| token.id() == *id).cloned();
+            let mut challenge = Vec::new();
+            let step = match handshake.take() {
+                None => NodeHandshake::start(packet.frame(), [7; 32], &mut challenge)
+                    .map(|started| handshake = Some(started)),
+                Some(started) => match started.finish(packet.frame(), find) {
+                    Ok(host) => return self.admit(wire, host, context),
+                    Err(refusal) => Err(refusal),
+                },
+            };
+            match step {
+                Ok(()) => wire.send(Packet::of_frame(challenge), context),
+                Err(refusal) => return refuse(wire, refusal, &mut self.closed, context),
+            }
+        }
+        wire.deliver(context);
+        if wire.has_host_left() {
+            self.closed.push(wire)
+        } else {
+            self.greeting.push((wire, handshake))
+        }
+    }
+
+    fn admit(&mut self, wire: Wire, host: Authenticated, context: &mut Context) {
+        let admitted = match self.shards.get_mut(usize::from(host.hello().shard)) {
+            Some(shard) => shard.admit(wire, host, context),
+            None => Err(Box::new((wire, RefusalCode::NoSuchShard.into()))),
+        };
+        if let Err(refused) = admitted {
+            refuse(refused.0, refused.1, &mut self.closed, context);
+        }
+    }
+}
+
+fn refuse(mut wire: Wire, refusal: Refusal, closed: &mut Vec<Wire>, context: &mut Context) {
+    context.record.refusal(refusal.code);
+    wire.send(Packet::of(&Message::Refusal(refusal)), context);
+    closed.push(wire);
+}

@@ -1,0 +1,131 @@
+//! What the node may serve. This looks at the bytes as they leave it, since further on a host's
+//! checksum would turn the core's mistakes into misses.
+
+use kvdock_proto::{BlockKey, Item, Op, Status};
+
+use super::{Asked, Scope, fingerprint, promise};
+use crate::packet::blocks;
+use crate::record::{Mark, Record};
+use crate::{Map, Set};
+
+/// A payload that arrived whole.
+#[derive(Debug)]
+struct Landing {
+    checksum: u64,
+    fingerprint: u64,
+    order: u64,
+    /// The reservation whose commit it waits for.
+    deferred: Option<u64>,
+    /// Whether its epoch and its credential were still good.
+    standing: (bool, bool),
+}
+
+#[derive(Debug, Default)]
+struct History {
+    landings: Vec<Landing>,
+    /// The orders of each invalidation's first sending, and of the one that was answered.
+    invalidations: Vec<(u64, u64)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Blocks {
+    histories: Map<(Scope, BlockKey), History>,
+    commits: Set<u64>,
+    /// Generations and leases that have been given out.
+    tickets: Set<u64>,
+    /// The checksum that each generation has been seen with.
+    contents: Map<u64, u64>,
+}
+
+impl Blocks {
+    pub fn request_arrives(&mut self, asked: &Asked) {
+        if asked.head.op == Op::Commit {
+            self.commits.extend(asked.items.iter().map(|item| item.generation));
+        }
+    }
+
+    pub fn put_lands(&mut self, asked: &Asked, payload: &[u8], standing: (bool, bool)) {
+        let Some(scope) = asked.scope else { return };
+        for (item, bytes) in blocks(asked.items.iter(), payload) {
+            self.histories.entry((scope, item.key)).or_default().landings.push(Landing {
+                checksum: item.checksum.value,
+                fingerprint: fingerprint(bytes),
+                order: asked.order,
+                deferred: asked.head.defer_commit.then_some(item.generation),
+                standing,
+            });
+        }
+    }
+
+    pub fn node_replies(
+        &mut self,
+        asked: &Asked,
+        items: &[Item],
+        payload: &[u8],
+        is_repeat: bool,
+        record: &mut Record,
+    ) {
+        let Some(scope) = asked.scope else { return };
+        let mut bytes = blocks(items.iter().filter(|item| item.status == Status::Ok), payload);
+        for (wanted, item) in asked.items.iter().zip(items) {
+            let (op, is_ok) = (asked.head.op, item.status == Status::Ok);
+            if op == Op::Invalidate
+                && wanted.generation == 0
+                && (is_ok || item.status == Status::Absent)
+            {
+                let history = self.histories.entry((scope, item.key)).or_default();
+                history.invalidations.push((asked.first_order, asked.order));
+            }
+            if !is_ok {
+                continue;
+            }
+            let is_new_ticket = match op {
+                Op::Put => wanted.generation == 0,
+                _ => op == Op::Reserve || (op == Op::Lookup && asked.head.lease_ms > 0),
+            };
+            if is_new_ticket && !is_repeat {
+                let is_fresh = item.generation != 0 && self.tickets.insert(item.generation);
+                promise!("monotonic_ids", is_fresh, "generation {} came again", item.generation);
+            }
+            if matches!(op, Op::Put | Op::Get) {
+                let seen = *self.contents.entry(item.generation).or_insert(item.checksum.value);
+                let is_asked_for = wanted.generation == 0 || wanted.generation == item.generation;
+                let is_bound = is_asked_for && seen == item.checksum.value;
+                promise!("no_future_slots", is_bound, "{wanted:?} got {item:?}");
+            }
+            match op {
+                Op::Get => self.check_hit(scope, asked, item, bytes.next().map(|(_, bytes)| bytes)),
+                Op::Lookup if !is_repeat => self.check_hit(scope, asked, item, None),
+                Op::Commit => record.mark(Mark::DeferredCommit),
+                _ => {}
+            }
+        }
+    }
+
+    /// Narrows the writes of this key down to those that could be served, one promise at a time.
+    fn check_hit(&self, scope: Scope, asked: &Asked, item: &Item, bytes: Option<&[u8]>) {
+        let history = self.histories.get(&(scope, item.key));
+        let mut writes: Vec<&Landing> =
+            history.iter().flat_map(|history| &history.landings).collect();
+        if let Some(bytes) = bytes {
+            writes.retain(|write| write.checksum == item.checksum.value);
+            promise!(
+                "whole_or_miss",
+                !writes.is_empty(),
+                "{item:?} was never written in its scope"
+            );
+            writes.retain(|write| write.fingerprint == fingerprint(bytes));
+        }
+        writes.retain(|write| write.deferred.is_none_or(|ticket| self.commits.contains(&ticket)));
+        promise!("whole_or_miss", !writes.is_empty(), "{item:?} is not a whole, committed block");
+        writes.retain(|write| write.standing.0);
+        promise!("epoch_fence", !writes.is_empty(), "{item:?} was written across an epoch's end");
+        writes.retain(|write| write.standing.1);
+        promise!("credentials_retire", !writes.is_empty(), "{item:?} has a retired writer");
+        let invalidations = history.iter().flat_map(|history| &history.invalidations);
+        let earlier = invalidations.filter(|&&(_, answered)| answered < asked.first_order);
+        let since = earlier.map(|&(first_sent, _)| first_sent).max().unwrap_or(0);
+        let is_current = writes.iter().any(|write| write.order > since);
+        promise!("whole_or_miss", is_current, "{item:?} was served after its invalidation");
+    }
+}

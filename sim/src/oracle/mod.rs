@@ -1,0 +1,293 @@
+//! Judges a run against the promises. It sees what crosses the node's and the hosts' borders, and
+//! shares no logic with either. It never predicts a hit, since any block may be evicted.
+
+mod accounts;
+mod blocks;
+mod hosts;
+mod memory;
+mod sessions;
+
+use std::hash::BuildHasher;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use foldhash::quality::FixedState;
+use kvdock_proto::{CredentialId, Hello, Item, Limits, Message, Op, RequestHead, Status};
+
+use self::blocks::Blocks;
+use self::hosts::Hosts;
+pub use self::memory::Claim;
+use self::memory::Memory;
+use self::sessions::Sessions;
+use crate::packet::Packet;
+use crate::plan::{Plan, secret};
+use crate::record::Record;
+
+/// A broken promise ends the run, as a panic in the code under test does.
+#[derive(Debug)]
+pub struct Violation {
+    pub promise: &'static str,
+    pub detail: String,
+}
+
+/// Runs `act`, and gives the promise that it broke, if any.
+pub fn judge<T>(act: impl FnOnce() -> T) -> Result<T, Violation> {
+    catch_unwind(AssertUnwindSafe(act)).map_err(|panic| {
+        panic.downcast().map(|violation| *violation).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<&str>().map(|&text| text.into());
+            let detail = text.or_else(|| panic.downcast_ref::<String>().cloned());
+            Violation { promise: "no_panic", detail: detail.unwrap_or_default() }
+        })
+    })
+}
+
+impl std::fmt::Display for Violation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} is broken: {}", self.promise, self.detail)
+    }
+}
+
+/// `promise!(name, condition, detail…)`
+macro_rules! promise {
+    ($name:literal, $holds:expr, $($detail:tt)*) => {
+        if !$holds {
+            let violation = $crate::oracle::Violation { promise: $name, detail: format!($($detail)*) };
+            std::panic::resume_unwind(Box::new(violation));
+        }
+    };
+}
+pub(crate) use promise;
+
+/// A tenant and the start of an identity's digest.
+pub type Scope = (usize, [u8; 8]);
+
+/// A connection, as the node has come to know it.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    pub tenant: usize,
+    hello: Hello,
+    /// The epoch and the node's clock when it was admitted.
+    admitted: (u64, u64),
+    session: u64,
+    limits: Limits,
+    /// Each bound slot's scope, if its identity names this tenant.
+    slots: Vec<(u16, Option<Scope>)>,
+}
+
+/// A request that the node has taken in.
+#[derive(Debug)]
+pub struct Asked {
+    head: RequestHead,
+    items: Vec<Item>,
+    /// Its place in the order of all requests, and that of the first with its id.
+    order: u64,
+    first_order: u64,
+    scope: Option<Scope>,
+    is_in_window: bool,
+    /// Whether its connection's epoch and credential were still good.
+    was_in_good_standing: (bool, bool),
+}
+
+#[derive(Debug)]
+pub struct Oracle {
+    plan: Plan,
+    epoch: u64,
+    retired: Vec<CredentialId>,
+    requests: u64,
+    /// Items taken in since the node started, by shard and tenant.
+    received: Vec<Vec<u64>>,
+    blocks: Blocks,
+    sessions: Sessions,
+    memory: Memory,
+    pub hosts: Hosts,
+}
+
+impl Oracle {
+    pub fn new(plan: &Plan) -> Self {
+        Self {
+            plan: plan.clone(),
+            epoch: 0,
+            retired: Vec::new(),
+            requests: 0,
+            received: Vec::new(),
+            blocks: Blocks::default(),
+            sessions: Sessions::new(plan.shard.resume_ms),
+            memory: Memory::default(),
+            hosts: Hosts::default(),
+        }
+    }
+
+    pub fn node_starts(&mut self, shards: u16, epoch: u64) {
+        self.received = vec![vec![0; self.plan.shard.tenants.len()]; shards.into()];
+        (self.blocks, self.memory) = Default::default();
+        self.epoch_advances(epoch);
+    }
+
+    pub fn epoch_advances(&mut self, epoch: u64) {
+        self.epoch = epoch;
+        self.sessions.all_end();
+    }
+
+    pub fn credential_retires(&mut self, credential: CredentialId) {
+        self.retired.push(credential);
+    }
+
+    pub fn node_reads_clock(&mut self, reading: u64) {
+        self.sessions.read_clock(reading);
+    }
+
+    pub fn node_admits(&mut self, hello: &Hello) -> Peer {
+        let is_current = !self.retired.contains(&hello.credential);
+        promise!("credentials_retire", is_current, "a retired credential got a session");
+        let mut tenants = self.plan.shard.tenants.iter();
+        let tenant = tenants.position(|tenant| tenant.credentials.contains(&hello.credential));
+        promise!("tenant_scope", tenant.is_some(), "an unknown credential got a session");
+        let (tenant, admitted) = (tenant.unwrap_or(0), (self.epoch, self.sessions.now()));
+        Peer {
+            tenant,
+            hello: *hello,
+            admitted,
+            session: 0,
+            limits: Limits::WIDEST,
+            slots: Vec::new(),
+        }
+    }
+
+    /// The node is about to act on a frame. Gives the request in it, if it is one.
+    pub fn node_receives(&mut self, peer: &mut Peer, packet: &Packet) -> Option<Asked> {
+        let mut items = Vec::new();
+        let head = match packet.message(&mut items)? {
+            Message::Request(head, _) => head,
+            Message::Register(slot, identity) => {
+                let is_own = identity.tenant == self.plan.shard.tenants[peer.tenant].name;
+                peer.slots.retain(|&(other, _)| other != slot);
+                peer.slots.push((slot, is_own.then(|| scope(peer.tenant, &identity))));
+                return None;
+            }
+            Message::Goodbye => {
+                self.sessions.end(peer.session);
+                return None;
+            }
+            _ => return None,
+        };
+        let is_within = items.len() <= peer.limits.max_items.into()
+            && packet.payload().len() <= peer.limits.max_payload as usize;
+        if is_within {
+            self.received[usize::from(peer.hello.shard)][peer.tenant] += items.len() as u64;
+        }
+        self.requests += 1;
+        let scope =
+            peer.slots.iter().find(|(slot, _)| *slot == head.namespace).and_then(|slot| slot.1);
+        let (first_order, is_in_window) = self.sessions.request_arrives(peer, &head, self.requests);
+        let (order, was_in_good_standing) = (self.requests, self.standing(peer));
+        let asked =
+            Asked { head, items, order, first_order, scope, is_in_window, was_in_good_standing };
+        self.blocks.request_arrives(&asked);
+        Some(asked)
+    }
+
+    fn standing(&self, peer: &Peer) -> (bool, bool) {
+        (peer.admitted.0 == self.epoch, !self.retired.contains(&peer.hello.credential))
+    }
+
+    /// All of a request's payload is in the node's memory, and its link has not been closed.
+    pub fn payload_lands(&mut self, peer: &Peer, asked: &Asked, payload: &[u8]) {
+        if asked.head.op == Op::Put {
+            self.blocks.put_lands(asked, payload, self.standing(peer));
+        }
+    }
+
+    pub fn node_sends(
+        &mut self,
+        peer: &mut Peer,
+        asked: Option<Asked>,
+        packet: &Packet,
+        record: &mut Record,
+    ) {
+        let mut items = Vec::new();
+        match (packet.message(&mut items), asked) {
+            (Some(Message::Welcome(welcome, _)), _) => {
+                check_secrecy(packet);
+                let may_resume = self.standing(peer) == (true, true);
+                self.sessions.node_welcomes(peer, &welcome, may_resume, record);
+            }
+            (Some(Message::Reply(head, items)), Some(asked)) => {
+                let ids = (head.session, head.id, head.op, items.len());
+                let expected = (peer.session, asked.head.id, asked.head.op, asked.items.len());
+                promise!("reply_correlation", ids == expected, "{head:?} answers {asked:?}");
+                self.check_limits_and_standing(peer, &asked, items, packet);
+                let is_repeat = self.sessions.node_replies(peer, &asked, items, record);
+                self.blocks.node_replies(&asked, items, packet.payload(), is_repeat, record);
+                for item in items {
+                    self.hosts.node_answers(item);
+                    record.status(head.op, item.status);
+                }
+            }
+            (Some(Message::Stats { .. }), _) => {}
+            (other, _) => promise!("reply_correlation", false, "the node sent {other:?} unasked"),
+        }
+    }
+
+    fn check_limits_and_standing(
+        &self,
+        peer: &Peer,
+        asked: &Asked,
+        items: &[Item],
+        packet: &Packet,
+    ) {
+        let (length, limit) = (packet.payload().len(), peer.limits.max_payload as usize);
+        promise!("reply_budget", length <= limit, "a reply carries {length} bytes of {limit}");
+        promise!(
+            "bounded",
+            items.len() <= peer.limits.max_items.into(),
+            "{} items were taken",
+            items.len()
+        );
+        let all_are =
+            |statuses: &[Status]| items.iter().all(|item| statuses.contains(&item.status));
+        let (is_of_this_epoch, has_credential) = asked.was_in_good_standing;
+        promise!("credentials_retire", has_credential, "a retired credential was served");
+        promise!("epoch_fence", is_of_this_epoch, "a session of an old epoch was served");
+        if asked.head.epoch != peer.admitted.0 {
+            promise!("epoch_fence", all_are(&[Status::WrongEpoch]), "{asked:?} got {items:?}");
+        } else if asked.scope.is_none() {
+            let is_refused = all_are(&[Status::UnknownNamespace, Status::WrongTenant]);
+            promise!("tenant_scope", is_refused, "{asked:?} is in no namespace of its tenant");
+        }
+    }
+
+    /// An honest host has written a message.
+    pub fn host_sends(&mut self, packet: &Packet, last_request: &mut Option<u64>) {
+        match packet.message(&mut Vec::new()) {
+            Some(Message::Request(head, _)) => {
+                let is_new = last_request.replace(head.id).is_none_or(|last| last < head.id);
+                promise!("monotonic_ids", is_new, "a host reused request id {}", head.id);
+                let unanswered = head.id.checked_sub(head.floor);
+                let fits =
+                    unanswered.is_some_and(|count| count < self.plan.shard.limits.window.into());
+                promise!("bounded", fits, "a host went outside its window: {head:?}");
+            }
+            _ => check_secrecy(packet),
+        }
+    }
+}
+
+pub fn scope(tenant: usize, identity: &kvdock_proto::CacheIdentity) -> Scope {
+    (
+        tenant,
+        std::array::from_fn({
+            let digest = identity.digest();
+            move |at| digest[at]
+        }),
+    )
+}
+
+fn fingerprint(bytes: &[u8]) -> u64 {
+    FixedState::default().hash_one(bytes)
+}
+
+fn check_secrecy(packet: &Packet) {
+    for secret in (0..crate::plan::CREDENTIALS).map(secret) {
+        let shows = packet.frame().windows(8).any(|window| *window == secret[..8]);
+        promise!("credentials_retire", !shows, "a secret is on the wire");
+    }
+}

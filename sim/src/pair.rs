@@ -1,0 +1,273 @@
+//! Plays the same scripts, one call at a time, against the simulator and a real node.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use fastrand::Rng;
+use kvdock::engine::{Ask, Call};
+use kvdock::{Client, Options, Outcome, Stats};
+use kvdock_core::MemoryPlan;
+use kvdock_proto::{Item, Op};
+use serde_json::json;
+
+use crate::command::{DESCRIBED, Verdict};
+use crate::oracle::judge;
+use crate::plan::{Plan, token};
+use crate::record::Record;
+use crate::workload::{Order, Workload, keep_tickets, keyspaces};
+use crate::world::World;
+
+const CALLS_PER_SCRIPT: usize = 150;
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A script ends long before this, so nothing lapses on one side only.
+const LEASE_MS: u32 = 60_000;
+const OWN_SHARDS: u16 = 2;
+/// These tell of a node's other users, or of when its connections were made.
+const UNCOMPARED: [&str; 2] = ["sessions", "closed."];
+/// These compare only on a node that has nothing but the scripts in it.
+const GAUGES: [&str; 7] = [
+    "blocks",
+    "block_bytes",
+    "used_bytes",
+    "capacity_bytes",
+    "guaranteed_bytes",
+    "namespaces",
+    "evictions",
+];
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// A running node, whose tenant must be otherwise idle [default: start a small kvdockd]
+    #[arg(long, value_name = "ADDR")]
+    server: Option<String>,
+    /// That node's token [default: $KVDOCK_TOKEN_FILE, or the default node's]
+    #[arg(long, value_name = "FILE", requires = "server")]
+    token_file: Option<PathBuf>,
+    /// The kvdockd to start [default: the one beside this program, or on PATH]
+    #[arg(long, value_name = "FILE", conflicts_with = "server")]
+    kvdockd: Option<PathBuf>,
+}
+
+/// A node of the smallest size, so that the scripts make it evict.
+struct OwnNode {
+    process: Child,
+    directory: tempfile::TempDir,
+}
+
+impl OwnNode {
+    fn start(program: Option<PathBuf>) -> anyhow::Result<(Self, Options)> {
+        let beside = std::env::current_exe().ok().map(|own| own.with_file_name("kvdockd"));
+        let program = program.or(beside.filter(|path| path.exists())).unwrap_or("kvdockd".into());
+        let (directory, mut command) = (tempfile::tempdir()?, Command::new(&program));
+        let memory = MemoryPlan::MIN * u64::from(OWN_SHARDS);
+        command
+            .args(["--listen=127.0.0.1:0", "--log-level=error", "--data-dir"])
+            .arg(directory.path());
+        command.args([format!("--shards={OWN_SHARDS}"), format!("--memory={memory}")]);
+        let process = command.stderr(Stdio::piped()).spawn();
+        let process = process
+            .with_context(|| format!("cannot start {program:?}; pass --kvdockd or --server"))?;
+        let (mut node, mut line) = (Self { process, directory }, String::new());
+        BufReader::new(node.process.stderr.take().context("no log")?).read_line(&mut line)?;
+        let Some((_, address)) = line.split_once("kvdockd ready address=") else {
+            bail!("{program:?} did not start: {}", line.trim());
+        };
+        let options = Options::locate(Some(address), Some(&node.directory.path().join("token")))?;
+        Ok((node, options))
+    }
+}
+
+impl Drop for OwnNode {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+struct Pairing {
+    client: Client,
+    world: World,
+    is_own_node: bool,
+    longest_block: u32,
+    operations: u64,
+    mismatches: Vec<String>,
+}
+
+pub fn run(seeds: RangeInclusive<u64>, arguments: &Arguments) -> anyhow::Result<Verdict> {
+    let (own_node, mut options) = match &arguments.server {
+        Some(server) => (None, Options::locate(Some(server), arguments.token_file.as_deref())?),
+        None => OwnNode::start(arguments.kvdockd.clone())
+            .map(|(node, options)| (Some(node), options))?,
+    };
+    // One lane has one session on each shard, as the simulated host does.
+    (options.lanes, options.timeout) = (std::num::NonZeroUsize::MIN, TIMEOUT);
+    let server = options.server.clone();
+    let client = Client::new(options)?;
+    let shape = client.stats().with_context(|| format!("node {server:?}"))?;
+    let (shards, largest) = (u16::try_from(shape.shards)?, u32::try_from(shape.largest_block)?);
+    let (memory, longest_block) = match own_node {
+        Some(_) => (MemoryPlan::within(MemoryPlan::MIN).context("no plan")?, largest + 50_000),
+        // What else is in that node is unknown, so the scripts stay far from evicting their own.
+        None => (MemoryPlan::of_pages(8192), (largest / 64).clamp(1, 300_000)),
+    };
+    let world = World::new(Plan::calm(memory, shards), Rng::with_seed(0), Record::new());
+    let is_own_node = own_node.is_some();
+    let mut pairing = Pairing {
+        client,
+        world,
+        is_own_node,
+        longest_block,
+        operations: 0,
+        mismatches: Vec::new(),
+    };
+    let mut count = 0u64;
+    for seed in seeds {
+        count += 1;
+        let played =
+            judge(|| pairing.play(seed)).map_err(|broken| anyhow!("in the simulator, {broken}"));
+        played.and_then(|played| played).with_context(|| format!("script {seed}"))?;
+    }
+    let Pairing { operations, mut mismatches, .. } = pairing;
+    let fields = json!({"server": server, "seeds": count, "operations": operations, "mismatches": mismatches.len()});
+    mismatches.truncate(DESCRIBED);
+    Ok(Verdict { fields, failures: mismatches })
+}
+
+impl Pairing {
+    fn play(&mut self, seed: u64) -> anyhow::Result<()> {
+        // A label of its own keeps a run from meeting what an earlier one left in the node.
+        let label = format!("pair {seed} {}", fastrand::u64(..));
+        let keys =
+            [keyspaces(token(0, 0).tenant(), &label), keyspaces(self.client.tenant(), &label)];
+        let before = self.counters()?;
+        let mut rng = Rng::with_seed(seed);
+        let workload = Workload::new(&mut rng, self.longest_block);
+        // Generations differ between nodes, so each side uses its own.
+        let (mut tickets, mut leftovers) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
+        for step in 0..CALLS_PER_SCRIPT {
+            let (mut calls, mut forks) = (Vec::new(), [rng.clone(), rng.clone()]);
+            for side in 0..2 {
+                let mut order = workload.draw(&mut forks[side], &mut tickets[side]);
+                order.lease_ms = if order.lease_ms > 0 { LEASE_MS } else { 0 };
+                // The order of eviction within a chain depends on the time between calls.
+                order.blocks.iter_mut().for_each(|(item, _)| item.depth = 0);
+                let (namespace, op) = (order.namespace, order.op);
+                let call = self.call(side, order.into_call(&keys[side][namespace], TIMEOUT))?;
+                keep_tickets(&mut tickets[side], namespace, &call);
+                leftovers[side].extend(undo(namespace, op, &call));
+                calls.push(call);
+            }
+            [rng, _] = forks;
+            self.compare(&format!("script {seed}, call {step}"), &calls[0], &calls[1]);
+        }
+        self.compare_counters(seed, &before)?;
+        for (side, orders) in leftovers.into_iter().enumerate() {
+            // The small node keeps its blocks, to be evicted by later scripts.
+            for order in orders
+                .into_iter()
+                .filter(|order| !(self.is_own_node && order.op == Op::Invalidate))
+                .collect::<Vec<_>>()
+            {
+                let keys = &keys[side][order.namespace];
+                self.call(side, order.into_call(keys, TIMEOUT))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Side 0 is the simulator, and side 1 the real node.
+    fn call(&mut self, side: usize, mut call: Call<Vec<u8>>) -> anyhow::Result<Call<Vec<u8>>> {
+        if side == 1 {
+            self.client.run_call(&mut call);
+        } else {
+            // No time passes, so the deadline is as far off for every call.
+            let id = self.world.hosts[0].engine.submit(call);
+            call = loop {
+                if let Some((.., call)) = self.world.tick(0).into_iter().find(|ended| ended.1 == id)
+                {
+                    break call;
+                }
+            };
+        }
+        match call.error {
+            Some(error) => Err(error.into()),
+            None => Ok(call),
+        }
+    }
+
+    fn compare(&mut self, place: &str, simulated: &Call<Vec<u8>>, real: &Call<Vec<u8>>) {
+        self.operations += real.items.len() as u64;
+        for block in 0..real.items.len().min(simulated.items.len()) {
+            let [simulated, real] = [simulated, real].map(|call| {
+                let (outcome, item) = (call.outcomes[block], call.items[block]);
+                let is_done = outcome == Some(Outcome::Done);
+                let bytes = is_done.then(|| call.pieces[call.pieces_of(block)].concat());
+                ((call.ask.op(), outcome, item.length, is_done.then_some(item.checksum)), bytes)
+            });
+            if simulated != real {
+                let (simulated, real) = (simulated.0, real.0);
+                let sides =
+                    format!("simulated {simulated:?}, real {real:?}, or their bytes differ");
+                self.mismatches.push(format!("{place}, block {block}: {sides}"));
+            }
+        }
+    }
+
+    fn counters(&mut self) -> anyhow::Result<[BTreeMap<String, u64>; 2]> {
+        let Stats { counters: simulated, .. } = self.call(0, Call::new(Ask::Stats, TIMEOUT))?.stats;
+        Ok([simulated, self.client.stats()?.counters])
+    }
+
+    fn compare_counters(
+        &mut self,
+        seed: u64,
+        before: &[BTreeMap<String, u64>; 2],
+    ) -> anyhow::Result<()> {
+        let after = self.counters()?;
+        let names: std::collections::BTreeSet<&String> =
+            after.iter().flat_map(BTreeMap::keys).collect();
+        for name in names {
+            let is_gauge = GAUGES.contains(&name.as_str());
+            if UNCOMPARED.iter().any(|other| name.starts_with(other))
+                || (is_gauge && !self.is_own_node)
+            {
+                continue;
+            }
+            let value = |counters: &BTreeMap<String, u64>| {
+                i128::from(counters.get(name).copied().unwrap_or(0))
+            };
+            let start = |side: usize| if is_gauge { 0 } else { value(&before[side]) };
+            let [simulated, real] = [0, 1].map(|side| value(&after[side]) - start(side));
+            if simulated != real {
+                self.mismatches
+                    .push(format!("script {seed}: {name} is {simulated} simulated, {real} real"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The call that takes back what `call` has left in the node.
+fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
+    let op = match (op, &call.ask) {
+        (Op::Reserve, _) => Op::Cancel,
+        (Op::Lookup, Ask::Blocks { lease_ms: 1.., .. }) => Op::Release,
+        (Op::Put, _) => Op::Invalidate,
+        _ => return None,
+    };
+    let named =
+        |item: &Item| (Item { generation: item.generation, ..Item::new(item.key) }, Vec::new());
+    let done = call
+        .items
+        .iter()
+        .zip(&call.outcomes)
+        .filter(|(_, outcome)| **outcome == Some(Outcome::Done));
+    let blocks = done.map(|(item, _)| named(item)).collect();
+    Some(Order { namespace, op, lease_ms: 0, defer_commit: false, blocks })
+}

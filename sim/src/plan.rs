@@ -1,0 +1,149 @@
+//! What a seed draws: the node's limits, and how often each fault strikes.
+
+use fastrand::Rng;
+use kvdock_core::{LinkMode, MemoryPlan, ShardConfig, TenantConfig};
+use kvdock_proto::{Limits, Token};
+
+/// Each tenant has so many credentials, of which all but the last may be retired.
+pub const CREDENTIALS: u8 = 3;
+pub const PAGE: u64 = 4096;
+
+macro_rules! faults {
+    ($($(#[$doc:meta])* $fault:ident = $name:literal, $one_in:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Fault { $($(#[$doc])* $fault),* }
+
+        impl Fault {
+            pub const ALL: &[Self] = &[$(Self::$fault),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$fault => $name),* }
+            }
+
+            /// At its most frequent it strikes one in so many of its chances.
+            fn rarity(self) -> u32 {
+                match self { $(Self::$fault => $one_in),* }
+            }
+        }
+    };
+}
+
+faults! {
+    LostReply = "lost_reply", 300;
+    DelayedReply = "delayed_reply", 100;
+    DuplicatedReply = "duplicated_reply", 200;
+    MisdirectedReply = "misdirected_reply", 200;
+    /// One field that ties a reply to its request is changed.
+    ForgedReply = "forged_reply", 100;
+    DuplicatedRequest = "duplicated_request", 200;
+    CorruptFrame = "corrupt_frame", 300;
+    CorruptPayload = "corrupt_payload", 20;
+    /// The connection ends in the middle of a message.
+    PartialMessage = "partial_message", 200;
+    StalledHost = "stalled_host", 200;
+    CutConnection = "cut_connection", 100;
+    RefusedDial = "refused_dial", 20;
+    LateTransfer = "late_transfer", 40;
+    /// Its bytes may land at any time, and no completion comes until the faults stop.
+    LostCompletion = "lost_completion", 300;
+    /// A GPU reset takes away the memory that a transfer was to use.
+    LostRegistration = "lost_registration", 50;
+    CancelledCall = "cancelled_call", 100;
+    HostCrash = "host_crash", 200;
+    NodeCrash = "node_crash", 700;
+    NodeDrain = "node_drain", 1500;
+    ClockJump = "clock_jump", 100;
+    RetiredCredential = "retired_credential", 400;
+    NewEpoch = "new_epoch", 400;
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub mode: LinkMode,
+    pub hosts: usize,
+    pub shards: u16,
+    pub stall_ms: u64,
+    /// The template of every shard, with ids that start at zero.
+    pub shard: ShardConfig,
+    /// Zero for a fault that is off.
+    rarities: Vec<u32>,
+}
+
+pub fn token(tenant: usize, credential: u8) -> Token {
+    Token::new(&format!("tenant{tenant}"), secret(credential)).expect("the name is valid")
+}
+
+pub fn secret(credential: u8) -> [u8; 32] {
+    [0xa0 + credential; 32]
+}
+
+fn tenant(number: usize, guaranteed: u64, cap: u64) -> TenantConfig {
+    let credentials = (0..CREDENTIALS).map(|credential| token(number, credential).id()).collect();
+    TenantConfig { name: token(number, 0).tenant().into(), credentials, guaranteed, cap }
+}
+
+impl Plan {
+    /// One host and no faults, with the limits of `kvdockd`.
+    pub fn calm(memory: MemoryPlan, shards: u16) -> Self {
+        let (generations, session_ids) = (0..u32::MAX.into(), 0..u32::MAX.into());
+        let shard = ShardConfig {
+            generations,
+            session_ids,
+            ..ShardConfig::new(memory, vec![tenant(0, 0, u64::MAX)])
+        };
+        let rarities = vec![0; Fault::ALL.len()];
+        Self { mode: LinkMode::Streamed, hosts: 1, shards, stall_ms: 10_000, shard, rarities }
+    }
+
+    /// Capacities are tiny, so that edges are met often.
+    pub fn draw(rng: &mut Rng) -> Self {
+        let pages = rng.u16(4..=40);
+        let memory = MemoryPlan::of_pages(pages);
+        let tenants = (0..rng.usize(1..=3)).map(|number| {
+            let guaranteed = u64::from(rng.u16(0..=pages / 4)) * PAGE;
+            let cap = guaranteed + u64::from(rng.u16(2..=pages)) * PAGE;
+            tenant(number, guaranteed, if rng.bool() { cap } else { u64::MAX })
+        });
+        let tenants = tenants.collect();
+        // Most limits are tight in a few seeds only, or one would hide the others.
+        let mut limit =
+            |tight: u32, roomy: u32| if rng.u8(..6) == 0 { rng.u32(1..=tight) } else { roomy };
+        let (sessions, exchanges) = (limit(5, 64) as usize, limit(4, 32) as usize);
+        let (holds, namespaces) = (limit(3, 32) as usize, limit(2, 8) as usize);
+        let (generations, session_ids) = (limit(300, u32::MAX), limit(40, u32::MAX));
+        let max_payload = memory.limits().max_payload.min(rng.u32(1000..40_000));
+        let limits = Limits {
+            window: rng.u16(1..=8),
+            max_items: rng.u16(1..=16),
+            max_block: max_payload.min(rng.u32(500..20_000)),
+            max_payload,
+        };
+        let shard = ShardConfig {
+            generations: 0..generations.into(),
+            session_ids: 0..session_ids.into(),
+            hash_seed: rng.u64(..),
+            limits,
+            max_sessions: sessions,
+            max_exchanges: exchanges,
+            holds_per_tenant: holds,
+            namespaces_per_tenant: namespaces,
+            max_hold_ms: rng.u32(200..3000),
+            resume_ms: rng.u32(100..4000),
+            ..ShardConfig::new(memory, tenants)
+        };
+        // With about half of the faults off, the rest get deep enough to matter.
+        let rarity = |fault: &Fault| if rng.bool() { fault.rarity() * rng.u32(1..=6) } else { 0 };
+        let rarities = Fault::ALL.iter().map(rarity).collect();
+        let mode = if rng.bool() { LinkMode::Streamed } else { LinkMode::NodeInitiated };
+        let (hosts, shards, stall_ms) = (rng.usize(1..=5), rng.u16(1..=3), rng.u64(100..600));
+        Self { mode, hosts, shards, stall_ms, shard, rarities }
+    }
+
+    pub fn rarity(&self, fault: Fault) -> u32 {
+        self.rarities[fault as usize]
+    }
+
+    pub fn stop_faults(&mut self) {
+        self.rarities.fill(0);
+    }
+}

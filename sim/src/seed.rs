@@ -1,0 +1,213 @@
+//! One seed's run: traffic under faults, then the proof that the cache recovers and has leaked
+//! nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use kvdock::Outcome;
+use kvdock::engine::{Ask, Call, CallId};
+use kvdock_proto::{BlockKey, Item, KeySpace, Op};
+
+use crate::host::Host;
+use crate::oracle::{Scope, Violation, judge, promise, scope};
+use crate::plan::{CREDENTIALS, Fault, Plan, token};
+use crate::record::Record;
+use crate::rogue::Rogue;
+use crate::workload::{NAMESPACES, Order, Ticket, Workload, keep_tickets, keyspaces};
+use crate::world::World;
+
+const TICKS: u32 = 600;
+const CALLS_PER_HOST: usize = 4;
+/// Longer than any delay, hold, wait for a resume or backoff.
+const QUIET_MS: u64 = 10_000;
+
+/// A call that has not finished.
+#[derive(Debug)]
+struct Open {
+    namespace: usize,
+    items: Vec<Item>,
+    deadline: u64,
+}
+
+/// The application on one host.
+#[derive(Debug)]
+struct User {
+    namespaces: Vec<(Arc<KeySpace>, Scope)>,
+    open: BTreeMap<CallId, Open>,
+    tickets: Vec<Ticket>,
+}
+
+struct Run {
+    world: World,
+    users: Vec<User>,
+    workload: Workload,
+}
+
+/// Adds the run to `record`, however it ends.
+pub fn run(seed: u64, record: &mut Record) -> Result<(), Violation> {
+    let mut rng = Rng::with_seed(seed);
+    let plan = Plan::draw(&mut rng);
+    let workload = Workload::new(&mut rng, plan.shard.limits.max_block + 300);
+    let world = World::new(plan, rng, record.clone());
+    let user = |host: &Host| {
+        let scoped = |keys: Arc<KeySpace>| (keys.clone(), scope(host.tenant, keys.identity()));
+        let namespaces = keyspaces(token(host.tenant, 0).tenant(), "model").into_iter().map(scoped);
+        User { namespaces: namespaces.collect(), open: BTreeMap::new(), tickets: Vec::new() }
+    };
+    let mut run = Run { users: world.hosts.iter().map(user).collect(), world, workload };
+    let ended = judge(|| {
+        run.suffer();
+        run.recover();
+    });
+    *record = run.world.context.record;
+    ended
+}
+
+impl Run {
+    fn suffer(&mut self) {
+        let mut rogue = self.world.context.rng.bool().then(Rogue::default);
+        for tick in 1..=TICKS {
+            (0..self.users.len()).for_each(|host| self.act(host));
+            if let Some(rogue) = &mut rogue {
+                rogue.turn(&mut self.world, &self.workload);
+            }
+            let context = &mut self.world.context;
+            let ms = if context.one_in(20) { context.rng.u64(..100) } else { context.rng.u64(..8) };
+            self.tick(ms);
+            if tick % 150 == 0 {
+                self.check_counters(false);
+            }
+        }
+    }
+
+    fn act(&mut self, number: usize) {
+        let (context, host) = (&mut self.world.context, &mut self.world.hosts[number]);
+        let user = &mut self.users[number];
+        let oldest = CREDENTIALS
+            - u8::try_from(context.plan.shard.tenants[host.tenant].credentials.len()).unwrap_or(1);
+        if context.strikes(Fault::HostCrash) || (host.credential < oldest && context.one_in(30)) {
+            let old = std::mem::replace(host, Host::new(host.tenant, oldest));
+            if context.one_in(3) {
+                old.engine.close();
+            }
+            user.open.clear();
+        } else if let Some(&id) =
+            user.open.keys().next().filter(|_| context.strikes(Fault::CancelledCall))
+        {
+            host.engine.cancel(id);
+        } else if user.open.len() < CALLS_PER_HOST && (!host.engine.is_out() || context.one_in(20))
+        {
+            let timeout = context.rng.u64(20..1500);
+            if context.one_in(100) {
+                host.engine
+                    .submit(Call::new(Ask::Stats, Duration::from_millis(context.now + timeout)));
+            }
+            let order = self.workload.draw(&mut context.rng, &mut user.tickets);
+            self.submit(number, order, timeout);
+        }
+    }
+
+    fn submit(&mut self, host: usize, mut order: Order, timeout: u64) -> CallId {
+        let (context, user) = (&mut self.world.context, &mut self.users[host]);
+        let (namespace, deadline) = (order.namespace, context.now + timeout);
+        let (keys, scope) = &user.namespaces[namespace];
+        for (item, pieces) in &mut order.blocks {
+            item.place = context.oracle.hosts.new_place();
+            if order.op == Op::Put {
+                context.oracle.hosts.writer_means(*scope, item.key, &pieces.concat());
+            }
+        }
+        let call = order.into_call(keys, Duration::from_millis(deadline));
+        let open = Open { namespace, items: call.items.clone(), deadline };
+        let id = self.world.hosts[host].engine.submit(call);
+        user.open.insert(id, open);
+        id
+    }
+
+    /// Gives the first outcome of each call that has finished.
+    fn tick(&mut self, ms: u64) -> Vec<(CallId, Option<Outcome>)> {
+        let mut outcomes = Vec::new();
+        for (host, id, call) in self.world.tick(ms) {
+            let (user, context) = (&mut self.users[host], &mut self.world.context);
+            let Some(open) = user.open.remove(&id) else { continue };
+            let scope = user.namespaces[open.namespace].1;
+            context.oracle.hosts.call_ends(scope, &open.items, &call, &mut context.record);
+            keep_tickets(&mut user.tickets, open.namespace, &call);
+            context.record.calls += 1;
+            context.record.operations += call.items.len() as u64;
+            context.record.witness(&context.now.to_le_bytes());
+            for (item, outcome) in call.items.iter().zip(&call.outcomes) {
+                context.record.witness(outcome.map_or("", Outcome::name).as_bytes());
+                context.record.witness(&(item.generation ^ item.checksum.value).to_le_bytes());
+            }
+            outcomes.push((id, call.outcomes[0]));
+        }
+        let now = self.world.context.now;
+        let late =
+            self.users.iter().flat_map(|user| user.open.values()).find(|open| open.deadline <= now);
+        promise!("bounded", late.is_none(), "a call outlived its deadline: {late:?}");
+        outcomes
+    }
+
+    fn check_counters(&mut self, is_at_rest: bool) {
+        let context = &mut self.world.context;
+        self.world.node.for_each_shard(|number, shard| {
+            context.oracle.check_counters(number, shard, is_at_rest, &mut context.record);
+        });
+    }
+
+    fn be_quiet(&mut self) {
+        (0..QUIET_MS / 250).for_each(|_| drop(self.tick(250)));
+    }
+
+    fn recover(&mut self) {
+        self.world.context.plan.stop_faults();
+        // The limits may leave room for one host only. The one that stays must find its own way back.
+        self.users.truncate(1);
+        self.world.hosts.truncate(1);
+        self.be_quiet();
+        self.check_counters(true);
+
+        let context = &mut self.world.context;
+        let (plan, host) = (&mut context.plan, &mut self.world.hosts[0]);
+        if !plan.shard.tenants[host.tenant]
+            .credentials
+            .contains(&token(host.tenant, host.credential).id())
+        {
+            *host = Host::new(host.tenant, CREDENTIALS - 1);
+        }
+        // The remedy for ids that run out is a restart.
+        if plan.shard.generations.end.min(plan.shard.session_ids.end) < u32::MAX.into() {
+            (plan.shard.generations.end, plan.shard.session_ids.end) = (1 << 32, 1 << 32);
+            self.world.node.restart(context);
+        }
+        // A tenant at its limit of namespaces can use only those that it has.
+        let works = (0..30).any(|attempt| self.round_trip(attempt % NAMESPACES));
+        promise!("liveness", works, "a block cannot be stored and loaded after the faults stop");
+    }
+
+    fn round_trip(&mut self, namespace: usize) -> bool {
+        let mut key = BlockKey::default();
+        self.world.context.rng.fill(&mut key.0);
+        let works = [Op::Put, Op::Get].into_iter().all(|op| {
+            let blocks = vec![(Item::new(key), vec![vec![u8::from(op == Op::Put); 100]])];
+            let id = self.submit(
+                0,
+                Order { namespace, op, lease_ms: 0, defer_commit: false, blocks },
+                1000,
+            );
+            loop {
+                if let Some((_, outcome)) = self.tick(5).into_iter().find(|&(ended, _)| ended == id)
+                {
+                    return outcome == Some(Outcome::Done);
+                }
+            }
+        });
+        if !works {
+            (0..25).for_each(|_| drop(self.tick(20)));
+        }
+        works
+    }
+}

@@ -1,0 +1,135 @@
+//! The requests that hosts make: every operation, on so few keys that they meet.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use kvdock::engine::{Ask, Call};
+use kvdock_proto::{BlockKey, CacheIdentity, Item, KeySpace, Op};
+
+const KEYS: u8 = 24;
+pub const NAMESPACES: usize = 3;
+
+/// A generation or a lease that an earlier call was given.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    pub namespace: usize,
+    pub from: Op,
+    pub item: Item,
+}
+
+/// A call before it is tied to a clock.
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub namespace: usize,
+    pub op: Op,
+    pub lease_ms: u32,
+    pub defer_commit: bool,
+    pub blocks: Vec<(Item, Vec<Vec<u8>>)>,
+}
+
+#[derive(Debug)]
+pub struct Workload {
+    /// Every tenant and namespace uses the same keys, so only the node keeps them apart.
+    keys: Vec<Item>,
+}
+
+pub fn keyspaces(tenant: &str, label: &str) -> Vec<Arc<KeySpace>> {
+    let identity = |number| CacheIdentity::opaque(tenant, &format!("{label} {number}"));
+    (0..NAMESPACES).map(|n| Arc::new(KeySpace::new(identity(n)).expect("it is valid"))).collect()
+}
+
+impl Workload {
+    pub fn new(rng: &mut Rng, longest: u32) -> Self {
+        let key = |depth: u8| {
+            let mut key = BlockKey::default();
+            rng.fill(&mut key.0);
+            // Most blocks are short, since what is tested does not grow with their bytes.
+            let length = match rng.u8(..12) {
+                0 => 0,
+                1 | 2 => rng.u32(1..=longest),
+                _ => rng.u32(1..=longest.min(200)),
+            };
+            Item { length, depth: u32::from(depth % 6), ..Item::new(key) }
+        };
+        Self { keys: (0..KEYS).map(key).collect() }
+    }
+
+    /// `tickets` are the caller's, newest last. One that is used up is taken out.
+    pub fn draw(&self, rng: &mut Rng, tickets: &mut Vec<Ticket>) -> Order {
+        let usual =
+            [Op::Get, Op::Put, Op::Lookup, Op::Get, Op::Put, Op::Get, Op::Reserve, Op::Invalidate];
+        let op = if rng.u8(..20) == 0 { pick(rng, Op::ALL) } else { pick(rng, &usual) };
+        let namespace = if rng.u8(..6) == 0 { rng.u8(1..3).into() } else { 0 };
+        let mut order =
+            Order { namespace, op, lease_ms: 0, defer_commit: false, blocks: Vec::new() };
+        let mut items: Vec<Item> = (0..rng.u8(1..=8)).map(|_| pick(rng, &self.keys)).collect();
+        if rng.u8(..30) == 0 {
+            items[0].length += 1;
+        }
+        if let Some(ticket) = tickets.pop_if(|_| rng.u8(..3) == 0) {
+            let next: &[Op] = match ticket.from {
+                Op::Reserve => &[Op::Put, Op::Put, Op::Put, Op::Cancel, Op::Commit],
+                Op::Put => &[Op::Commit, Op::Commit, Op::Get, Op::Invalidate, Op::Put],
+                _ => &[Op::Release, Op::Release, Op::Get],
+            };
+            (order.namespace, order.op, order.defer_commit) =
+                (ticket.namespace, pick(rng, next), rng.bool());
+            items.truncate(rng.u8(1..=2).into());
+            items[0] = Item {
+                generation: ticket.item.generation,
+                length: ticket.item.length,
+                ..Item::new(ticket.item.key)
+            };
+        }
+        if order.op == Op::Reserve {
+            items.truncate(2);
+        }
+        if order.op == Op::Reserve || (order.op == Op::Lookup && rng.u8(..5) == 0) {
+            order.lease_ms = rng.u32(1..300);
+        }
+        order.blocks =
+            items.into_iter().map(|item| (item, pieces(rng, order.op, item.length))).collect();
+        order
+    }
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.u32(..u32::try_from(choices.len()).unwrap_or(1)) as usize]
+}
+
+fn pieces(rng: &mut Rng, op: Op, length: u32) -> Vec<Vec<u8>> {
+    if !matches!(op, Op::Put | Op::Get) {
+        return Vec::new();
+    }
+    let mut bytes = vec![0; length as usize];
+    if op == Op::Put {
+        rng.fill(&mut bytes);
+    }
+    let rest = rng.bool().then(|| bytes.split_off(rng.u32(..=length) as usize));
+    [bytes].into_iter().chain(rest).collect()
+}
+
+impl Order {
+    pub fn into_call(self, keys: &Arc<KeySpace>, deadline: std::time::Duration) -> Call<Vec<u8>> {
+        let Self { op, lease_ms, defer_commit, blocks, .. } = self;
+        let mut call =
+            Call::new(Ask::Blocks { op, keys: keys.clone(), lease_ms, defer_commit }, deadline);
+        for (item, pieces) in blocks {
+            call.push_item(if pieces.is_empty() { item } else { Item { length: 0, ..item } });
+            pieces.into_iter().for_each(|piece| call.push_piece(piece));
+        }
+        call
+    }
+}
+
+/// Keeps what a finished call has been given, up to a few.
+pub fn keep_tickets(tickets: &mut Vec<Ticket>, namespace: usize, call: &Call<Vec<u8>>) {
+    let Ask::Blocks { op: from, lease_ms, .. } = call.ask else { return };
+    let is_done =
+        |(_, outcome): &(_, &Option<kvdock::Outcome>)| **outcome == Some(kvdock::Outcome::Done);
+    if from == Op::Put || lease_ms > 0 {
+        let done = call.items.iter().zip(&call.outcomes).filter(is_done).take(2);
+        tickets.extend(done.map(|(&item, _)| Ticket { namespace, from, item }));
+        tickets.drain(..tickets.len().saturating_sub(6));
+    }
+}

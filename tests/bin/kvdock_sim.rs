@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    kvdock_sim::run(std::env::args_os()).into()
+}
