@@ -1,0 +1,108 @@
+"""Saves and restores `past_key_values` for Hugging Face transformers."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from . import CacheIdentity, Client, Report, Share, content_id
+from ._buffers import as_bytes
+
+
+class PrefixCache:
+    """One model's prompts, one sequence at a time. The model is named by its weights in memory."""
+
+    def __init__(self, model: Any, client: Client, *, tokens_per_block: int = 64) -> None:
+        config = model.config.to_dict()
+        config.pop("_name_or_path", None)
+        if any(f'"{kind}"' in json.dumps(config, default=str) for kind in ("dynamic", "longrope")):
+            raise ValueError("kvdock cannot cache KV whose RoPE depends on the sequence's length")
+        if getattr(model, "peft_config", None):
+            raise ValueError("kvdock cannot tell which adapters are active; merge them first")
+        with torch.no_grad():
+            probe = model(torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=True)
+        layers = getattr(getattr(probe, "past_key_values", None), "layers", [None])
+        if other := {type(layer).__name__ for layer in layers if type(layer) is not DynamicLayer}:
+            raise ValueError(f"kvdock cannot cache state of the kind {', '.join(sorted(other))}")
+        self._model, self._tokens_per_block = model, tokens_per_block
+        self._probes = _tensors(probe.past_key_values)
+        self._versions = self._weight_versions()
+        weights, heads = _weights_id(model), self._probes[0].shape[1]
+        kernels = [transformers.__version__, model.config._attn_implementation]
+        identity = CacheIdentity(
+            weights=weights,
+            model_config=content_id(json.loads(json.dumps([config, kernels], default=str))),
+            # Keys are made of token ids, so the weights settle what those mean.
+            tokenizer=weights,
+            dtype=str(self._probes[0].dtype),
+            layout="layer,kv,head,token,dim",
+            tokens_per_block=tokens_per_block,
+            layers=Share(0, len(layers), len(layers)),
+            heads=Share(0, heads, heads),
+        )
+        self._cache = client.namespace(identity)
+
+    def save(self, tokens: Sequence[int], past_key_values: Any) -> Report:
+        """Stores the full blocks of `tokens` that `past_key_values` has computed."""
+        self._check_weights()
+        tensors = [tensor.detach().cpu().contiguous() for tensor in _tensors(past_key_values)]
+        if any(len(tensor) != 1 for tensor in tensors):
+            raise ValueError("save one sequence at a time, with no padding")
+        ids = self._cache.chain(tokens[: past_key_values.get_seq_length()])
+        return self._cache.store(ids, self._blocks(tensors, len(ids)))
+
+    def restore(self, tokens: Sequence[int]) -> Any:
+        """The KV of the longest cached prefix, which may be empty, as a `DynamicCache`."""
+        self._check_weights()
+        # The model needs at least one token to compute.
+        ids = self._cache.chain(tokens[:-1])
+        ids = ids[: self._cache.lookup(ids).prefix]
+        length = len(ids) * self._tokens_per_block
+        tensors = [
+            torch.empty(1, p.shape[1], length, p.shape[3], dtype=p.dtype) for p in self._probes
+        ]
+        length = (
+            self._cache.load(ids, self._blocks(tensors, len(ids))).prefix * self._tokens_per_block
+        )
+        restored = DynamicCache(config=self._model.config)
+        if length:
+            moved = [
+                t[:, :, :length].to(p.device) for t, p in zip(tensors, self._probes, strict=True)
+            ]
+            for layer in range(len(moved) // 2):
+                restored.update(moved[2 * layer], moved[2 * layer + 1], layer)
+        return restored
+
+    def _blocks(self, tensors: list[Any], count: int) -> list[list[memoryview]]:
+        """A head's tokens lie together, so each block is a slice of every head."""
+        heads = [
+            (memoryview(as_bytes(head)), head.shape[1] * head.itemsize * self._tokens_per_block)
+            for tensor in tensors
+            for head in tensor[0]
+        ]
+        return [[head[at * size : (at + 1) * size] for head, size in heads] for at in range(count)]
+
+    def _weight_versions(self) -> list[tuple[int, int]]:
+        return [
+            (p.data_ptr(), 0 if p.is_inference() else p._version) for p in self._model.parameters()
+        ]
+
+    def _check_weights(self) -> None:
+        if self._weight_versions() != self._versions:
+            raise RuntimeError("the model's weights have changed; make a new PrefixCache")
+
+
+def _tensors(cache: Any) -> list[Any]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def _weights_id(model: Any) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in model.state_dict().items():
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\0".encode())
+        digest.update(as_bytes(tensor.cpu().contiguous()))
+    return f"sha256:{digest.hexdigest()}"

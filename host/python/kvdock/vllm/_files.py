@@ -1,0 +1,48 @@
+"""Names a file or a folder by its content."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .. import content_id
+
+
+class Files:
+    """The files under a path as they are now, less the hidden ones."""
+
+    def __init__(self, path: str) -> None:
+        self._root = Path(path)
+        found = [self._root] if self._root.is_file() else []
+        for folder, folders, names in os.walk(path, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            found += [Path(folder, name) for name in names if not name.startswith(".")]
+        self._stats = {file: file.stat() for file in sorted(found) if file.is_file()}
+        if not self._stats:
+            raise FileNotFoundError(f"there are no files at {path!r}")
+
+    @property
+    def changed_ns(self) -> int:
+        return max(stat.st_ctime_ns for stat in self._stats.values())
+
+    @property
+    def signature(self) -> str:
+        """Quick to make, and different after any write."""
+        stats = self._stats.items()
+        return content_id(
+            [(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats]
+        )
+
+    def digest(self) -> str:
+        """Reads every byte. It is the same wherever the files are."""
+        with ThreadPoolExecutor(8) as pool:
+            digests = list(pool.map(_digest, self._stats))
+        if Files(str(self._root)).signature != self.signature:
+            raise OSError(f"the files at {str(self._root)!r} changed while they were read")
+        names = [str(file.relative_to(self._root)) for file in self._stats]
+        return content_id(dict(zip(names, digests, strict=True)))
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

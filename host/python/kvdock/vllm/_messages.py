@@ -1,0 +1,117 @@
+"""What the scheduler's half and the workers' halves tell each other."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from .. import CacheIdentity, Share
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The half of an identity that the scheduler knows: what computes the blocks."""
+
+    trust_domain: str
+    weights: str
+    model_config: str
+    tokenizer: str
+    quantization: str | None
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """The half that a worker knows: which bytes of one cache group it holds, and how."""
+
+    group: int
+    tokens_per_block: int
+    block_bytes: int
+    dtype: str
+    layout: str
+    layers: Share
+    heads: Share
+
+    def identity(self, scope: Scope) -> CacheIdentity:
+        return CacheIdentity(
+            **vars(scope),
+            cache_group=self.group,
+            tokens_per_block=self.tokens_per_block,
+            dtype=self.dtype,
+            layout=self.layout,
+            layers=self.layers,
+            heads=self.heads,
+        )
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """Which files a LoRA id stood for when its content was hashed."""
+
+    lora_id: int
+    signature: str
+
+
+@dataclass
+class Run:
+    """Blocks of one cache group."""
+
+    group: int
+    # Every block's name, from the prompt's first on, since a key stands for all before it.
+    names: list[bytes]
+    # From a block's position in the prompt to the engine's id of it.
+    blocks: dict[int, int]
+
+
+@dataclass
+class Job:
+    # A load is named after its request.
+    name: str
+    scope: Scope
+    adapter: AdapterFiles | None
+    runs: list[Run]
+    # How long it may take before it is not worth finishing.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens: int
+    started: float
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    epoch: int
+    timing: Timing
+    loads: list[Job]
+    saves: list[Job]
+
+
+@dataclass
+class StepResult(KVConnectorWorkerMetadata):
+    # The step's own, sent back so that the scheduler can time it.
+    timing: Timing | None = None
+    # How many workers have let go of each save's blocks.
+    saved: Counter[str] = field(default_factory=Counter)
+    # Bytes and seconds of each load.
+    loads: list[tuple[int, float]] = field(default_factory=list)
+    # The epochs in which a worker has found its weights changed.
+    spoiled_epochs: set[int] = field(default_factory=set)
+
+    def aggregate(self, other: "StepResult") -> "StepResult":
+        return StepResult(
+            self.timing or other.timing,
+            self.saved + other.saved,
+            self.loads + other.loads,
+            self.spoiled_epochs | other.spoiled_epochs,
+        )

@@ -1,0 +1,68 @@
+"""What `kv_connector_extra_config` can say, and the client that follows from it."""
+
+import functools
+import time
+from dataclasses import dataclass, fields
+from typing import Any
+
+from vllm.logger import init_logger
+
+from .. import CacheIdentity, Client, Error, Namespace
+
+# vLLM shows only the loggers under its own name.
+logger = init_logger("vllm.kvdock")
+
+
+@dataclass(frozen=True)
+class Settings:
+    server: str | None = None
+    token_file: str | None = None
+    trust_domain: str = "default"
+    weights: str | None = None
+    timeout: float = 5.0
+    lookup_timeout: float = 0.5
+    skip_slow_loads: bool = True
+
+    @classmethod
+    def of(cls, transfer_config: Any) -> "Settings":
+        given: dict[str, Any] = transfer_config.kv_connector_extra_config or {}
+        kinds = {field.name: field.type for field in fields(cls)}
+        for name, value in given.items():
+            if name not in kinds:
+                raise ValueError(f"kvdock has no setting {name!r}; it has {', '.join(kinds)}")
+            kind: Any = kinds[name]
+            if kind is float and not (type(value) in (int, float) and value > 0):
+                raise ValueError(f"kvdock's setting {name!r} must be seconds, above zero")
+            if kind is not float and not isinstance(value, kind):
+                wanted = "true or false" if kind is bool else "a string"
+                raise ValueError(f"kvdock's setting {name!r} must be {wanted}")
+        return cls(**given)
+
+
+class Connection:
+    """The client, made once the token file exists, so that an engine can start before its node."""
+
+    _WARN_EVERY_SECONDS = 60
+
+    def __init__(self, settings: Settings, timeout: float) -> None:
+        self._open = functools.cache(
+            lambda: Client(settings.server, settings.token_file, timeout=timeout)
+        )
+        self._namespace = functools.lru_cache(1024)(lambda of: self._open().namespace(of))
+        self._quiet_until = 0.0
+        try:
+            self._open()
+        except Error as error:
+            self.warn(str(error))
+
+    def namespace(self, identity: CacheIdentity) -> Namespace | None:
+        try:
+            return self._namespace(identity)
+        except Error as error:
+            self.warn(str(error))
+            return None
+
+    def warn(self, cause: str | None) -> None:
+        if cause and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + self._WARN_EVERY_SECONDS
+            logger.warning("kvdock is missing blocks, which are computed instead: %s", cause)
