@@ -4,6 +4,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit 2
 TARGET=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export CARGO_TARGET_DIR=$TARGET
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 
 fail() {
   echo "$(basename "$0"): $*" >&2
@@ -26,19 +27,21 @@ need() {
 }
 
 need_rust() {
-  command -v cargo >/dev/null || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
   command -v cargo >/dev/null || fail "Rust is missing; install it with rustup"
   need build-essential cc -E -include stdio.h -x c /dev/null
 }
 
-# Puts the pinned Python tools on PATH.
-need_python_tools() {
-  local tools=$TARGET/python-tools wanted=scripts/lib/requirements.txt
-  if ! cmp -s "$wanted" "$tools/requirements.txt"; then
-    need python3-venv python3 -c 'import ensurepip'
-    python3 -m venv --clear "$tools"
-    "$tools/bin/pip" install --quiet --disable-pip-version-check -r "$wanted"
-    cp "$wanted" "$tools/requirements.txt"
-  fi
-  PATH=$tools/bin:$PATH
+# start_node KVDOCKD DIR FLAGS...: starts a node on a free port, sets `node` to its process id, and
+# points `kvdock` at it.
+start_node() {
+  local program=$1 dir=$2
+  mkdir -p "$dir"
+  : >"$dir/log"
+  "$program" --listen 127.0.0.1:0 --data-dir "$dir" "${@:3}" 2>"$dir/log" &
+  node=$!
+  until KVDOCK_SERVER=$(grep -Po 'kvdockd ready address=\K.*' "$dir/log"); do
+    kill -0 "$node" 2>/dev/null || fail "the node did not start: $(cat "$dir/log")"
+    sleep 0.05
+  done
+  export KVDOCK_SERVER KVDOCK_TOKEN_FILE=$dir/token
 }

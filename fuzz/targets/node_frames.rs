@@ -1,0 +1,82 @@
+//! A host's bytes, through the node's handshake, frame decoder and stream server.
+
+#![no_main]
+
+use std::ops::{ControlFlow, Range};
+
+use arbitrary::Arbitrary;
+use kvdock_core::stream::{ArenaReader, Segment, StreamServer, Want};
+use kvdock_fuzz::{Request, assert_nothing_leaks, config, edited, token};
+use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
+use kvdock_proto::{CacheIdentity, Checksummer, Limits, Message};
+
+#[derive(Arbitrary, Debug)]
+enum Sent {
+    Bytes(Vec<u8>),
+    Register(Vec<(u16, u8)>),
+    Request(Request, Vec<(u16, u8)>),
+}
+
+struct Zeroes;
+
+impl ArenaReader for Zeroes {
+    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer) {
+        checksummer.update(&vec![0; (range.end - range.start) as usize]);
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>)| {
+    let [mut hello, mut challenge, mut proof] = [const { Vec::new() }; 3];
+    let mut host = HostHandshake::start(token(0), 0, Limits::WIDEST, None, [1; 32], &mut hello);
+    let odd_hello = edited(&Message::decode(&hello, &mut Vec::new()).unwrap(), &input.0);
+    let _ = NodeHandshake::start(&odd_hello, [2; 32], &mut Vec::new());
+    let node = NodeHandshake::start(&hello, [2; 32], &mut challenge).unwrap();
+    host.handle_frame(&challenge, &mut proof).unwrap();
+    let mut server = StreamServer::new(config(), 1000);
+    let link = server.admit(node.finish(&proof, |_| Some(token(0))).unwrap()).unwrap();
+
+    let mut stream = Vec::new();
+    for sent in input.1 {
+        match sent {
+            Sent::Bytes(bytes) => stream.extend(bytes),
+            Sent::Register(edits) => {
+                let identity = Box::new(CacheIdentity::opaque("a", "model"));
+                stream.extend(edited(&Message::Register(0, identity), &edits));
+            }
+            Sent::Request(request, edits) => {
+                let items = request.items();
+                let message = Message::Request(request.head(), &items);
+                stream.extend(edited(&message, &edits));
+                stream.resize(stream.len() + message.payload_len().min(1 << 16) as usize, 0);
+            }
+        }
+    }
+    let (mut unread, arena_bytes) = (&stream[..], config().memory.arena_bytes());
+    while let want @ (Want::Read | Want::Write) = server.want(link) {
+        let mut moved = 0;
+        let _ = server.segments(link, |segment| {
+            let (frame, length) = match segment {
+                Segment::Frame(frame) => (Some(frame), 0),
+                Segment::Arena(range) => {
+                    assert!(range.end <= arena_bytes);
+                    (None, (range.end - range.start) as usize)
+                }
+                Segment::Discard(length) => (None, length),
+            };
+            moved = frame.as_ref().map_or(length, |frame| frame.len());
+            if want == Want::Read {
+                moved = moved.min(unread.len());
+                let bytes = unread.split_off(..moved).unwrap();
+                frame.into_iter().for_each(|frame| frame[..moved].copy_from_slice(bytes));
+            }
+            ControlFlow::Break(())
+        });
+        if moved == 0 {
+            server.handle_hang_up(link)
+        } else {
+            server.handle_progress(link, moved, &Zeroes)
+        }
+    }
+    server.close(link);
+    server.with_shard(assert_nothing_leaks);
+});

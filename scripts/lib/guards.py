@@ -1,0 +1,176 @@
+"""Takes each promise's guards out of a copy of the code, one at a time. The simulator must notice."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+SEEDS = 1500
+CORE, SHIM = "dpu/core/src", "host/src/engine"
+
+
+class Guard(NamedTuple):
+    promise: str
+    file: str
+    code: str
+    without: str
+
+
+GUARDS = [
+    Guard(
+        "whole_or_miss",
+        f"{CORE}/shard/operations.rs",
+        "state == State::Committed;",
+        "state != State::Evicting;",
+    ),
+    Guard(
+        "whole_or_miss",
+        f"{CORE}/shard/transfers.rs",
+        "Failed => self.abort_items(id)",
+        "Failed if head.op == Op::Put => self.finish_writes(id), TransferEnd::Failed => {}",
+    ),
+    Guard("whole_or_miss", f"{SHIM}/session.rs", "if is_intact(position)", "if true"),
+    Guard("reply_correlation", f"{SHIM}/session.rs", "self.requests[0].id == id", "true"),
+    Guard("reply_correlation", f"{SHIM}/session.rs", "terms.session != session", "false"),
+    Guard("reply_correlation", f"{SHIM}/session.rs", "asked.key != got.key", "false"),
+    Guard(
+        "reply_budget",
+        f"{CORE}/shard/requests.rs",
+        "reply_budget: session.limits.max_payload",
+        "reply_budget: u32::MAX",
+    ),
+    Guard(
+        "drain_before_reuse",
+        f"{CORE}/shard/transfers.rs",
+        "exchange.phase = Phase::Quarantined;",
+        "exchange.phase = Phase::Quarantined; for pin in &mut exchange.pins { if let Some(slot) = pin.take() { self.store.unpin(slot) } }",
+    ),
+    Guard(
+        "no_future_slots",
+        f"{CORE}/shard/operations.rs",
+        "item.generation == self.store[slot].generation",
+        "true",
+    ),
+    Guard(
+        "pins_hold",
+        f"{CORE}/store/mod.rs",
+        "self.pin(slot);\n        self.unlink(slot);",
+        "if self.blocks[slot].pins > 0 && self.blocks[slot].state == State::Committed {"
+        " let own = self.blocks[slot].extents; let units = units(charge(self.blocks[slot].length));"
+        " if let Some(other) = self.extents.allocate(units) { self.blocks[slot].extents = other; self.extents.free(own) } }"
+        " self.pin(slot); self.unlink(slot);",
+    ),
+    Guard(
+        "monotonic_ids",
+        f"{CORE}/shard/requests.rs",
+        "last.ok_or(Status::Exhausted)? + 1",
+        "last.map_or(first_ticket - 5, |last| last + 1)",
+    ),
+    Guard(
+        "replay_records_live",
+        f"{CORE}/replay.rs",
+        "Progress::Finished => Ok(Some(record))",
+        "Progress::Finished => Ok(None)",
+    ),
+    Guard("replay_records_live", f"{CORE}/replay.rs", "record.arguments != arguments()", "false"),
+    Guard(
+        "replay_records_live",
+        f"{CORE}/shard/sessions.rs",
+        "!session.replay.has_live_records()",
+        "true",
+    ),
+    Guard("replay_records_live", f"{CORE}/shard/mod.rs", ".min(MAX_CLOCK_STEP_MS)", ""),
+    Guard("tenant_scope", f"{CORE}/store/eviction.rs", "left >= account.guaranteed", "true"),
+    Guard(
+        "tenant_scope",
+        f"{CORE}/shard/sessions.rs",
+        "session.credential == hello.credential",
+        "true",
+    ),
+    Guard("tenant_scope", f"{CORE}/shard/sessions.rs", "if is_own {", "if true {"),
+    Guard(
+        "credentials_retire",
+        f"{CORE}/shard/sessions.rs",
+        "|session| session.credential == credential",
+        "|_| false",
+    ),
+    Guard("epoch_fence", f"{CORE}/shard/requests.rs", "head.epoch != self.config.epoch", "false"),
+    Guard(
+        "epoch_fence",
+        f"{CORE}/shard/sessions.rs",
+        "EpochEnded), |_| true",
+        "EpochEnded), |_| false",
+    ),
+    Guard(
+        "faults_add_up",
+        f"{CORE}/shard/transfers.rs",
+        "self.abort_items(id);\n        self.count(id);",
+        "self.abort_items(id);",
+    ),
+    Guard("faults_add_up", f"{CORE}/shard/transfers.rs", "self.unpin_all(id, &mut None);", ""),
+    Guard(
+        "bounded",
+        f"{CORE}/store/eviction.rs",
+        "while self.accounts[tenant].charged + bytes > cap",
+        "while false",
+    ),
+    Guard("bounded", f"{SHIM}/session.rs", "unanswered < terms.limits.window.into()", "true"),
+    # A cache that always misses keeps every other promise.
+    Guard(
+        "liveness",
+        f"{CORE}/shard/operations.rs",
+        "self.named(item).filter(is_committed)",
+        "self.named(item).filter(|_| false)",
+    ),
+]
+
+
+def broken_promises(copy: Path) -> list[str]:
+    """Those that the first failing seeds name."""
+    cargo = ["cargo", "build", "--quiet", "--locked", "-p", "kvdock-sim"]
+    # Without the core's own assertions, since it is the oracle that is on trial.
+    settings = {"RUSTFLAGS": "-Awarnings", "CARGO_PROFILE_DEV_DEBUG_ASSERTIONS": "false"}
+    subprocess.run(
+        cargo, cwd=copy, check=True, env={**os.environ, **settings, "CARGO_TARGET_DIR": "target"}
+    )
+    for first in range(0, SEEDS, 50):
+        run = [
+            f"{copy}/target/debug/kvdock-sim",
+            "run",
+            "--json",
+            "--seeds=50",
+            f"--first-seed={first}",
+        ]
+        failures = json.loads(subprocess.run(run, capture_output=True).stdout)["failures"]
+        if failures:
+            return sorted({failure.split()[0] for failure in failures})
+    return []
+
+
+def main() -> None:
+    copy = Path(os.environ.get("CARGO_TARGET_DIR", "target"), "guards").resolve()
+    tracked = subprocess.check_output(
+        ["git", "ls-files", "-co", "--exclude-standard", "-z"], text=True
+    )
+    for name in filter(os.path.isfile, tracked.split("\0")):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(name, copy / name)
+    unnoticed = 0
+    for guard in GUARDS:
+        file, source = copy / guard.file, Path(guard.file).read_text()
+        if source.count(guard.code) != 1:
+            sys.exit(f"{guard.file} no longer has exactly one {guard.code!r}; update {__file__}")
+        file.write_text(source.replace(guard.code, guard.without))
+        broken = broken_promises(copy)
+        file.write_text(source)
+        unnoticed += guard.promise not in broken
+        verdict = "noticed" if guard.promise in broken else "UNNOTICED"
+        print(f"{verdict:<10}{guard.promise:<21}{guard.code[:50]!r} broke {broken}", flush=True)
+    sys.exit(f"{unnoticed} guards can go without their promise failing" if unnoticed else None)
+
+
+if __name__ == "__main__":
+    main()

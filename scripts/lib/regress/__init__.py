@@ -1,0 +1,1 @@
+"""Runs a profile of gates, and keeps the evidence."""

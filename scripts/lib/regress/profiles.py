@@ -1,0 +1,124 @@
+"""The one list of gates. scripts/test runs the `cpu` profile."""
+
+import os
+import sys
+
+from .gate import Gate, Profile
+from .needs import bluefield_3, gpu, io_uring, program, python_3_11, rdma_adapter
+
+TARGET = os.environ.get("CARGO_TARGET_DIR", "target")
+# Where scripts/lib/install.sh puts programs.
+TOOL_PATHS = [f"{TARGET}/{tools}/bin" for tools in ("python-tools", "actionlint", "cargo-tools")]
+
+_TEST = "cargo test --locked --workspace --no-fail-fast"
+_SIM = '"$TARGET/release/kvdock-sim"'
+_RELEASE = Gate("build", "cargo build --locked --release", 20, (program("cargo"),))
+_WHEEL = Gate(
+    "wheel",
+    'rm -rf "$TARGET/wheels"; maturin build --release --out "$TARGET/wheels"',
+    20,
+    (program("maturin"),),
+)
+
+
+def _cargo(name: str, script: str, minutes: float = 20) -> Gate:
+    return Gate(name, script, minutes, (program("cargo"),))
+
+
+def _python(name: str, python: str, arguments: str, minutes: float) -> Gate:
+    """Runs against the built wheel, and not the source tree."""
+    script = f"""
+        "{python}" -m pip install -q --no-index --no-deps --force-reinstall "$TARGET"/wheels/*.whl
+        PYTHONPATH=host/python/tests "{python}" {arguments}
+    """
+    return Gate(name, script, minutes, (python_3_11(python),), after="wheel")
+
+
+def _engine_gates(python: str) -> list[Gate]:
+    tests = "-m pytest host/python/tests/engines"
+    return [
+        _WHEEL,
+        _python("lmcache", python, f"{tests}/test_lmcache.py", 5),
+        _python("sglang", python, f"{tests}/test_sglang.py", 5),
+        _python("staging", python, f"{tests}/test_staging.py", 5),
+        _python("vllm-identity", python, f"{tests}/test_vllm_identity.py", 10),
+        _python("vllm", python, f"{tests}/test_vllm.py", 30),
+        _python("vllm-sharing", python, f"{tests}/test_vllm_sharing.py", 20),
+        _python("vllm-models", python, f"{tests}/test_vllm_models.py", 30),
+    ]
+
+
+_RUST_TESTS = [
+    _cargo("tests", f"{_TEST} --tests -- --skip io_uring::"),
+    Gate("io-uring-tests", f"{_TEST} --tests -- io_uring::", 20, (program("cargo"), io_uring)),
+]
+# All of the demo's output is fixed but its port and its speed.
+_DEMO = r"""
+    scripts/demo | tee /dev/stderr |
+        sed -E 's/:[0-9]+\.$/:PORT./; s/^( seconds| throughput) .*/\1/' |
+        diff - scripts/lib/demo.expected
+"""
+_PAIRING = Gate("pairing", f"{_SIM} pair --seeds 100", after="build")
+
+_CPU = [
+    _cargo("rustfmt", "cargo fmt --all --check"),
+    _cargo("clippy", "cargo clippy --locked --workspace --all-targets -- --deny warnings"),
+    _cargo("features", "python3 scripts/lib/features.py"),
+    Gate("ruff", "ruff format --check; ruff check", needs=(program("ruff"),)),
+    Gate("mypy", "mypy", needs=(program("mypy"),)),
+    Gate(
+        "shellcheck",
+        "shellcheck -x .ci/run scripts/{compare,demo,regress,test} scripts/lib/*.sh",
+        needs=(program("shellcheck"),),
+    ),
+    Gate("actionlint", "actionlint .github/workflows/*.yml", needs=(program("actionlint"),)),
+    _cargo("boundaries", "python3 scripts/lib/boundaries.py"),
+    Gate(
+        "vectors", "python3 shared-proto/vectors/reference.py | diff - shared-proto/vectors/v1.json"
+    ),
+    Gate("runner-tests", "pytest scripts/tests", needs=(program("pytest"),)),
+    *_RUST_TESTS,
+    _cargo("doc-tests", f"{_TEST} --doc"),
+    _RELEASE,
+    Gate("simulator", f"{_SIM} run --seeds 1500 --require-coverage", after="build"),
+    _PAIRING,
+    Gate("demo", _DEMO, after="build"),
+    _WHEEL,
+    _python("python", f"{TARGET}/python-tests/bin/python", "-m pytest host/python/tests", 15),
+]
+
+_ENGINES = f"{TARGET}/python-engines/bin/python"
+_ON_HARDWARE = [*_RUST_TESTS, _RELEASE, _PAIRING]
+
+PROFILES = {
+    "cpu": Profile(_CPU, ("rust", "lint", "python-tools", "python-tests")),
+    "engine": Profile(
+        [
+            *_engine_gates(_ENGINES),
+            Gate("install", "scripts/lib/try-install.sh", 20, (program("git"),), after="wheel"),
+            _python("first-token", _ENGINES, "host/python/tests/engines/first_token.py", 30),
+        ],
+        ("rust", "python-tools", "python-engines"),
+    ),
+    "deep": Profile(
+        [
+            _RELEASE,
+            Gate("simulator", f"{_SIM} run --seeds 10000 --require-coverage", 30, after="build"),
+            _cargo("guards", "python3 scripts/lib/guards.py", 60),
+            Gate("fuzz", "scripts/lib/fuzz.sh", 30, (program("cargo-fuzz"),)),
+        ],
+        ("rust", "cargo-fuzz"),
+    ),
+    "qemu": Profile(
+        [Gate("aarch64", "scripts/lib/under-qemu.sh", 30, (program("qemu-aarch64"),))],
+        ("rust", "aarch64"),
+    ),
+    "mutants": Profile(
+        [Gate("mutants", 'cargo mutants --output "$OUTPUT"', 600, (program("cargo-mutants"),))],
+        ("rust", "cargo-mutants"),
+    ),
+    # The Python that has vLLM's CUDA build, pytest and the other engines is the caller's own.
+    "gpu": Profile(_engine_gates(sys.executable), ("rust", "python-tools"), (gpu,)),
+    "rdma": Profile(_ON_HARDWARE, ("rust",), (rdma_adapter, lambda: "this build has no RDMA link")),
+    "bf3": Profile(_ON_HARDWARE, ("rust",), (bluefield_3,)),
+}
