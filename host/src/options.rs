@@ -66,7 +66,7 @@ fn read_token(path: &Path) -> Result<Token, Error> {
     read.map_err(|error| {
         Error::Setup(format!(
             "cannot read token file {path:?}: {error}; kvdockd writes it into its data directory \
-             when it first starts; name it with --token-file or KVDOCK_TOKEN_FILE"
+             when it first starts; name that file, or set KVDOCK_TOKEN_FILE"
         ))
     })?;
     Token::parse(&contents).map_err(|error| Error::Setup(format!("token file {path:?}: {error}")))

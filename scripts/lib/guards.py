@@ -151,6 +151,11 @@ def broken_promises(copy: Path) -> list[str]:
 
 
 def main() -> None:
+    for guard in GUARDS:
+        if Path(guard.file).read_text().count(guard.code) != 1:
+            sys.exit(f"{guard.file} no longer has exactly one {guard.code!r}; update {__file__}")
+    if "--check" in sys.argv:
+        return
     copy = Path(os.environ.get("CARGO_TARGET_DIR", "target"), "guards").resolve()
     tracked = subprocess.check_output(
         ["git", "ls-files", "-co", "--exclude-standard", "-z"], text=True
@@ -161,8 +166,6 @@ def main() -> None:
     unnoticed = 0
     for guard in GUARDS:
         file, source = copy / guard.file, Path(guard.file).read_text()
-        if source.count(guard.code) != 1:
-            sys.exit(f"{guard.file} no longer has exactly one {guard.code!r}; update {__file__}")
         file.write_text(source.replace(guard.code, guard.without))
         broken = broken_promises(copy)
         file.write_text(source)

@@ -72,8 +72,9 @@ def test_each_gate_is_reported_as_it_went(tmp_path):
     assert json.loads((tmp_path / "environment.json").read_text())["offline"] is True
 
 
-def test_a_run_with_a_gate_left_out_is_not_called_passed(tmp_path):
-    assert run(tmp_path, '[Gate("absent", "true", needs=(lambda: "no",))]')[1] == 0
+@pytest.mark.parametrize(("others", "status"), [('Gate("good", "true")', 0), ("", 1)])
+def test_a_run_with_a_gate_left_out_is_not_called_passed(tmp_path, others, status):
+    assert run(tmp_path, f'[Gate("absent", "true", needs=(lambda: "no",)), {others}]')[1] == status
     assert results(tmp_path)[0] == "incomplete"
 
 

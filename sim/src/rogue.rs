@@ -50,7 +50,7 @@ impl Rogue {
         let context = &mut world.context;
         let tenants = context.plan.shard.tenants.len();
         if context.one_in(3) {
-            self.tenant = context.below(tenants);
+            (self.tenant, self.last_request) = (context.below(tenants), None);
         }
         let credential =
             if context.one_in(4) { context.rng.u8(..CREDENTIALS) } else { CREDENTIALS - 1 };

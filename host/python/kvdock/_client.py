@@ -49,6 +49,8 @@ class Client:
         timeout: float = 5.0,
         lanes: int | None = None,
     ) -> None:
+        if not timeout > 0 or (lanes is not None and lanes < 1):
+            raise ValueError("`timeout` and `lanes` must be above zero")
         first, pid = _native.Client(server, token_file, timeout, lanes), os.getpid()
         self._native = _PerProcess(lambda: first if os.getpid() == pid else first.reopen())
         self._timeout = timeout
@@ -80,14 +82,16 @@ class Namespace:
     def __init__(self, native: _PerProcess[_native.Namespace]) -> None:
         self._native = native
 
-    def chain(self, tokens: Sequence[int], extras: Sequence[bytes] = ()) -> list[BlockId]:
+    def chain(self, tokens: Sequence[int], extras: Sequence[str | bytes] = ()) -> list[BlockId]:
         """The ids of a prompt's full blocks. `extras`, such as a salt, go into all of them."""
         as_list = getattr(tokens, "tolist", None)
-        return self._native.get().chain(as_list() if as_list else tokens, extras)
+        return self._native.get().chain(as_list() if as_list else tokens, _encoded(extras))
 
-    def named_chain(self, names: Sequence[bytes], parent: BlockId | None = None) -> list[BlockId]:
+    def named_chain(
+        self, names: Sequence[str | bytes], parent: BlockId | None = None
+    ) -> list[BlockId]:
         """Ids for a run of blocks that the caller names. Each stands for all names up to it."""
-        return self._native.get().named_chain(names, parent)
+        return self._native.get().named_chain(_encoded(names), parent)
 
     def lookup(self, keys: Iterable[Key]) -> Report:
         """Tells which blocks are cached now. One may be evicted before it is loaded."""
@@ -116,6 +120,12 @@ class Namespace:
 
     def start_invalidate(self, keys: Iterable[Key]) -> Transfer:
         return Transfer(self._native.get().invalidate(keys))
+
+
+def _encoded(names: Sequence[str | bytes]) -> list[bytes]:
+    if isinstance(names, str | bytes):
+        raise TypeError("give a list of names, even for one")
+    return [name.encode() if isinstance(name, str) else name for name in names]
 
 
 def _finish(transfer: Transfer) -> Report:

@@ -20,6 +20,9 @@ class BlockId:
 class Report:
     """The outcome of each block of a call, in the call's order."""
 
+    def __bool__(self) -> bool:
+        """Whether every block is ok."""
+
     @property
     def prefix(self) -> int:
         """How many blocks, from the first on, are ok."""

@@ -33,7 +33,7 @@ class Transfer:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             left = max(0, deadline - time.monotonic())
-            if report := self._report_within(min(left, _SIGNAL_CHECK_SECONDS)):
+            if (report := self._report_within(min(left, _SIGNAL_CHECK_SECONDS))) is not None:
                 return report
             if left <= _SIGNAL_CHECK_SECONDS:
                 raise TimeoutError("the transfer is not done yet")
@@ -48,7 +48,7 @@ class Transfer:
     def _report_within(self, seconds: float) -> Report | None:
         if isinstance(state := self._state, Report):
             return state
-        if report := state.wait(seconds):
+        if (report := state.wait(seconds)) is not None:
             # This lets go of the buffers.
             self._state = report
         return report

@@ -21,6 +21,10 @@ class PrefixCache:
         config.pop("_name_or_path", None)
         if any(f'"{kind}"' in json.dumps(config, default=str) for kind in ("dynamic", "longrope")):
             raise ValueError("kvdock cannot cache KV whose RoPE depends on the sequence's length")
+        if model.config.get_text_config() is not model.config:
+            raise ValueError(
+                "kvdock cannot name images or sounds by their tokens; use a text model"
+            )
         if getattr(model, "peft_config", None):
             raise ValueError("kvdock cannot tell which adapters are active; merge them first")
         with torch.no_grad():
@@ -52,14 +56,14 @@ class PrefixCache:
         tensors = [tensor.detach().cpu().contiguous() for tensor in _tensors(past_key_values)]
         if any(len(tensor) != 1 for tensor in tensors):
             raise ValueError("save one sequence at a time, with no padding")
-        ids = self._cache.chain(tokens[: past_key_values.get_seq_length()])
+        ids = self._cache.chain(_one_sequence(tokens)[: past_key_values.get_seq_length()])
         return self._cache.store(ids, self._blocks(tensors, len(ids)))
 
     def restore(self, tokens: Sequence[int]) -> Any:
         """The KV of the longest cached prefix, which may be empty, as a `DynamicCache`."""
         self._check_weights()
         # The model needs at least one token to compute.
-        ids = self._cache.chain(tokens[:-1])
+        ids = self._cache.chain(_one_sequence(tokens)[:-1])
         ids = ids[: self._cache.lookup(ids).prefix]
         length = len(ids) * self._tokens_per_block
         tensors = [
@@ -94,6 +98,15 @@ class PrefixCache:
     def _check_weights(self) -> None:
         if self._weight_versions() != self._versions:
             raise RuntimeError("the model's weights have changed; make a new PrefixCache")
+
+
+def _one_sequence(tokens: Any) -> list[int]:
+    ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
+        ids = ids[0]
+    if not isinstance(ids, list | tuple) or not all(isinstance(token, int) for token in ids):
+        raise TypeError("give the token ids of one sequence, such as tokenizer(text).input_ids")
+    return list(ids)
 
 
 def _tensors(cache: Any) -> list[Any]:

@@ -106,6 +106,10 @@ impl Report {
         self.0.error().map(ToString::to_string).or_else(refusal)
     }
 
+    fn __bool__(&self) -> bool {
+        self.prefix() == self.0.outcomes().len()
+    }
+
     fn __repr__(&self) -> String {
         let error = self.error().map_or(String::new(), |error| format!(", error={error:?}"));
         format!("Report(prefix={} of {}{error})", self.prefix(), self.0.outcomes().len())

@@ -48,12 +48,13 @@ def test_any_buffer_comes_back_whole(cache):
         array.array("f", data),
         np.frombuffer(data).reshape(8, -1),
     ]
-    keys = ["text", b"bytes", *cache.named_chain([b"a", b"b", b"c"])]
+    keys = ["text", b"bytes", *cache.named_chain(["a", b"b", b"c"])]
     assert cache.store(keys, sources).outcomes == ["ok"] * 5
     rows = np.zeros((6, 1024), np.int32)
     report = cache.load([*keys, "other"], rows)
     assert (report.prefix, report.lengths[4:], report.error) == (5, [4096, None], None)
     assert rows[:5].tobytes() == data * 5
+    assert cache.lookup(keys) and not report
     assert cache.invalidate([b"text"]).ok == [True]
     assert cache.lookup(keys).ok == [False, True, True, True, True]
 

@@ -58,7 +58,7 @@ def test_only_the_same_model_and_prefix_hit(node):
 
     model, tokens = tiny_llama(), list(range(12))
     PrefixCache(model, node.client(), tokens_per_block=4).save(tokens, compute(model, tokens))
-    assert restored(tiny_llama(), tokens) == 8
+    assert restored(tiny_llama(), tokens) == restored(model, torch.tensor([tokens])) == 8
     assert restored(tiny_llama(), [*tokens[:5], 99, *tokens[6:]]) == 4
     assert restored(tiny_llama(seed=1), tokens) == 0
     assert (

@@ -13,7 +13,7 @@ from .runner import Runner
 
 
 def main() -> int:
-    epilog = "Exit status: 0 no gate failed, 1 one did, 2 refused, 130 interrupted."
+    epilog = "Exit status: 0 no gate failed, 1 one did or none ran, 2 refused, 130 interrupted."
     parser = argparse.ArgumentParser(prog="scripts/regress", description=__doc__, epilog=epilog)
     parser.add_argument("--profile", required=True, choices=PROFILES)
     parser.add_argument(

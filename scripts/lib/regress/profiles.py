@@ -43,6 +43,7 @@ def _engine_gates(python: str) -> list[Gate]:
         _python("staging", python, f"{tests}/test_staging.py", 5),
         _python("vllm-identity", python, f"{tests}/test_vllm_identity.py", 10),
         _python("vllm", python, f"{tests}/test_vllm.py", 30),
+        _python("vllm-server", python, f"{tests}/test_vllm_server.py", 10),
         _python("vllm-sharing", python, f"{tests}/test_vllm_sharing.py", 20),
         _python("vllm-models", python, f"{tests}/test_vllm_models.py", 30),
     ]
@@ -81,6 +82,7 @@ _CPU = [
     _cargo("doc-tests", f"{_TEST} --doc"),
     _RELEASE,
     Gate("simulator", f"{_SIM} run --seeds 1500 --require-coverage", after="build"),
+    Gate("guards-exist", "python3 scripts/lib/guards.py --check"),
     _PAIRING,
     Gate("demo", _DEMO, after="build"),
     _WHEEL,

@@ -32,15 +32,16 @@ class Runner:
             }
 
     def run(self, name: str, profile: Profile) -> int:
-        """Gives the exit status: 0 nothing failed, 1 a gate failed, 2 refused, 130 interrupted."""
+        """Gives the exit status: 0 good, 1 a gate failed or none ran, 2 refused, 130 interrupted."""
         (self._output / "logs").mkdir()
         evidence.write_environment(self._output, self._is_offline)
         gates = profile.gates
         if profile.tools and not self._is_offline:
             install = f"scripts/lib/install.sh {' '.join(profile.tools)}"
             gates = [Gate("install-tools", install, _INSTALL_MINUTES), *gates]
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        # A shell starts a background job with SIGINT ignored.
+        for interrupt in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(interrupt, signal.default_int_handler)
         ending: tuple[str, str, int] | None = None
         try:
             if missing := [reason for need in profile.hardware if (reason := need())]:
@@ -58,7 +59,8 @@ class Runner:
         evidence.write_results(self._output, name, status, results)
         because = f", because {reason}" if reason else ""
         print(f"{name}: {status}{because}. The evidence is in {self._output}")
-        return ending[2] if ending else int(status == "failed")
+        has_run = any(result.status == "passed" for result in results[-len(profile.gates) :])
+        return ending[2] if ending else int(status == "failed" or not has_run)
 
     def _run_gate(self, gate: Gate) -> Result:
         if gate.after and self._results[gate.after].status != "passed":

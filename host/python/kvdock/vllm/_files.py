@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,9 @@ class Files:
     def __init__(self, path: str) -> None:
         self._root = Path(path)
         found = [self._root] if self._root.is_file() else []
+        self._folders = []
         for folder, folders, names in os.walk(path, followlinks=True):
+            self._folders.append(Path(folder))
             folders[:] = [name for name in folders if not name.startswith(".")]
             found += [Path(folder, name) for name in names if not name.startswith(".")]
         self._stats = {file: file.stat() for file in sorted(found) if file.is_file()}
@@ -23,7 +26,10 @@ class Files:
 
     @property
     def changed_ns(self) -> int:
-        return max(stat.st_ctime_ns for stat in self._stats.values())
+        """When the path last came to mean other bytes, by a write, a rename or a new link."""
+        paths = [*self._folders, *self._stats]
+        links = (link.lstat() for path in paths for link in _links_to(path.absolute()))
+        return max(stat.st_ctime_ns for stat in [*(path.stat() for path in paths), *links])
 
     @property
     def signature(self) -> str:
@@ -41,6 +47,13 @@ class Files:
             raise OSError(f"the files at {str(self._root)!r} changed while they were read")
         names = [str(file.relative_to(self._root)) for file in self._stats]
         return content_id(dict(zip(names, digests, strict=True)))
+
+
+def _links_to(path: Path) -> Iterator[Path]:
+    for step in (path, *path.parents):
+        if step.is_symlink():
+            yield step
+            yield from _links_to(step.parent / step.readlink())
 
 
 def _digest(file: Path) -> str:

@@ -41,6 +41,7 @@ class _Mover:
         self, groups: dict[int, tuple[Part, Pages]], connection: Connection, tally: Tally
     ) -> None:
         self._groups, self._connection, self._tally = groups, connection, tally
+        self._has_overrun = False
         self._staging = Staging([pages for _, pages in groups.values()])
         self._thread = ThreadPoolExecutor(1, "kvdock-mover", self._staging.enter_thread)
 
@@ -56,13 +57,14 @@ class _Mover:
     def _run(self, job: Job, is_allowed: Callable[[], bool], mark: Any, queued: float) -> Moved:
         moved, under_way = Moved(set()), deque[tuple[_Batch, int, Transfer]]()
         try:
-            waited = time.monotonic() - queued
+            is_stale = time.monotonic() - queued > job.seconds
             mark.synchronize()
             started = time.monotonic()
             with torch.inference_mode():
-                if waited < job.seconds and is_allowed():
-                    self._move(job, started + job.seconds - waited, moved, under_way)
+                if not (is_stale and self._drops_stale_jobs()) and is_allowed():
+                    self._move(job, started + job.seconds, moved, under_way)
                     moved.seconds = time.monotonic() - started
+                    self._has_overrun = moved.seconds >= job.seconds
         except Exception:
             logger.exception("kvdock failed to move blocks, which are computed instead")
         finally:
@@ -80,6 +82,8 @@ class _Mover:
         for number, batch in enumerate(self._batches(job)):
             if len(under_way) == Staging.SLOTS and not self._end(under_way, deadline, moved):
                 return
+            if time.monotonic() > deadline:
+                break
             slot = number % Staging.SLOTS
             under_way.append((batch, slot, self._start(batch, slot)))
         while under_way and self._end(under_way, deadline, moved):
@@ -112,6 +116,9 @@ class _Mover:
                         cache, pages, [chain[at] for at in some], [run.blocks[at] for at in some]
                     )
 
+    def _drops_stale_jobs(self) -> bool:
+        return True
+
     def _select(self, cache: Namespace, chain: list[BlockId], positions: list[int]) -> list[int]:
         return positions
 
@@ -126,6 +133,10 @@ class _Mover:
 
 
 class Loader(_Mover):
+    def _drops_stale_jobs(self) -> bool:
+        # In a burst, computing would have to queue too. Only a slow node makes waiting a loss.
+        return self._has_overrun
+
     def _start(self, batch: _Batch, slot: int) -> Transfer:
         buffers = self._staging.buffers(batch.pages, slot, len(batch.ids))
         return batch.cache.start_load(batch.ids, buffers)

@@ -52,6 +52,7 @@ class Scheduler:
         self._settings, self._kv_cache_config = settings, kv_cache_config
         self._loads_at_all = config.kv_transfer_config.is_kv_consumer
         self._saves_at_all = config.kv_transfer_config.is_kv_producer
+        self._preempts_by_priority = config.scheduler_config.policy == "priority"
         media = config.model_config.multimodal_config
         # With both of these caches off, vLLM numbers media instead of hashing them.
         self._are_media_hashed = bool(
@@ -163,6 +164,9 @@ class Scheduler:
 
     def plan_step(self, output: Any) -> Step:
         state = output.kv_connector_block_state
+        for request_id in output.preempted_req_ids or ():
+            if self._preempts_by_priority and (attempt := self._attempts.get(request_id)):
+                self.saves.forget_unwritten(attempt.request, attempt.computed_tokens)
         for request_id, tokens in output.num_scheduled_tokens.items():
             if attempt := self._current(request_id):
                 request = attempt.request
@@ -220,7 +224,7 @@ class Scheduler:
         runs = []
         for number, block_id, tokens in offers:
             blocks, rest = divmod(tokens, self._groups[number].tokens_per_block)
-            if blocks and not rest and tokens <= attempt.request.num_tokens:
+            if not rest and self.saves.still_holds(block_id, attempt.request, tokens):
                 runs.append(self._run(attempt, number, [(blocks - 1, block_id)]))
         self._save(attempt, runs)
 

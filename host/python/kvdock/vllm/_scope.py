@@ -21,6 +21,8 @@ from ._support import UnsupportedError
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 # Any other kind of RoPE may depend on the longest sequence that the engine allows.
 _LENGTH_BLIND_ROPE = {"default", "linear", "llama3"}
+# These read the model's own files. Another loader may get its weights from anywhere.
+_PLAIN_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors", "pt", "mistral", "runai_streamer")
 _MODEL_FIELDS = (
     "dtype",
     "quantization_config",
@@ -62,18 +64,19 @@ def scope_of(config: Any, settings: Settings) -> Scope:
 
 def _weights(config: Any) -> str:
     model = config.model_config
-    if config.load_config.load_format == "dummy":
+    loader, source = config.load_config.load_format, model.model_weights or model.model
+    if loader == "dummy":
         return private_weights()
-    source = model.model_weights or model.model
     # The id is the time, in nanoseconds, from before any worker opened a file.
     if os.path.exists(source) and Files(source).changed_ns > int(config.instance_id):
         logger.warning("%r changed while the engine started, so it shares no blocks", source)
         return private_weights()
-    if content := _content(source, model.revision):
+    revision = model.revision if source == model.model else None
+    if loader in _PLAIN_LOADERS and (content := _content(source, revision)):
         return content
     raise UnsupportedError(
-        f"weights that it cannot name by content ({source!r}); give the setting 'weights' a "
-        "content id, such as 'sha256:' and their digest"
+        f"weights that it cannot name by content ({source!r}, loaded as {loader}); give the "
+        "setting 'weights' a content id, such as 'sha256:' and their digest"
     )
 
 

@@ -62,6 +62,8 @@ def _obstacles(config: Any, kv_cache_config: Any) -> Iterator[str]:
         yield f"the state of a draft model ({drafting.method}); use ngram drafting"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         yield "blocks that context parallelism has split; turn that off"
+    if parallel.enable_eplb:
+        yield "a model whose experts move, which looks like a weight update; turn EPLB off"
     if getattr(model.hf_text_config, "index_topk", None):
         yield "the state of a sparse-attention indexer; serve another model"
     if getattr(config.cache_config, "use_replayssm", False):

@@ -24,24 +24,30 @@ def find_model_runner() -> Any:
 
 
 class WeightWatch:
-    """Checkpoints arrive through `load_weights`. A sample catches tensors written directly."""
+    """Every update that vLLM makes calls one of two methods. A sample catches other writes."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, runner: Any) -> None:
+        model = runner.get_model()
         kinds: dict[str, list[tuple[Any, str]]] = {}
         for path, module in model.named_modules():
             for name, _ in module.named_parameters(recurse=False):
                 kinds.setdefault(re.sub(r"\d+", "", f"{path}.{name}"), []).append((module, name))
         # Each kind of tensor in its first and last layer keeps the check to a few kernels.
         self._watched = [same[end] for same in kinds.values() for end in (0, -1)[: len(same)]]
-        load_weights = model.load_weights
-
-        @functools.wraps(load_weights)
-        def load_and_notice(*arguments: Any, **keywords: Any) -> Any:
-            self.has_changed = True
-            return load_weights(*arguments, **keywords)
-
-        model.load_weights = load_and_notice
+        self._notice_calls(model, "load_weights")
+        # The runner calls this whenever its base weights have been replaced.
+        self._notice_calls(runner, "reset_lora_state")
         self.accept()
+
+    def _notice_calls(self, owner: Any, name: str) -> None:
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def call_and_notice(*arguments: Any, **keywords: Any) -> Any:
+            self.has_changed = True
+            return method(*arguments, **keywords)
+
+        setattr(owner, name, call_and_notice)
 
     def accept(self) -> None:
         """Takes the present weights as the right ones."""

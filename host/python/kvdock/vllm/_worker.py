@@ -39,7 +39,7 @@ class Worker:
 
     def register(self, tensors: dict[str, Any]) -> None:
         runner = find_model_runner()
-        self._weights, self._adapters = WeightWatch(runner.get_model()), LoadedAdapters(runner)
+        self._weights, self._adapters = WeightWatch(runner), LoadedAdapters(runner)
         self._groups = parts_of(self._config, self._kv_cache_config, tensors)
         self._loader = Loader(self._groups, self._connection, self.tally)
         self._saver = Saver(self._groups, self._connection, self.tally)

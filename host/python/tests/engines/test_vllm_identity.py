@@ -11,12 +11,17 @@ import pytest
 import tiny
 import torch
 from engine import DEFAULTS
+from support import MODEL
 from vllm import EngineArgs, SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 from kvdock.vllm._names import BlockNames
+from kvdock.vllm._saves import Saves
 from kvdock.vllm._scope import scope_of
 from kvdock.vllm._settings import Settings
 from kvdock.vllm._support import check_engine
@@ -81,8 +86,40 @@ def test_a_folder_that_changes_while_the_engine_starts_shares_nothing(tmp_path):
     assert scope_of(started, Settings()).weights.startswith("private:")
 
 
+def test_a_link_that_is_moved_while_the_engine_starts_shares_nothing(model, tmp_path):
+    other, link = tiny.model(tmp_path / "other", seed=1), tmp_path / "current"
+    link.symlink_to(model)
+    started = config(str(link))
+    assert scope_of(started, Settings()).weights == scope(model).weights
+    link.unlink()
+    link.symlink_to(other)
+    assert scope_of(started, Settings()).weights.startswith("private:")
+
+
+def test_blocks_that_a_preempted_request_never_computed_leave_the_engines_cache():
+    init_none_hash(sha256)
+    request = Request(
+        "id",
+        list(range(12)),
+        SamplingParams(),
+        None,
+        block_hasher=get_request_block_hasher(4, sha256),
+    )
+    saves = Saves()
+    pool = saves.block_pool = BlockPool(8, enable_caching=True, hash_block_size=4)
+    blocks = pool.get_new_blocks(3)
+    pool.cache_full_blocks(request, blocks, 0, 3, 4, 0)
+    saves.forget_unwritten(request, computed_tokens=5)
+    held = [saves.still_holds(block.block_id, request, 4 * n) for n, block in enumerate(blocks, 1)]
+    assert held == [True, False, False] and not saves.still_holds(blocks[0].block_id, request, 8)
+
+
 def test_weights_with_no_content_to_read_must_be_named(model):
-    streamed = config(model)
+    elsewhere = config(model)
+    elsewhere.load_config.load_format = "tensorizer"
+    with pytest.raises(ValueError, match="loaded as tensorizer"):
+        scope_of(elsewhere, Settings())
+    streamed = config(MODEL)
     streamed.model_config.model_weights = "s3://bucket/model"
     with pytest.raises(ValueError, match="give the setting 'weights'"):
         scope_of(streamed, Settings())

@@ -6,6 +6,13 @@ from engine import CORES, Engine, connector, kv_digests, prompt, warm_up
 from support import Proxy
 
 TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
+RECURRENT = {"enable_prefix_caching": True}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_max": 2,
+    "prompt_lookup_min": 1,
+}
 SLIDING = {
     "sliding_window": 256,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -49,8 +56,9 @@ LATENT = {
             "gemma3_text", SLIDING, {"max_num_batched_tokens": 512}, id="sliding and full"
         ),
         pytest.param("mistral", {"sliding_window": 256}, {}, id="sliding"),
-        pytest.param("lfm2", CONVOLUTION, {"enable_prefix_caching": True}, id="convolution"),
-        pytest.param("qwen3_next", DELTA_NET, {"enable_prefix_caching": True}, id="delta net"),
+        pytest.param("lfm2", CONVOLUTION, RECURRENT, id="convolution"),
+        pytest.param("qwen3_next", DELTA_NET, {**RECURRENT, "dtype": "bfloat16"}, id="delta net"),
+        pytest.param("llama", {}, {"speculative_config": NGRAM}, id="ngram drafting"),
         pytest.param("llama", {}, {"tensor_parallel_size": 2}, id="tensor parallel"),
         pytest.param("llama", {}, {"pipeline_parallel_size": 2}, id="pipeline parallel"),
     ],
