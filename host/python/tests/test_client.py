@@ -145,6 +145,8 @@ def test_a_buffer_stays_referenced_until_its_transfer_has_drained(held):
 
 def test_ctrl_c_ends_a_call_and_leaves_its_buffer_alone(held):
     cache, release = held
+    # In a background job it is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     buffer = bytearray(1000)
     threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

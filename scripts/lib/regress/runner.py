@@ -32,7 +32,7 @@ class Runner:
             }
 
     def run(self, name: str, profile: Profile) -> int:
-        """Gives the exit status: 0 good, 1 a gate failed or none ran, 2 refused, 130 interrupted."""
+        """Gives the exit status, as `--help` describes it."""
         (self._output / "logs").mkdir()
         evidence.write_environment(self._output, self._is_offline)
         gates = profile.gates
