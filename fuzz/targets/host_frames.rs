@@ -51,7 +51,7 @@ impl Pipe {
     fn send(&self, bytes: Vec<u8>, host: &mut Host) -> Vec<u8> {
         self.0.borrow_mut().0.extend(bytes);
         host.handle_readable(0);
-        host.flush();
+        host.handle_writable(0);
         std::mem::take(&mut self.0.borrow_mut().1)
     }
 }
