@@ -1,5 +1,6 @@
 """Copies blocks between the engine's tensors and host memory, on any device."""
 
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +115,11 @@ class Staging:
 
     def enter_thread(self) -> None:
         self._backend.set_device(self._device)
+        # A team of OpenMP threads here would compete with the engine's. `torch.set_num_threads`
+        # would change the engine's too, and torch resets a thread's count when it first asks.
+        torch.get_num_threads()
+        if limit := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None):
+            limit(1)
 
     def capacity(self, pages: Pages) -> int:
         return self._size // pages.row_bytes

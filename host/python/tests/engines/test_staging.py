@@ -1,6 +1,7 @@
 """Gather and scatter through staging, over the tensor layouts that vLLM can choose."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,3 +85,10 @@ def test_a_save_waits_for_the_compute_stream():
     staging.mark().synchronize()
     staging.copy_out(pages, [1], 0)
     assert not staging.buffers(pages, 0, 1).any()
+
+
+def test_a_mover_takes_one_core_and_leaves_the_engine_its_own():
+    staging, engines = Staging([Pages(layers("LBHN", "cpu"), BLOCKS)]), torch.get_num_threads()
+    with ThreadPoolExecutor(1, initializer=staging.enter_thread) as mover:
+        assert mover.submit(torch.get_num_threads).result() == 1
+    assert torch.get_num_threads() == engines
