@@ -6,8 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use kvdock_core::stream::ArenaReader;
-use kvdock_proto::Checksummer;
+use kvdock_core::Memory;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 /// The huge page of x86-64, and of Arm with 4 KiB pages; one of several with 64 KiB pages.
@@ -27,15 +26,23 @@ pub(crate) struct Arena {
 impl Arena {
     pub fn new(length: u64) -> io::Result<Self> {
         let length = usize::try_from(length).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        // A whole number of huge pages also makes the kernel align the mapping to one.
         let mapped = length.next_multiple_of(HUGE_PAGE);
-        let map = |flags| {
+        let map = |length, flags| {
             let access = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: the kernel picks the address, so nothing that exists is replaced.
-            unsafe { mmap_anonymous(null_mut(), mapped, access, MapFlags::PRIVATE | flags) }
+            unsafe { mmap_anonymous(null_mut(), length, access, MapFlags::PRIVATE | flags) }
         };
-        let reserved = map(MapFlags::HUGETLB | MapFlags::HUGE_2MB);
-        let start = reserved.or_else(|_| map(MapFlags::empty()))?;
+        let reserved = map(mapped, MapFlags::HUGETLB | MapFlags::HUGE_2MB);
+        let start = reserved.or_else(|_| {
+            // Older kernels do not align an ordinary mapping to a huge page, and DMA needs that.
+            let loose = map(mapped + HUGE_PAGE, MapFlags::empty())?;
+            let before = loose.addr().next_multiple_of(HUGE_PAGE) - loose.addr();
+            for (offset, length) in [(0, before), (before + mapped, HUGE_PAGE - before)] {
+                // SAFETY: these are the two ends of the new mapping. An empty one is refused.
+                let _ = unsafe { munmap(loose.wrapping_byte_add(offset), length) };
+            }
+            rustix::io::Result::Ok(loose.wrapping_byte_add(before))
+        })?;
         for advice in [Advice::LinuxHugepage, Advice::LinuxDontDump] {
             // SAFETY: the range is within the new mapping, and neither advice changes its bytes.
             // A kernel may refuse either, which does no harm.
@@ -50,8 +57,14 @@ impl Arena {
         Ok(Self { start, length, mapped, is_reserved: reserved.is_ok() })
     }
 
+    /// All of it, in whole huge pages.
+    #[cfg(feature = "spdk")]
+    pub fn mapping(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.start, self.mapped)
+    }
+
     /// The memory of `range`, which stays mapped as long as the arena lives.
-    pub fn bytes(&self, range: Range<u64>) -> *mut [u8] {
+    pub fn raw(&self, range: Range<u64>) -> *mut [u8] {
         assert!(range.start <= range.end && range.end <= self.length as u64);
         #[allow(clippy::cast_possible_truncation)] // Both are at most a `usize`.
         let (start, end) = (range.start as usize, range.end as usize);
@@ -59,10 +72,15 @@ impl Arena {
     }
 }
 
-impl ArenaReader for Arena {
-    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer) {
-        // SAFETY: the range is mapped. Its block is committed and pinned, so nothing writes to it.
-        checksummer.update(unsafe { &*self.bytes(range) });
+impl Memory for Arena {
+    fn bytes(&self, range: Range<u64>) -> &[u8] {
+        // SAFETY: the range is mapped, and the core asks for no bytes that the kernel is writing.
+        unsafe { &*self.raw(range) }
+    }
+
+    fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8] {
+        // SAFETY: as above, nor for any that it is reading.
+        unsafe { &mut *self.raw(range) }
     }
 }
 

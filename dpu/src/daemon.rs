@@ -22,7 +22,7 @@ const READY: &str = "ready";
 #[derive(Debug, Parser)]
 #[command(name = "kvdockd", version)]
 struct Arguments {
-    /// A TOML file with these settings, and tenants. Flags override it
+    /// A TOML file with these settings, tenants and the cold tier. Flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]

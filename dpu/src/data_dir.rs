@@ -42,16 +42,23 @@ impl DataDir {
         }
     }
 
-    /// Durably counts this start, and returns its number. Ids are built on it.
-    pub fn count_start(&self) -> anyhow::Result<u32> {
+    /// Durably counts this start, and returns its number, which is above `known`. Ids are built on it.
+    pub fn count_start(&self, known: u32) -> anyhow::Result<u32> {
         let path = self.path.join("state");
         let count = || {
             let earlier = read_small(&path)?.map_or(Ok(0), |bytes| parse_starts(&bytes))?;
-            let starts = earlier.saturating_add(1);
-            write_durably(&path, &format!("version = {STATE_VERSION}\nstarts = {starts}\n"))?;
+            let starts = earlier.max(known).saturating_add(1);
+            write_durably(
+                &path,
+                format!("version = {STATE_VERSION}\nstarts = {starts}\n").as_bytes(),
+            )?;
             anyhow::Ok(starts)
         };
         count().with_context(|| format!("node state {path:?}"))
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
     }
 
     pub fn token_path(&self, tenant: &str) -> PathBuf {
@@ -89,7 +96,7 @@ fn read_or_make_token(path: &Path, tenant: &str) -> anyhow::Result<Token> {
     let mut secret = Zeroizing::new([0; 32]);
     getrandom::fill(secret.as_mut()).map_err(|error| anyhow!("no random bytes: {error}"))?;
     let token = Token::new(tenant, *secret)?;
-    write_durably(path, &token.to_file_contents())?;
+    write_durably(path, token.to_file_contents().as_bytes())?;
     Ok(token)
 }
 
@@ -103,12 +110,19 @@ fn read_small(path: &Path) -> io::Result<Option<Zeroizing<Vec<u8>>>> {
     Ok(Some(contents))
 }
 
+pub(crate) fn read_if_there(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match std::fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// Replaces the file whole or not at all. Only its owner can read it.
-fn write_durably(path: &Path, contents: &str) -> io::Result<()> {
+pub(crate) fn write_durably(path: &Path, contents: &[u8]) -> io::Result<()> {
     let dir = path.parent().unwrap_or(path);
     create_private_dir(dir)?;
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(contents.as_bytes())?;
+    file.write_all(contents)?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     File::open(dir)?.sync_all()

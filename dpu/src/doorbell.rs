@@ -3,8 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 /// A descriptor that is readable from when it is rung until it is cleared.
 #[derive(Clone, Debug)]
@@ -18,6 +19,12 @@ impl Doorbell {
     pub fn ring(&self) {
         // It fails only if the counter is full, and then it is readable anyway.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
+    }
+
+    /// Returns once it has been rung, or after `timeout`, and clears it.
+    pub fn wait(&self, timeout: Duration) {
+        let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.try_into().ok().as_ref());
+        self.clear();
     }
 
     pub fn clear(&self) {

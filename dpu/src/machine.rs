@@ -7,14 +7,17 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Bytes that can be taken without swapping or an out-of-memory kill, if the kernel tells.
 pub(crate) fn available_memory() -> Option<u64> {
-    let meminfo = read_to_string("/proc/meminfo").ok()?;
-    let field = |name| -> Option<u64> {
-        let value = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
-        value.split_whitespace().next()?.parse().ok()
-    };
-    let ordinary = (field("MemAvailable:")? * 1024).min(cgroup_limit().unwrap_or(u64::MAX));
-    let huge = field("HugePages_Free:").zip(field("Hugepagesize:"));
-    Some(ordinary + huge.map_or(0, |(pages, kib)| pages * kib * 1024))
+    let ordinary = (meminfo("MemAvailable:")? * 1024).min(cgroup_limit().unwrap_or(u64::MAX));
+    Some(ordinary + free_huge_pages() * meminfo("Hugepagesize:").unwrap_or(0) * 1024)
+}
+
+pub(crate) fn free_huge_pages() -> u64 {
+    meminfo("HugePages_Free:").unwrap_or(0)
+}
+
+fn meminfo(field: &str) -> Option<u64> {
+    let text = read_to_string("/proc/meminfo").ok()?;
+    text.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().next()?.parse().ok()
 }
 
 /// The lowest limit from this process's cgroup up to the root.

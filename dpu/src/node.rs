@@ -3,21 +3,17 @@
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
-use anyhow::{Context, anyhow, ensure};
-use kvdock_core::{ShardConfig, TenantConfig};
+use anyhow::{Context, anyhow};
 use kvdock_proto::{Token, size};
 
-use crate::config::{Config, DEFAULT_TENANT, Tenant};
+use crate::config::{Config, DEFAULT_TENANT};
 use crate::data_dir::DataDir;
 use crate::doorbell::Doorbell;
 use crate::machine;
+use crate::storage::Storage;
 use crate::tcp::{Acceptor, Worker, WorkerReport};
-
-/// An id's high bits are the number of the node's start, so that none repeats across restarts.
-const START_SHIFT: u32 = 44;
-/// Below them, a session id has its shard's number.
-const SHARD_SHIFT: u32 = 32;
 
 /// A running node. Dropping it drains it.
 #[derive(Debug)]
@@ -37,25 +33,34 @@ impl Node {
         let tokens = config.tenants.iter().map(|tenant| data_dir.token(&tenant.name));
         let tokens: Vec<Token> = tokens.collect::<Result<_, _>>()?;
         let token_file = data_dir.token_path(DEFAULT_TENANT);
-        let start = u64::from(data_dir.count_start()?);
-        ensure!(
-            start < u64::MAX >> START_SHIFT,
-            "this data directory has used up its ids in {start} starts; move to a new --data-dir"
-        );
-        let incarnation = start << START_SHIFT | random()? >> (u64::BITS - START_SHIFT);
+        let started = Instant::now();
+        let Storage { shards, cold, ledger } = Storage::open(config, &data_dir, &tokens)?;
+        let (shard_count, largest_block) = (shards.len(), shards[0].0.largest_block(u64::MAX));
 
         let (address, stop) = (listener.local_addr()?, Doorbell::new()?);
         let mut node = Self { address, stop, threads: Vec::new(), _data_dir: data_dir };
+        // Dropped before the node if the start fails, so that no shard waits for it.
+        let cold = cold;
         let (mut inboxes, mut reports) = (Vec::new(), Vec::new());
-        for shard in 0..config.shards {
-            let shard_config = shard_config(config, &tokens, shard, incarnation)?;
-            let (inbox, report, run) = Worker::prepare(shard_config, config)?;
-            node.spawn(format!("shard-{shard}"), run)?;
+        for (shard, tiers, doorbell) in shards {
+            let name = format!("shard-{}", shard.shard);
+            let (inbox, report, run) = Worker::prepare(shard, tiers, doorbell, config);
+            node.spawn(name, run)?;
             inboxes.push(inbox);
             reports.push(report);
         }
         let reports = reports.iter().map(|report| report.recv()?);
         let reports: Vec<WorkerReport> = reports.collect::<Result<_, _>>()?;
+        let blocks: u64 = reports.iter().map(|report| report.recovered.0).sum();
+        if let Some(driver) = reports[0].flash_driver {
+            let summaries = size::format(reports.iter().map(|report| report.recovered.1).sum());
+            let milliseconds = crate::milliseconds(started.elapsed());
+            tracing::info!(%driver, blocks, summaries, milliseconds, "flash ready");
+        }
+        if let Some(cold) = cold {
+            let drain_timeout = config.drain_timeout;
+            node.spawn("cold".into(), move || cold.run(blocks == 0, &ledger, drain_timeout))?;
+        }
         let acceptor = Acceptor::new(listener, node.stop.clone(), tokens, inboxes)?;
         node.spawn("acceptor".into(), || acceptor.run())?;
 
@@ -66,9 +71,9 @@ impl Node {
         tracing::info!(
             version = %env!("CARGO_PKG_VERSION"),
             io = %if all(|report| report.has_uring) { "io_uring" } else { "epoll" },
-            shards = config.shards,
+            shards = shard_count,
             memory = size::format(config.memory),
-            largest_block = size::format(config.shard_memory.limits().max_block.into()),
+            largest_block = size::format(largest_block.into()),
             reserved_huge_pages = all(|report| report.has_reserved_pages),
             open_files,
             ?token_file,
@@ -82,7 +87,7 @@ impl Node {
         self.address
     }
 
-    /// Takes no new work, lets requests in progress finish, and frees everything.
+    /// Takes no new work, lets requests in progress finish, saves what it holds, and frees everything.
     pub fn stop(self) {}
 
     fn spawn(&mut self, name: String, run: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
@@ -111,40 +116,4 @@ fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
         }
         _ => anyhow!("cannot listen on {address}: {error}; pass another --listen"),
     })
-}
-
-fn shard_config(
-    config: &Config,
-    tokens: &[Token],
-    shard: u16,
-    incarnation: u64,
-) -> anyhow::Result<ShardConfig> {
-    let shards = config.shards;
-    let tenant = |(tenant, token): (&Tenant, &Token)| TenantConfig {
-        name: tenant.name.clone(),
-        credentials: vec![token.id()],
-        guaranteed: tenant.guaranteed / u64::from(shards),
-        cap: tenant.cap / u64::from(shards),
-    };
-    let first_id = incarnation >> START_SHIFT << START_SHIFT;
-    let first_session = first_id + (u64::from(shard) << SHARD_SHIFT);
-    Ok(ShardConfig {
-        shard,
-        shards,
-        incarnation,
-        generations: first_id..first_id + (1 << START_SHIFT),
-        session_ids: first_session..first_session + (1 << SHARD_SHIFT),
-        hash_seed: random()?,
-        max_exchanges: config.max_connections,
-        // As many again can wait to be resumed.
-        max_sessions: 2 * config.max_connections,
-        ..ShardConfig::new(
-            config.shard_memory,
-            config.tenants.iter().zip(tokens).map(tenant).collect(),
-        )
-    })
-}
-
-fn random() -> anyhow::Result<u64> {
-    getrandom::u64().map_err(|error| anyhow!("no random bytes: {error}"))
 }

@@ -22,6 +22,7 @@ enum Event {
 
 libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
     let mut shard = Shard::new(config());
+    let arena = vec![0; config().driver_bytes() as usize];
     // Handles are kept after their links have gone, as a driver's may be.
     let (mut handles, mut transfers) = (Vec::new(), Vec::new());
     for event in events {
@@ -90,9 +91,9 @@ libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
                     }
                     transfers.push((exchange, ranges, is_write));
                 }
-                Action::Recheck(exchange) => shard.handle_recheck(exchange, |_, _| {}),
+                Action::Recheck(exchange) => shard.handle_recheck(exchange, &arena),
                 Action::Reply(exchange) => shard.handle_replied(exchange),
-                Action::Close(_) => {}
+                Action::Wait(_) | Action::Close(_) => {}
             }
         }
     }

@@ -2,27 +2,19 @@
 
 #![no_main]
 
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 
 use arbitrary::Arbitrary;
-use kvdock_core::stream::{ArenaReader, Segment, StreamServer, Want};
+use kvdock_core::stream::{Segment, StreamServer, Want};
 use kvdock_fuzz::{Request, assert_nothing_leaks, config, edited, token};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
-use kvdock_proto::{CacheIdentity, Checksummer, Limits, Message};
+use kvdock_proto::{CacheIdentity, Limits, Message};
 
 #[derive(Arbitrary, Debug)]
 enum Sent {
     Bytes(Vec<u8>),
     Register(Vec<(u16, u8)>),
     Request(Request, Vec<(u16, u8)>),
-}
-
-struct Zeroes;
-
-impl ArenaReader for Zeroes {
-    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer) {
-        checksummer.update(&vec![0; (range.end - range.start) as usize]);
-    }
 }
 
 libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>)| {
@@ -52,6 +44,7 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>)| {
         }
     }
     let (mut unread, arena_bytes) = (&stream[..], config().memory.arena_bytes());
+    let arena = vec![0; arena_bytes as usize];
     while let want @ (Want::Read | Want::Write) = server.want(link) {
         let mut moved = 0;
         let _ = server.segments(link, |segment| {
@@ -74,7 +67,7 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>)| {
         if moved == 0 {
             server.handle_hang_up(link)
         } else {
-            server.handle_progress(link, moved, &Zeroes)
+            server.handle_progress(link, moved, &arena)
         }
     }
     server.close(link);

@@ -8,15 +8,20 @@ import sys
 LAYERS = {
     "kvdock-proto": set(),
     "kvdock-core": {"kvdock-proto"},
-    "kvdock-dpu": {"kvdock-proto", "kvdock-core"},
+    "kvdock-cold": {"kvdock-proto", "kvdock-core"},
+    "kvdock-spdk-sys": set(),
+    "kvdock-dpu": {"kvdock-proto", "kvdock-core", "kvdock-cold", "kvdock-spdk-sys"},
     "kvdock": {"kvdock-proto"},
     "kvdock-cli": {"kvdock-proto", "kvdock"},
     "kvdock-ffi": {"kvdock"},
     # The wheel carries both commands.
     "kvdock-python": {"kvdock", "kvdock-cli", "kvdock-dpu"},
-    "kvdock-sim": {"kvdock-proto", "kvdock-core", "kvdock"},
+    # It reads traces as the command does.
+    "kvdock-sim": {"kvdock-proto", "kvdock-core", "kvdock-cold", "kvdock", "kvdock-cli"},
     "kvdock-tests": {
         "kvdock-proto",
+        "kvdock-core",
+        "kvdock-cold",
         "kvdock-dpu",
         "kvdock",
         "kvdock-cli",
@@ -25,7 +30,7 @@ LAYERS = {
     },
 }
 # These must stay free of I/O, clocks and randomness, so that a simulator can run them.
-PURE = {"kvdock-proto", "kvdock-core"}
+PURE = {"kvdock-proto", "kvdock-core", "kvdock-cold"}
 IMPURE = {"getrandom", "io-uring", "libc", "mio", "rustix", "tokio", "tracing"}
 
 

@@ -6,19 +6,22 @@ import subprocess
 import sys
 
 CARGO = ["cargo", "--locked", "--quiet"]
+NEED_AN_SDK = {"spdk"}
 # Each asks for something that a default build lacks, and the refusal must name what it has.
 ABSENT = [
     (["--bin", "kvdock", "--", "bench", "--link", "rdma"], "tcp"),
     (["--bin", "kvdock", "--", "bench", "--link", "doca"], "tcp"),
     (["--bin", "kvdockd", "--", "--io", "spdk"], "io_uring"),
+    (["--bin", "kvdockd", "--", "--flash", "Nvme0n1", "--spdk-config", "spdk.json"], "io_uring"),
 ]
 
 
 def main() -> None:
     metadata = subprocess.check_output([*CARGO, "metadata", "--no-deps", "--format-version", "1"])
     for package in json.loads(metadata)["packages"]:
-        features = sorted(set(package["features"]) - {"default"})
-        print(f"{package['name']} has {len(features)} features", flush=True)
+        features = sorted(set(package["features"]) - {"default"} - NEED_AN_SDK)
+        for feature in NEED_AN_SDK & set(package["features"]):
+            print(f"{package['name']}: {feature} is left to the profile of that name", flush=True)
         # With no features there is one build, and the clippy gate has linted it.
         for count in range(len(features) + 1 if features else 0):
             for chosen in itertools.combinations(features, count):

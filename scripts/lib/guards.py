@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 SEEDS = 1500
 CORE, SHIM = "dpu/core/src", "host/src/engine"
+FLASH = f"{CORE}/flash"
 
 
 class Guard(NamedTuple):
@@ -23,8 +24,8 @@ GUARDS = [
     Guard(
         "whole_or_miss",
         f"{CORE}/shard/operations.rs",
-        "state == State::Committed;",
-        "state != State::Evicting;",
+        "block.is_visible().then_some(found)",
+        "Some(found)",
     ),
     Guard(
         "whole_or_miss",
@@ -51,7 +52,7 @@ GUARDS = [
     Guard(
         "no_future_slots",
         f"{CORE}/shard/operations.rs",
-        "item.generation == self.store[slot].generation",
+        "item.generation == generation",
         "true",
     ),
     Guard(
@@ -59,7 +60,7 @@ GUARDS = [
         f"{CORE}/store/mod.rs",
         "self.pin(slot);\n        self.unlink(slot);",
         "if self.blocks[slot].pins > 0 && self.blocks[slot].state == State::Committed {"
-        " let own = self.blocks[slot].extents; let units = units(charge(self.blocks[slot].length));"
+        " let own = self.blocks[slot].extents; let units = units(self.charge(self.blocks[slot].length));"
         " if let Some(other) = self.extents.allocate(units) { self.blocks[slot].extents = other; self.extents.free(own) } }"
         " self.pin(slot); self.unlink(slot);",
     ),
@@ -122,9 +123,19 @@ GUARDS = [
     Guard(
         "liveness",
         f"{CORE}/shard/operations.rs",
-        "self.named(item).filter(is_committed)",
-        "self.named(item).filter(|_| false)",
+        "found.filter(|found| names(item, found.generation))",
+        "found.filter(|_| false)",
     ),
+    # Flash.
+    Guard("whole_or_miss", f"{FLASH}/reader.rs", "let found = trailer\n", "let found = trailer.map(|t| Trailer { tenant: expected.0, generation: expected.1, length: expected.2, identity: if is_move { t.identity } else { *store.namespaces.digest(block.namespace) }, key: if is_move { t.key } else { block.key }, ..t })\n"),
+    Guard("whole_or_miss", f"{CORE}/shard/waits.rs", "is_durable &= flash.bury(", "_ = flash.bury("),
+    Guard("whole_or_miss", f"{FLASH}/checkpoint.rs", "(entry.life == Life::Live).then", "(entry.generation != 0).then"),
+    Guard("warm_restart", f"{FLASH}/io.rs", "(IoKind::Flush, 0), Vec::new()", "(IoKind::Read, 0), Vec::new()"),
+    Guard("pins_hold", f"{FLASH}/writer.rs", "=> Some(position),", "=> None.or(Some(u64::MAX)),"),
+    # The cold tier.
+    Guard("whole_or_miss", f"{CORE}/shard/tiers.rs", "forgotten != self.outbox.forgotten()", "false"),
+    Guard("whole_or_miss", "dpu/cold/src/load.rs", "tombstones.unwrap_or(Tombstones::All)", "Tombstones::Of(Default::default())"),
+    Guard("whole_or_miss", "dpu/cold/src/restore.rs", "if is_intact(&address, &(location.checksum, bytes.clone()))", "if true"),
 ]
 
 

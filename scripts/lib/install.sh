@@ -57,6 +57,10 @@ make_actionlint() {
   conda "$1" actionlint
 }
 
+make_minio() {
+  conda "$1" minio-server
+}
+
 make_rust_aarch64() {
   conda "$1" rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0
 }
@@ -77,6 +81,8 @@ for tools in "$@"; do
     cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
     if command -v micromamba >/dev/null; then environment actionlint make_actionlint; fi
     ;;
+  minio) if command -v micromamba >/dev/null; then environment minio make_minio; fi ;;
+  bindgen) need libclang-dev dpkg --status libclang-dev ;;
   python-tools) environment python-tools make_python_tools ;;
   python-tests) environment python-tests make_python_tests ;;
   python-engines)

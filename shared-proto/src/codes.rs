@@ -90,6 +90,7 @@ codes! {
         TableFull = 21, "table_full", "the tenant has reached the node's limit on namespaces or leases";
         Exhausted = 22, "exhausted", "the node has run out of ids; restart it";
         UnknownChecksum = 23, "unknown_checksum", "the node does not know the checksum algorithm; upgrade it";
+        NotDurable = 24, "not_durable", "the block is out of the cache, but a slow drive has not recorded that, so a restart could bring it back; invalidate it again";
     }
 }
 

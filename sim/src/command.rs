@@ -9,7 +9,7 @@ use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
 
 use crate::record::Record;
-use crate::{pair, seed};
+use crate::{pair, replay, seed};
 
 /// So many failures are described. All are counted.
 pub const DESCRIBED: usize = 10;
@@ -43,6 +43,8 @@ enum Command {
         #[command(flatten)]
         node: pair::Arguments,
     },
+    /// Play a trace through the real eviction policy, and give the hit ratio at each capacity
+    Replay(replay::Arguments),
 }
 
 #[derive(Debug, clap::Args)]
@@ -76,6 +78,7 @@ pub fn run(command_line: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run { seeds, require_coverage } => {
             seeds.range().map(|seeds| simulate(seeds, require_coverage))
         }
+        Command::Replay(arguments) => replay::run(&arguments),
         Command::Pair { seeds, node } => seeds.range().and_then(|seeds| pair::run(seeds, &node)),
     };
     let (Verdict { mut fields, failures }, status) = match verdict {
@@ -105,6 +108,15 @@ fn print(out: &mut impl Write, fields: &Value, indent: &str) -> std::io::Result<
         let name = format!("{indent}{name}");
         match value {
             Value::Object(_) => writeln!(out, "{name}").and_then(|()| print(out, value, "  "))?,
+            Value::Array(rows) => {
+                writeln!(out, "{name}")?;
+                for row in rows.iter().filter_map(Value::as_object) {
+                    let cells = row
+                        .iter()
+                        .map(|(name, value)| format!("  {name} {:<8}", value.to_string()));
+                    writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+                }
+            }
             Value::String(text) => writeln!(out, "{name:<36}{text}")?,
             _ => writeln!(out, "{name:<36}{value}")?,
         }

@@ -1,9 +1,13 @@
-//! Runs the production core and the production shim logic on a simulated network, DMA engine and
-//! clock. It has no cache logic of its own; a separate oracle judges what happens.
+//! Runs the production core and the production shim logic on a simulated network, DMA engine,
+//! flash, object store and clock. It has no cache logic of its own; a separate oracle judges what happens.
 
 #![forbid(unsafe_code)]
 
+mod bare;
+pub mod bucket;
 mod command;
+mod curve;
+pub mod drive;
 mod host;
 mod node;
 mod oracle;
@@ -11,6 +15,7 @@ mod packet;
 mod pair;
 mod plan;
 mod record;
+mod replay;
 mod rogue;
 mod seed;
 mod wire;

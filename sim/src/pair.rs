@@ -26,11 +26,11 @@ const CALLS_PER_SCRIPT: usize = 150;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A script ends long before this, so nothing lapses on one side only.
 const LEASE_MS: u32 = 60_000;
-const OWN_SHARDS: u16 = 2;
-/// These tell of a node's other users, or of when its connections were made.
-const UNCOMPARED: [&str; 2] = ["sessions", "closed."];
+/// These tell of a node's other users, or of when things happened.
+const UNCOMPARED: [&str; 4] = ["sessions", "closed.", "flash_", "cold_"];
 /// These compare only on a node that has nothing but the scripts in it.
-const GAUGES: [&str; 7] = [
+const GAUGES: [&str; 8] = [
+    "pinned_bytes",
     "blocks",
     "block_bytes",
     "used_bytes",
@@ -65,11 +65,11 @@ impl OwnNode {
         let beside = std::env::current_exe().ok().map(|own| own.with_file_name("kvdockd"));
         let program = program.or(beside.filter(|path| path.exists())).unwrap_or("kvdockd".into());
         let (directory, mut command) = (tempfile::tempdir()?, Command::new(&program));
-        let memory = MemoryPlan::MIN * u64::from(OWN_SHARDS);
         command
             .args(["--listen=127.0.0.1:0", "--log-level=error", "--data-dir"])
             .arg(directory.path());
-        command.args([format!("--shards={OWN_SHARDS}"), format!("--memory={memory}")]);
+        // What several shards tell each other about eviction depends on timing.
+        command.args(["--shards=1".into(), format!("--memory={}", MemoryPlan::MIN)]);
         let process = command.stderr(Stdio::piped()).spawn();
         let process = process
             .with_context(|| format!("cannot start {program:?}; pass --kvdockd or --server"))?;
@@ -169,11 +169,8 @@ impl Pairing {
         self.compare_counters(seed, &before)?;
         for (side, orders) in leftovers.into_iter().enumerate() {
             // The small node keeps its blocks, to be evicted by later scripts.
-            for order in orders
-                .into_iter()
-                .filter(|order| !(self.is_own_node && order.op == Op::Invalidate))
-                .collect::<Vec<_>>()
-            {
+            let is_kept = self.is_own_node;
+            for order in orders.into_iter().filter(|order| !is_kept || order.op != Op::Invalidate) {
                 let keys = &keys[side][order.namespace];
                 self.call(side, order.into_call(keys, TIMEOUT))?;
             }

@@ -1,7 +1,9 @@
 //! What a seed draws: the node's limits, and how often each fault strikes.
 
 use fastrand::Rng;
-use kvdock_core::{LinkMode, MemoryPlan, ShardConfig, TenantConfig};
+use kvdock_cold::ColdConfig;
+use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label};
+use kvdock_core::{LinkMode, MemoryPlan, Outer, ShardConfig, TenantConfig};
 use kvdock_proto::{Limits, Token};
 
 /// Each tenant has so many credentials, of which all but the last may be retired.
@@ -55,6 +57,19 @@ faults! {
     ClockJump = "clock_jump", 100;
     RetiredCredential = "retired_credential", 400;
     NewEpoch = "new_epoch", 400;
+    /// A crash also takes the drives' unflushed writes.
+    PowerCut = "power_cut", 1;
+    SlowFlash = "slow_flash", 100;
+    FailedRead = "failed_read", 30;
+    FailedWrite = "failed_write", 500;
+    RottedFlash = "rotted_flash", 30;
+    MisdirectedRead = "misdirected_read", 10;
+    MisdirectedWrite = "misdirected_write", 100;
+    BucketOutage = "bucket_outage", 30;
+    /// A request to the bucket fails, and takes effect later all the same.
+    LateObject = "late_object", 10;
+    TruncatedObject = "truncated_object", 20;
+    ShortRead = "short_read", 20;
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +80,7 @@ pub struct Plan {
     pub stall_ms: u64,
     /// The template of every shard, with ids that start at zero.
     pub shard: ShardConfig,
+    pub cold: Option<ColdConfig>,
     /// Zero for a fault that is off.
     rarities: Vec<u32>,
 }
@@ -92,13 +108,14 @@ impl Plan {
             ..ShardConfig::new(memory, vec![tenant(0, 0, u64::MAX)])
         };
         let rarities = vec![0; Fault::ALL.len()];
-        Self { mode: LinkMode::Streamed, hosts: 1, shards, stall_ms: 10_000, shard, rarities }
+        let (mode, cold) = (LinkMode::Streamed, None);
+        Self { mode, hosts: 1, shards, stall_ms: 10_000, shard, cold, rarities }
     }
 
     /// Capacities are tiny, so that edges are met often.
     pub fn draw(rng: &mut Rng) -> Self {
         let pages = rng.u16(4..=40);
-        let memory = MemoryPlan::of_pages(pages);
+        let memory = MemoryPlan::of_pages(pages.into());
         let tenants = (0..rng.usize(1..=3)).map(|number| {
             let guaranteed = u64::from(rng.u16(0..=pages / 4)) * PAGE;
             let cap = guaranteed + u64::from(rng.u16(2..=pages)) * PAGE;
@@ -136,7 +153,56 @@ impl Plan {
         let rarities = Fault::ALL.iter().map(rarity).collect();
         let mode = if rng.bool() { LinkMode::Streamed } else { LinkMode::NodeInitiated };
         let (hosts, shards, stall_ms) = (rng.usize(1..=5), rng.u16(1..=3), rng.u64(100..600));
-        Self { mode, hosts, shards, stall_ms, shard, rarities }
+        let mut plan = Self { mode, hosts, shards, stall_ms, shard, cold: None, rarities };
+        plan.draw_tiers(rng);
+        plan
+    }
+
+    fn draw_tiers(&mut self, rng: &mut Rng) {
+        let device = |rng: &mut Rng| {
+            let size = (2 + u64::from(self.shards) * rng.u64(36..70)) * PAGE;
+            Label { id: rng.u128(..).to_le_bytes(), size, shards: self.shards, start: 0 }
+        };
+        self.shard.flash = rng.bool().then(|| FlashConfig {
+            devices: (0..rng.u8(1..=2)).map(|_| device(rng)).collect(),
+            index_bytes: rng.u64(8..100) * INDEX_BYTES_PER_BLOCK,
+            bytes_per_day: (rng.u8(..8) == 0).then(|| rng.u64(..30_000_000)),
+            ..FlashConfig::default()
+        });
+        if rng.u8(..3) == 0 {
+            self.shard.outer = Outer::Cold { keeps_all: rng.bool() };
+            self.cold = Some(ColdConfig {
+                tenants: self.shard.tenants.iter().map(|tenant| tenant.name.clone()).collect(),
+                shards: self.shards,
+                retention_ms: if rng.bool() { rng.u64(500..4000) } else { 1 << 40 },
+                max_blocks: rng.u16(8..100).into(),
+                pack_bytes: rng.u64(2000..30_000),
+                linger_ms: rng.u64(10..300),
+                warm_bytes: rng.u64(..3) * 40_000,
+            });
+        }
+        if self.shard.flash.is_some() || self.cold.is_some() {
+            self.rarities[Fault::NodeCrash as usize] /= 5;
+        }
+        // A summary has two copies. A write that the drive loses is as much as that can bear.
+        if rng.u8(..3) > 0 {
+            self.stop_flash_damage();
+        } else if self.rarity(Fault::MisdirectedWrite) > 0 {
+            for fault in
+                [Fault::PowerCut, Fault::RottedFlash, Fault::FailedRead, Fault::MisdirectedRead]
+            {
+                self.rarities[fault as usize] = 0;
+            }
+        }
+    }
+
+    pub fn stop_flash_damage(&mut self) {
+        self.rarities[Fault::MisdirectedWrite as usize] = 0;
+    }
+
+    /// Gives a device a new label, which leaves nothing valid on it.
+    pub fn format(&mut self, device: usize, rng: &mut Rng) {
+        self.shard.flash.iter_mut().for_each(|flash| rng.fill(&mut flash.devices[device].id));
     }
 
     pub fn rarity(&self, fault: Fault) -> u32 {

@@ -33,6 +33,16 @@ marks! {
     Quarantined = "node.quarantined";
     LapsedHold = "node.lapsed_hold";
     DeferredCommit = "node.deferred_commit";
+    HeldBack = "node.held_back";
+    FlashRead = "flash.read";
+    FlashRewrite = "flash.rewritten";
+    FlashEviction = "flash.evicted";
+    FlashSkip = "flash.skipped";
+    FlashBadRecord = "flash.bad_record";
+    FlashFailure = "flash.failed_log";
+    WarmStart = "flash.warm_start";
+    ColdRestore = "cold.restored";
+    ColdStart = "cold.warm_start";
 }
 
 #[derive(Clone, Debug)]

@@ -13,7 +13,7 @@ use kvdock_proto::{BlockKey, Item, KeySpace, Op};
 use crate::host::Host;
 use crate::oracle::{Scope, Violation, judge, promise, scope};
 use crate::plan::{CREDENTIALS, Fault, Plan, token};
-use crate::record::Record;
+use crate::record::{Mark, Record};
 use crate::rogue::Rogue;
 use crate::workload::{NAMESPACES, Order, Ticket, Workload, keep_tickets, keyspaces};
 use crate::world::World;
@@ -60,6 +60,8 @@ pub fn run(seed: u64, record: &mut Record) -> Result<(), Violation> {
     let ended = judge(|| {
         run.suffer();
         run.recover();
+        run.start_warm();
+        run.start_from_bucket();
     });
     *record = run.world.context.record;
     ended
@@ -153,13 +155,26 @@ impl Run {
 
     fn check_counters(&mut self, is_at_rest: bool) {
         let context = &mut self.world.context;
-        self.world.node.for_each_shard(|number, shard| {
+        self.world.node.for_each_shard(context, |number, shard, context| {
             context.oracle.check_counters(number, shard, is_at_rest, &mut context.record);
         });
     }
 
     fn be_quiet(&mut self) {
         (0..QUIET_MS / 250).for_each(|_| drop(self.tick(250)));
+        // Work in the background takes a tick for each step, and a bucket may be tried again late.
+        let has_tiers = |plan: &Plan| plan.shard.flash.is_some() || plan.cold.is_some();
+        let mut quiet_ticks = if has_tiers(&self.world.context.plan) { 0 } else { 10 };
+        let settles = (0..2000).any(|_| {
+            let (World { context, node, .. }, mut is_saved) = (&mut self.world, true);
+            node.for_each_shard(context, |_, shard, _| is_saved &= shard.is_saved());
+            quiet_ticks = if is_saved { quiet_ticks + 1 } else { 0 };
+            if quiet_ticks <= 10 {
+                self.tick(20);
+            }
+            quiet_ticks > 10
+        });
+        promise!("liveness", settles, "flash does not come to rest");
     }
 
     fn recover(&mut self) {
@@ -183,31 +198,86 @@ impl Run {
             (plan.shard.generations.end, plan.shard.session_ids.end) = (1 << 32, 1 << 32);
             self.world.node.restart(context);
         }
-        // A tenant at its limit of namespaces can use only those that it has.
-        let works = (0..30).any(|attempt| self.round_trip(attempt % NAMESPACES));
-        promise!("liveness", works, "a block cannot be stored and loaded after the faults stop");
+        promise!(
+            "liveness",
+            self.store_and_load().is_some(),
+            "nothing works after the faults stop"
+        );
     }
 
-    fn round_trip(&mut self, namespace: usize) -> bool {
-        let mut key = BlockKey::default();
-        self.world.context.rng.fill(&mut key.0);
-        let works = [Op::Put, Op::Get].into_iter().all(|op| {
-            let blocks = vec![(Item::new(key), vec![vec![u8::from(op == Op::Put); 100]])];
-            let id = self.submit(
-                0,
-                Order { namespace, op, lease_ms: 0, defer_commit: false, blocks },
-                1000,
-            );
-            loop {
-                if let Some((_, outcome)) = self.tick(5).into_iter().find(|&(ended, _)| ended == id)
-                {
-                    return outcome == Some(Outcome::Done);
-                }
+    /// Once it has been idle, a node loses nothing that it had on flash, even to a power cut.
+    fn start_warm(&mut self) {
+        let World { context, node, .. } = &mut self.world;
+        if context.plan.shard.flash.is_none() || node.has_failed_drive() {
+            return;
+        }
+        // Restores would add to the count.
+        let cold = context.plan.cold.take();
+        self.be_quiet();
+        let before = self.blocks_on_flash();
+        self.world.node.crash(true, &mut self.world.context);
+        self.world.node.restart(&mut self.world.context);
+        while !self.world.node.is_up() {
+            self.tick(5);
+        }
+        let after = self.blocks_on_flash();
+        let is_whole = before == after || self.world.context.oracle.flash_is_damaged;
+        promise!("warm_restart", is_whole, "{before} blocks on flash became {after}");
+        if after > 0 {
+            self.world.context.record.mark(Mark::WarmStart);
+        }
+        self.world.context.plan.cold = cold;
+    }
+
+    /// A node with no flash finds in the bucket what an earlier one kept there.
+    fn start_from_bucket(&mut self) {
+        let World { context, node, .. } = &mut self.world;
+        let Some(cold) = &mut context.plan.cold else { return };
+        (cold.retention_ms, cold.max_blocks, cold.warm_bytes) = (1 << 40, 1000, 0);
+        context.plan.shard.flash = None;
+        node.restart(context);
+        (0..50).for_each(|_| drop(self.tick(20)));
+        let stored = self.store_and_load();
+        (0..100).for_each(|_| drop(self.tick(20)));
+        self.world.node.restart(&mut self.world.context);
+        let is_back = |(namespace, key)| (0..30).any(|_| self.succeeds(Op::Get, namespace, key));
+        promise!(
+            "warm_restart",
+            stored.is_some_and(is_back),
+            "a block did not come back from cold"
+        );
+        self.world.context.record.mark(Mark::ColdStart);
+    }
+
+    fn blocks_on_flash(&mut self) -> u64 {
+        let (World { context, node, .. }, mut blocks) = (&mut self.world, 0);
+        node.for_each_shard(context, |_, shard, _| blocks += shard.recovered().0);
+        blocks
+    }
+
+    /// A tenant at its limit of namespaces can use only those that it has, so it tries each.
+    fn store_and_load(&mut self) -> Option<(usize, BlockKey)> {
+        (0..30).find_map(|attempt| {
+            let (namespace, mut key) = (attempt % NAMESPACES, BlockKey::default());
+            self.world.context.rng.fill(&mut key.0);
+            let works = [Op::Put, Op::Get].into_iter().all(|op| self.succeeds(op, namespace, key));
+            works.then_some((namespace, key))
+        })
+    }
+
+    /// Lets some time pass after a failure.
+    fn succeeds(&mut self, op: Op, namespace: usize, key: BlockKey) -> bool {
+        let blocks = vec![(Item::new(key), vec![vec![u8::from(op == Op::Put); 100]])];
+        let order = Order { namespace, op, lease_ms: 0, defer_commit: false, blocks };
+        let id = self.submit(0, order, 1000);
+        let outcome = loop {
+            if let Some((_, outcome)) = self.tick(5).into_iter().find(|&(ended, _)| ended == id) {
+                break outcome;
             }
-        });
-        if !works {
+        };
+        if outcome != Some(Outcome::Done) {
             (0..25).for_each(|_| drop(self.tick(20)));
         }
-        works
+        outcome == Some(Outcome::Done)
     }
 }

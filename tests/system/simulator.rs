@@ -66,3 +66,34 @@ fn pairing_notices_a_node_that_differs() {
     assert!(ran.json(1)["mismatches"].as_u64() > Some(0));
     assert_contains(&ran.stderr, "Refused(Busy)");
 }
+
+#[test]
+fn pairing_holds_through_flash() {
+    let node = Node::start("--flash f --flash-size 256MiB");
+    assert_eq!(pair_with(&node.address, &node).json(0)["mismatches"], 0);
+}
+
+#[test]
+fn replay_gives_the_hit_ratio_at_each_capacity_and_draws_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let (trace, svg) = (dir.path().join("a<b&c.jsonl"), dir.path().join("curve.svg"));
+    let line = |n: u32| format!("{{\"hash_ids\": [{0}, {0}]}}\r\n", n % 100);
+    std::fs::write(&trace, (0..400).map(line).collect::<String>()).unwrap();
+    let replay = |flags: &str| sim(&format!("replay {} --json {flags}", trace.display()));
+
+    let report = replay(&format!("--capacity-blocks 200,20 --svg {}", svg.display())).json(0);
+    assert_eq!((&report["hit_ratio"], &report["blocks"]), (&0.75.into(), &800.into()));
+    assert!(
+        report["curve"][0]["capacity_blocks"] == 20
+            && report["curve"][0]["hit_ratio"].as_f64() < Some(0.1)
+    );
+    let drawn = std::fs::read_to_string(svg).unwrap();
+    assert!(drawn.contains("a&lt;b&amp;c.jsonl") && drawn.matches("<circle").count() == 2);
+
+    let report = replay("--capacity-blocks 600 --shards 2 --flash").json(0);
+    assert!(
+        report["hit_ratio"] == 0.75 && report["write_amplification"].as_f64() < Some(1.05),
+        "{report}"
+    );
+    replay("--capacity-blocks 3 --shards 2").assert_fails_with("raise the capacity");
+}

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use kvdock_proto::{CredentialId, Limits, MAX_BLOCK};
 
+use crate::flash::{FlashConfig, PAGE, TRAILER_LEN};
 use crate::store::{self, MIN_CHARGE, UNIT};
+use crate::{Outer, Scoreboard};
 
 /// A tenant's position in [`ShardConfig::tenants`].
 pub type TenantId = usize;
@@ -40,8 +42,8 @@ impl MemoryPlan {
     }
 
     /// An arena of exactly `pages` times 4 KiB, with its tables on top.
-    pub fn of_pages(pages: u16) -> Self {
-        Self { arena: u64::from(pages) * MIN_CHARGE }
+    pub fn of_pages(pages: u32) -> Self {
+        Self { arena: (u64::from(pages) * MIN_CHARGE).min(Self::MAX) }
     }
 
     /// Bytes that the driver must provide for blocks.
@@ -71,6 +73,10 @@ pub struct ShardConfig {
     /// Kept from hosts, so that they cannot pick keys that collide in the index.
     pub hash_seed: u64,
     pub memory: MemoryPlan,
+    pub flash: Option<FlashConfig>,
+    pub outer: Outer,
+    /// For eviction from DRAM. A node's shards share one.
+    pub scoreboard: Scoreboard,
     pub limits: Limits,
     pub tenants: Vec<TenantConfig>,
     /// Sessions, with or without a link.
@@ -98,6 +104,9 @@ impl ShardConfig {
             session_ids: 1..u64::MAX,
             hash_seed: 0,
             memory,
+            flash: None,
+            outer: Outer::Nothing,
+            scoreboard: Scoreboard::default(),
             limits: memory.limits(),
             tenants,
             max_sessions: 2048,
@@ -107,5 +116,21 @@ impl ShardConfig {
             max_hold_ms: 60_000,
             resume_ms: 10_000,
         }
+    }
+
+    /// The arena, and after it the memory through which summaries pass.
+    pub fn driver_bytes(&self) -> u64 {
+        self.memory.arena_bytes() + self.flash.as_ref().map_or(0, FlashConfig::staging_bytes)
+    }
+
+    /// The longest block for a tenant with this cap. Flash takes any block that DRAM does.
+    pub fn largest_block(&self, cap: u64) -> u32 {
+        let room = match &self.flash {
+            Some(flash) => {
+                (cap.min(flash.largest_record()) / PAGE * PAGE).saturating_sub(TRAILER_LEN)
+            }
+            None => cap / UNIT * UNIT,
+        };
+        self.limits.max_block.min(room.try_into().unwrap_or(u32::MAX)).max(1)
     }
 }

@@ -15,6 +15,8 @@ pub struct ExchangeId(usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     Unused,
+    /// For blocks to come from flash, or for an invalidation to be durable.
+    Waiting,
     Transferring,
     /// Given up on, though its bytes may still be moving. It keeps its pins.
     Quarantined,
@@ -45,6 +47,10 @@ pub(crate) struct Exchange {
     pub phase: Phase,
     pub recording: Recording,
     pub deadline: u64,
+    /// When it stops waiting, and answers with what it has.
+    pub patience: u64,
+    /// The identity's digest and how many notices the outer tiers must have taken, for a wait.
+    pub awaits: ([u8; 32], u64),
     /// The request's items, which turn into the reply's.
     pub items: Vec<Item>,
     /// For each item, the block that is pinned for its transfer.
@@ -125,6 +131,8 @@ impl Exchanges {
                 phase: Phase::Unused,
                 recording: Recording::None,
                 deadline: 0,
+                patience: 0,
+                awaits: Default::default(),
                 items: Vec::with_capacity(MAX_ITEMS.into()),
                 pins: Vec::with_capacity(MAX_ITEMS.into()),
             });

@@ -9,19 +9,44 @@
 mod config;
 mod counters;
 mod exchange;
+pub mod flash;
 mod hash_index;
 mod holds;
 mod namespaces;
+mod outer;
+mod policy;
 mod replay;
 mod session;
 mod shard;
 mod store;
 pub mod stream;
 
+use std::ops::Range;
+
 pub use config::{MemoryPlan, ShardConfig, TenantConfig, TenantId};
 pub use exchange::{Cursor, ExchangeId, Span};
+pub use outer::{Address, Notice, Outer};
+pub use policy::Scoreboard;
 pub use session::{LinkId, LinkMode, SessionHandle};
 pub use shard::{Action, Rejected, Shard, TransferEnd, Usage};
+
+/// The driver's memory for a shard: [`ShardConfig::driver_bytes`] that start on a page boundary.
+/// The core asks only for bytes that no transfer or device is changing.
+pub trait Memory {
+    fn bytes(&self, range: Range<u64>) -> &[u8];
+    fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8];
+}
+
+#[allow(clippy::cast_possible_truncation)] // The ranges are within the vector.
+impl Memory for Vec<u8> {
+    fn bytes(&self, range: Range<u64>) -> &[u8] {
+        &self[range.start as usize..range.end as usize]
+    }
+
+    fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8] {
+        &mut self[range.start as usize..range.end as usize]
+    }
+}
 
 /// A table index as it is stored. Table sizes are checked against `u32` at start.
 #[allow(clippy::cast_possible_truncation)]

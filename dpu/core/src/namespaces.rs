@@ -41,6 +41,10 @@ impl Namespaces {
         Ok(id)
     }
 
+    pub fn find(&self, tenant: TenantId, digest: &[u8; 32]) -> Option<NamespaceId> {
+        self.by_tenant[tenant].get(digest).copied()
+    }
+
     pub fn retain(&mut self, id: NamespaceId) {
         self.table[id as usize].users += 1;
     }

@@ -1,6 +1,7 @@
 //! Settings, checked and completed with defaults.
 
 mod settings;
+mod tiers;
 mod values;
 
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -8,22 +9,21 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use kvdock_core::MemoryPlan;
+use kvdock_core::flash::MAX_DEVICES;
 use kvdock_proto::{Token, defaults, size};
 use tracing::level_filters::LevelFilter;
 
 use self::settings::expand_home;
 pub use self::settings::{Settings, TenantSettings};
-pub use self::values::{Io, LogLevel, Size, Time};
+pub use self::tiers::ColdSettings;
+pub(crate) use self::tiers::FlashSettings;
+pub use self::values::{Io, Keep, LogLevel, Size, Time};
 use crate::machine;
 
 /// The tenant that every node has.
 pub(crate) const DEFAULT_TENANT: &str = "default";
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
-/// A shard of this much takes the largest block. By default none is smaller.
-const ROOMY_SHARD: u64 = 144 << 20;
-const MAX_SHARDS: u16 = 1024;
 const MAX_TENANTS: usize = 256;
 
 /// What a node runs with.
@@ -33,8 +33,10 @@ pub struct Config {
     pub(crate) listen: SocketAddr,
     pub(crate) data_dir: PathBuf,
     pub(crate) memory: u64,
-    pub(crate) shards: u16,
-    pub(crate) shard_memory: MemoryPlan,
+    pub(crate) shards: Option<u16>,
+    pub(crate) flash: Option<FlashSettings>,
+    pub(crate) cold: Option<ColdSettings>,
+    pub(crate) purged: Vec<String>,
     pub(crate) io: Io,
     pub(crate) max_connections: usize,
     pub(crate) stall_timeout: Duration,
@@ -54,8 +56,7 @@ impl Config {
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
         let listen = settings.listen.as_deref().unwrap_or(defaults::ADDRESS);
         let memory = choose_memory(settings.memory)?;
-        let shards = settings.shards.unwrap_or_else(|| default_shards(memory));
-        let shard_memory = divide_memory(memory, shards)?;
+        let flash = flash(&settings)?;
         let max_connections = settings.max_connections.unwrap_or(1024).into();
         ensure!(max_connections > 0, "max_connections is 0, so no host could connect");
         let time = |set: Option<Time>, default| set.map_or(Duration::from_secs(default), |t| t.0);
@@ -68,13 +69,19 @@ impl Config {
                 .data_dir
                 .map_or_else(|| defaults::data_dir(std::env::var_os), expand_home),
             memory,
-            shards,
-            shard_memory,
+            shards: settings.shards,
+            flash,
+            cold: settings.cold,
+            purged: settings
+                .purge_tenant
+                .iter()
+                .map(|name| tenant_name(name))
+                .collect::<Result<_, _>>()?,
             io: settings.io.unwrap_or(Io::Auto),
             max_connections,
             stall_timeout,
             drain_timeout: time(settings.drain_timeout, 5),
-            tenants: tenants(&settings.tenants, shard_memory.arena_bytes() * u64::from(shards))?,
+            tenants: tenants(&settings.tenants)?,
         })
     }
 }
@@ -104,30 +111,37 @@ fn choose_memory(asked: Option<Size>) -> anyhow::Result<u64> {
     Ok(memory)
 }
 
-fn default_shards(memory: u64) -> u16 {
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
-    let shards = cores.min(memory / ROOMY_SHARD).max(memory.div_ceil(MemoryPlan::MAX));
-    u16::try_from(shards).unwrap_or(MAX_SHARDS).clamp(1, MAX_SHARDS)
+fn flash(settings: &Settings) -> anyhow::Result<Option<FlashSettings>> {
+    let [size, index, write_budget] =
+        [settings.flash_size, settings.flash_index, settings.flash_write_budget]
+            .map(|size| size.map(|size| size.0));
+    let (overwrite, spdk_config) =
+        (settings.flash_overwrite, settings.spdk_config.clone().map(expand_home));
+    if settings.flash.is_empty() {
+        let is_silent =
+            size.or(index).or(write_budget).is_none() && !overwrite && spdk_config.is_none();
+        ensure!(is_silent, "there is a setting for flash or SPDK, but no device; add --flash");
+        return Ok(None);
+    }
+    ensure!(
+        settings.flash.len() <= MAX_DEVICES,
+        "a node takes at most {MAX_DEVICES} flash devices"
+    );
+    ensure!(cfg!(feature = "spdk") || spdk_config.is_none(), crate::flash::NO_SPDK);
+    let devices = settings.flash.iter().cloned().map(expand_home).collect();
+    Ok(Some(FlashSettings { devices, size, overwrite, index, write_budget, spdk_config }))
 }
 
-fn divide_memory(memory: u64, shards: u16) -> anyhow::Result<MemoryPlan> {
-    ensure!((1..=MAX_SHARDS).contains(&shards), "shards must be from 1 to {MAX_SHARDS}");
-    let each = memory / u64::from(shards);
-    MemoryPlan::within(each).with_context(|| {
-        let [each, least, most] = [each, MemoryPlan::MIN, MemoryPlan::MAX].map(size::format);
-        format!(
-            "a shard would get {each}, and needs {least} to {most}; change --memory or --shards"
-        )
-    })
+fn tenant_name(name: &str) -> anyhow::Result<String> {
+    Ok(Token::new(name, [0; 32]).with_context(|| format!("tenant {name:?}"))?.tenant().into())
 }
 
 /// The configured tenants, and the default one if it is not among them.
-fn tenants(listed: &[TenantSettings], capacity: u64) -> anyhow::Result<Vec<Tenant>> {
+fn tenants(listed: &[TenantSettings]) -> anyhow::Result<Vec<Tenant>> {
     let mut tenants: Vec<Tenant> = Vec::new();
     ensure!(listed.len() <= MAX_TENANTS, "a node takes at most {MAX_TENANTS} tenants");
     for TenantSettings { name, guaranteed, cap } in listed {
-        let token = Token::new(name, [0; 32]).with_context(|| format!("tenant {name:?}"))?;
-        let name = token.tenant().to_owned();
+        let name = tenant_name(name)?;
         let (guaranteed, cap) = (guaranteed.map_or(0, |s| s.0), cap.map_or(u64::MAX, |s| s.0));
         ensure!(tenants.iter().all(|other| other.name != name), "tenant {name} is listed twice");
         ensure!(guaranteed <= cap, "tenant {name} is guaranteed more than its cap");
@@ -136,13 +150,5 @@ fn tenants(listed: &[TenantSettings], capacity: u64) -> anyhow::Result<Vec<Tenan
     if tenants.iter().all(|tenant| tenant.name != DEFAULT_TENANT) {
         tenants.push(Tenant { name: DEFAULT_TENANT.into(), guaranteed: 0, cap: u64::MAX });
     }
-    let promised = tenants.iter().map(|tenant| tenant.guaranteed).fold(0, u64::saturating_add);
-    ensure!(
-        promised <= capacity,
-        "tenants are guaranteed {} in all, but the node has {} for blocks; lower the guarantees \
-         or raise --memory",
-        size::format(promised),
-        size::format(capacity),
-    );
     Ok(tenants)
 }

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 
-use super::values::{Io, LogLevel, Size, Time};
+use super::tiers::ColdSettings;
+use super::values::{Io, LogLevel, Size, Time, paths};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -30,6 +31,30 @@ pub struct Settings {
     /// Threads, each with its own part of the memory [default: one per core]
     #[arg(long, value_name = "N")]
     pub shards: Option<u16>,
+    /// A file or block device to keep blocks on, across restarts too. Repeat it for several
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "paths")]
+    pub flash: Vec<PathBuf>,
+    /// How much of each to use. A missing file is made this large [default: all of it]
+    #[arg(long, value_name = "SIZE")]
+    pub flash_size: Option<Size>,
+    /// Erase flash that holds something else, or was formatted for another size or shard count
+    #[arg(long)]
+    #[serde(skip)]
+    pub flash_overwrite: bool,
+    /// The most of --memory for the flash index, at 64 bytes a block [default: a third]
+    #[arg(long, value_name = "SIZE")]
+    pub flash_index: Option<Size>,
+    /// The most to write to flash in a day, over all devices [default: no limit]
+    #[arg(long, value_name = "SIZE")]
+    pub flash_write_budget: Option<Size>,
+    /// SPDK's JSON config. --flash then names its bdevs
+    #[arg(long, value_name = "FILE")]
+    pub spdk_config: Option<PathBuf>,
+    /// Remove this tenant's blocks from flash and the cold tier, then serve
+    #[arg(long, value_name = "NAME")]
+    #[serde(skip)]
+    pub purge_tenant: Vec<String>,
     /// auto, io_uring or epoll [default: auto]
     #[arg(long, value_name = "DRIVER")]
     pub io: Option<Io>,
@@ -48,6 +73,8 @@ pub struct Settings {
     #[arg(skip)]
     #[serde(rename = "tenant")]
     pub tenants: Vec<TenantSettings>,
+    #[arg(skip)]
+    pub cold: Option<ColdSettings>,
 }
 
 /// A `[[tenant]]` table.
@@ -60,11 +87,17 @@ pub struct TenantSettings {
 }
 
 impl Settings {
-    /// Reads a config file. A relative `data_dir` in it starts from the file's directory.
+    /// Reads a config file. A relative path in it starts from the file's directory.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let mut settings = Self::parse(path).with_context(|| format!("config file {path:?}"))?;
         let base = path.parent().unwrap_or(path);
-        settings.data_dir = settings.data_dir.map(|dir| base.join(expand_home(dir)));
+        // With SPDK, flash devices are names and not paths.
+        let files = if settings.spdk_config.is_none() { &mut settings.flash[..] } else { &mut [] };
+        let credentials = settings.cold.as_mut().map(|cold| &mut cold.credentials_file);
+        let others = [settings.data_dir.as_mut(), settings.spdk_config.as_mut(), credentials];
+        for path in files.iter_mut().chain(others.into_iter().flatten()) {
+            *path = base.join(expand_home(std::mem::take(path)));
+        }
         Ok(settings)
     }
 
@@ -93,6 +126,14 @@ impl Settings {
             data_dir: self.data_dir.or(fallback.data_dir),
             memory: self.memory.or(fallback.memory),
             shards: self.shards.or(fallback.shards),
+            flash: if self.flash.is_empty() { fallback.flash } else { self.flash },
+            flash_size: self.flash_size.or(fallback.flash_size),
+            flash_overwrite: self.flash_overwrite,
+            flash_index: self.flash_index.or(fallback.flash_index),
+            flash_write_budget: self.flash_write_budget.or(fallback.flash_write_budget),
+            spdk_config: self.spdk_config.or(fallback.spdk_config),
+            purge_tenant: self.purge_tenant,
+            cold: self.cold.or(fallback.cold),
             io: self.io.or(fallback.io),
             max_connections: self.max_connections.or(fallback.max_connections),
             stall_timeout: self.stall_timeout.or(fallback.stall_timeout),

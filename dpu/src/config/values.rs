@@ -1,6 +1,7 @@
 //! Values that read the same from a flag and from the config file.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -46,7 +47,7 @@ impl FromStr for LogLevel {
     }
 }
 
-/// How shards wait for sockets.
+/// How shards wait for sockets and files. With epoll, files are on threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
     /// io_uring where it works, and otherwise epoll.
@@ -66,6 +67,39 @@ impl FromStr for Io {
             _ => Err(format!("{text:?} is not an I/O driver; use auto, io_uring or epoll")),
         }
     }
+}
+
+/// Which blocks go to the cold tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Reused,
+    All,
+}
+
+impl FromStr for Keep {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "reused" => Ok(Self::Reused),
+            "all" => Ok(Self::All),
+            _ => Err(format!("{text:?} is not a choice of blocks; use reused or all")),
+        }
+    }
+}
+
+/// Takes one path as well as a list.
+pub(super) fn paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(serde::Deserialize)]
+    #[serde(untagged, expecting = "expected a path in quotes, or a list of them")]
+    enum Paths {
+        One(PathBuf),
+        Many(Vec<PathBuf>),
+    }
+    Ok(match Paths::deserialize(input)? {
+        Paths::One(path) => vec![path],
+        Paths::Many(paths) => paths,
+    })
 }
 
 /// Takes a string or a whole number as text.
@@ -96,4 +130,4 @@ macro_rules! deserialize_from_text {
         }
     )*};
 }
-deserialize_from_text!(Size, Time, LogLevel, Io);
+deserialize_from_text!(Size, Time, LogLevel, Io, Keep);

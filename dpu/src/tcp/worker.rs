@@ -23,7 +23,9 @@ use super::uring::Uring;
 use crate::arena::Arena;
 use crate::config::{Config, Io};
 use crate::doorbell::Doorbell;
+use crate::milliseconds;
 use crate::throttle::Throttle;
+use crate::tiers::{TierParts, Tiers};
 
 const INBOX_LEN: usize = 1024;
 const SINK_LEN: u64 = 64 << 10;
@@ -53,6 +55,9 @@ pub(crate) struct WorkerReport {
     /// Why it fell back to epoll, if it did.
     pub no_uring: Option<io::Error>,
     pub has_reserved_pages: bool,
+    pub flash_driver: Option<&'static str>,
+    /// Blocks found on flash, and the bytes read to find them.
+    pub recovered: (u64, u64),
 }
 
 struct Link {
@@ -64,7 +69,9 @@ struct Link {
 pub(crate) struct Worker {
     server: StreamServer,
     driver: Box<dyn Driver>,
-    /// The shard's blocks, and after them the sink that refused payloads are read into.
+    /// Dropped before the arena.
+    tiers: Tiers,
+    /// The shard's memory, and after it the sink that refused payloads are read into.
     arena: Arena,
     sink_start: u64,
     links: Vec<Option<Link>>,
@@ -72,37 +79,49 @@ pub(crate) struct Worker {
     /// requests would reset it, and lose that reply.
     lingering: Vec<Peer>,
     warnings: Throttle,
+    started: Instant,
+    completions: Vec<Completion>,
 }
 
 impl Worker {
     /// Gives the shard's inbox, the channel that says when it has started, and its thread's body.
     pub fn prepare(
         shard: ShardConfig,
+        tiers: TierParts,
+        doorbell: Doorbell,
         config: &Config,
-    ) -> io::Result<(Inbox, Receiver<anyhow::Result<WorkerReport>>, impl FnOnce() + Send + use<>)>
-    {
-        let (doorbell, (sender, arrivals)) = (Doorbell::new()?, mpsc::sync_channel(INBOX_LEN));
+    ) -> (Inbox, Receiver<anyhow::Result<WorkerReport>>, impl FnOnce() + Send + use<>) {
+        let (sender, arrivals) = mpsc::sync_channel(INBOX_LEN);
         let inbox = Inbox { arrivals: sender, doorbell: doorbell.clone() };
         let (reporter, report) = mpsc::channel();
         let &Config { io, stall_timeout, drain_timeout, .. } = config;
-        let run = move || match Self::new(shard, io, stall_timeout, doorbell) {
+        let run = move || match Self::new(shard, tiers, io, stall_timeout, doorbell) {
             Err(error) => drop(reporter.send(Err(error))),
             Ok((mut worker, report)) => {
-                drop(reporter.send(Ok(report)));
-                let serve = std::panic::AssertUnwindSafe(|| worker.serve(&arrivals, drain_timeout));
-                let served = std::panic::catch_unwind(serve);
+                let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                    worker.turn_while(|worker| worker.server.shard().is_starting())?;
+                    let recovered = worker.server.shard().recovered();
+                    drop(reporter.send(Ok(WorkerReport { recovered, ..report })));
+                    worker.serve(&arrivals, drain_timeout)?;
+                    worker.save()
+                }));
                 if !matches!(served, Ok(Ok(()))) {
                     // The kernel may still be writing to the arena, so it must not be unmapped.
                     tracing::error!("a shard cannot go on: {served:?}");
                     std::process::abort();
                 }
+                if !worker.tiers.is_idle() {
+                    // So may a device that hangs.
+                    std::mem::forget(worker);
+                }
             }
         };
-        Ok((inbox, report, run))
+        (inbox, report, run)
     }
 
     fn new(
         shard: ShardConfig,
+        tiers: TierParts,
         io: Io,
         stall_timeout: Duration,
         doorbell: Doorbell,
@@ -115,31 +134,92 @@ impl Worker {
             Err(error) if io == Io::IoUring => {
                 return Err(error).context("io_uring is not usable here; pass --io auto");
             }
-            other => (Box::new(Epoll::new(doorbell, max_links)?), other.err()),
+            other => (Box::new(Epoll::new(doorbell.clone(), max_links)?), other.err()),
         };
-        let sink_start = shard.memory.arena_bytes();
+        let sink_start = shard.driver_bytes();
         let arena =
             Arena::new(sink_start + SINK_LEN).context("cannot take memory; lower --memory")?;
-        let report = WorkerReport { has_uring, no_uring, has_reserved_pages: arena.is_reserved };
-        let server = StreamServer::new(shard, milliseconds(stall_timeout));
-        let links = std::iter::repeat_with(|| None).take(max_links).collect();
-        let (lingering, warnings) = (Vec::new(), Throttle::new());
-        Ok((Self { server, driver, arena, sink_start, links, lingering, warnings }, report))
+        // SAFETY: the worker has this one arena, drops it last, and is not dropped unless idle.
+        let tiers =
+            unsafe { Tiers::new(tiers, &arena, &doorbell) }.context("cannot start flash I/O")?;
+        let report = WorkerReport {
+            has_uring,
+            no_uring,
+            has_reserved_pages: arena.is_reserved,
+            flash_driver: tiers.flash_driver,
+            recovered: (0, 0),
+        };
+        let worker = Self {
+            server: StreamServer::new(shard, milliseconds(stall_timeout)),
+            driver,
+            tiers,
+            arena,
+            sink_start,
+            links: std::iter::repeat_with(|| None).take(max_links).collect(),
+            lingering: Vec::new(),
+            warnings: Throttle::new(),
+            started: Instant::now(),
+            completions: Vec::with_capacity(max_links),
+        };
+        Ok((worker, report))
+    }
+
+    /// Waits for something to happen, and takes it in.
+    fn wait(&mut self) -> io::Result<()> {
+        let timeout = if self.tiers.needs_polling() { 0 } else { Shard::TICK_MS };
+        let mut completions = std::mem::take(&mut self.completions);
+        self.driver.wait(Duration::from_millis(timeout), &mut completions)?;
+        self.server.handle_time(milliseconds(self.started.elapsed()));
+        completions.drain(..).try_for_each(|completion| self.complete(completion))?;
+        self.completions = completions;
+        Ok(())
+    }
+
+    /// Does all that can be done without waiting.
+    fn work(&mut self) -> io::Result<()> {
+        loop {
+            if self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena)) {
+                self.server.retry_held_back();
+            }
+            let mut has_woken = false;
+            while let Some(id) = self.server.poll_woken() {
+                has_woken = true;
+                match self.server.want(id) {
+                    Want::Wait => self.server.resume(id, &self.arena),
+                    Want::Close => {}
+                    Want::Read | Want::Write => continue,
+                }
+                self.advance(id)?;
+            }
+            if !has_woken {
+                return Ok(());
+            }
+        }
+    }
+
+    fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {
+        self.work()?;
+        while goes_on(self) {
+            self.wait()?;
+            self.work()?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> io::Result<()> {
+        self.turn_while(|worker| !worker.tiers.leave_cold_tier())?;
+        self.server.with_shard(Shard::save_all);
+        self.turn_while(|worker| !worker.server.shard().is_saved())
     }
 
     /// Returns once the inbox has closed and every connection has ended.
     fn serve(&mut self, arrivals: &Receiver<Arrival>, drain_timeout: Duration) -> io::Result<()> {
-        let (started, mut draining_since) = (Instant::now(), None::<Instant>);
-        let mut completions = Vec::with_capacity(self.links.len());
+        let mut draining_since = None::<Instant>;
         while draining_since.is_none()
             || self.server.has_connections()
             || !self.lingering.is_empty()
         {
-            self.driver.wait(Duration::from_millis(Shard::TICK_MS), &mut completions)?;
-            self.server.handle_time(milliseconds(started.elapsed()));
-            for completion in completions.drain(..) {
-                self.complete(completion)?;
-            }
+            self.wait()?;
             while draining_since.is_none() {
                 match arrivals.try_recv() {
                     Ok((peer, host)) => self.admit(peer, *host)?,
@@ -154,9 +234,7 @@ impl Worker {
             if is_overdue {
                 self.server.abort();
             }
-            while let Some(id) = self.server.poll_interrupted() {
-                self.advance(id)?;
-            }
+            self.work()?;
             self.lingering.retain(|peer| !is_overdue && has_undelivered_bytes(peer));
         }
         Ok(())
@@ -198,6 +276,7 @@ impl Worker {
         let direction = match self.server.want(id) {
             Want::Read => Direction::Read,
             Want::Write => Direction::Write,
+            Want::Wait => return Ok(()),
             Want::Close => {
                 self.close(id);
                 return Ok(());
@@ -208,11 +287,11 @@ impl Worker {
         transfer.reset(direction);
         let _ = self.server.segments(id, |segment| match segment {
             Segment::Frame(frame) => transfer.push(frame),
-            Segment::Arena(range) => transfer.push(arena.bytes(range)),
+            Segment::Arena(range) => transfer.push(arena.raw(range)),
             Segment::Discard(length) => {
                 let mut left = length as u64;
                 while left > 0 {
-                    transfer.push(arena.bytes(sink..sink + left.min(SINK_LEN)))?;
+                    transfer.push(arena.raw(sink..sink + left.min(SINK_LEN)))?;
                     left = left.saturating_sub(SINK_LEN);
                 }
                 ControlFlow::Continue(())
@@ -262,8 +341,4 @@ fn has_undelivered_bytes(peer: &Peer) -> bool {
     unsafe { libc::ioctl(peer.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
     // A connection that has been reset keeps its count, and loses its peer.
     queued > 0 && peer.socket.peer_addr().is_ok()
-}
-
-fn milliseconds(time: Duration) -> u64 {
-    time.as_millis().try_into().unwrap_or(u64::MAX)
 }

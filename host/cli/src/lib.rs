@@ -6,7 +6,7 @@ mod node;
 mod output;
 mod pattern;
 mod replay;
-mod trace;
+pub mod trace;
 mod workers;
 
 use std::ffi::OsString;

@@ -11,7 +11,7 @@ use kvdock_proto::size;
 
 use crate::node::Node;
 use crate::output::{Output, Value, progress};
-use crate::trace::Trace;
+use crate::trace::{Trace, chain};
 use crate::{pattern, workers};
 
 /// A prompt moves through a buffer of this size, or of one block if that is more.
@@ -122,11 +122,7 @@ impl Replay {
         let mut window = vec![0; (WINDOW_BYTES / self.block_size).max(1) * self.block_size];
         let mut done = Tally::default();
         while let Some(names) = self.exchange(done)? {
-            let mut ids: Vec<BlockId> = Vec::with_capacity(names.len());
-            for name in names {
-                ids.push(self.cache.keys().named(ids.last(), &name.to_le_bytes()));
-            }
-            done = self.play(&ids, &mut window);
+            done = self.play(&chain(self.cache.keys(), &names), &mut window);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use kvdock::{BlockId, KeySpace};
 use serde::Deserialize;
 
 const MAX_BLOCKS: usize = 65_536;
@@ -35,7 +36,7 @@ impl Trace {
         Ok(Self { path, file, line_number: 0, position: 0, length })
     }
 
-    /// The next request's block ids.
+    /// The next request's hash ids.
     pub fn next_request(&mut self) -> anyhow::Result<Option<Vec<i128>>> {
         self.read().with_context(|| format!("trace {:?}, line {}", self.path, self.line_number))
     }
@@ -59,6 +60,14 @@ impl Trace {
             }
         }
     }
+}
+
+pub fn chain(keys: &KeySpace, names: &[i128]) -> Vec<BlockId> {
+    let mut ids: Vec<BlockId> = Vec::with_capacity(names.len());
+    for name in names {
+        ids.push(keys.named(ids.last(), &name.to_le_bytes()));
+    }
+    ids
 }
 
 fn parse(line: &[u8]) -> anyhow::Result<Vec<i128>> {

@@ -4,11 +4,11 @@ import os
 import sys
 
 from .gate import Gate, Profile
-from .needs import bluefield_3, gpu, io_uring, program, python_3_11, rdma_adapter
+from .needs import bluefield_3, gpu, io_uring, program, python_3_11, rdma_adapter, spdk
 
 TARGET = os.environ.get("CARGO_TARGET_DIR", "target")
 # Where scripts/lib/install.sh puts programs.
-TOOL_PATHS = [f"{TARGET}/{tools}/bin" for tools in ("python-tools", "actionlint", "cargo-tools")]
+TOOL_PATHS = [f"{TARGET}/{tools}/bin" for tools in ("python-tools", "actionlint", "cargo-tools", "minio")]
 
 _TEST = "cargo test --locked --workspace --no-fail-fast"
 _SIM = '"$TARGET/release/kvdock-sim"'
@@ -79,6 +79,7 @@ _CPU = [
     ),
     Gate("runner-tests", "pytest scripts/tests", needs=(program("pytest"),)),
     *_RUST_TESTS,
+    Gate("s3-tests", f"{_TEST} --tests -- --ignored s3::", 20, (program("cargo"), program("minio"))),
     _cargo("doc-tests", f"{_TEST} --doc"),
     _RELEASE,
     Gate("simulator", f"{_SIM} run --seeds 1500 --require-coverage", after="build"),
@@ -90,10 +91,12 @@ _CPU = [
 ]
 
 _ENGINES = f"{TARGET}/python-engines/bin/python"
+# In a folder of its own, so that the other profiles' programs stay free of SPDK.
+_WITH_SPDK = '-p kvdock-tests --features spdk --target-dir "$TARGET/spdk"'
 _ON_HARDWARE = [*_RUST_TESTS, _RELEASE, _PAIRING]
 
 PROFILES = {
-    "cpu": Profile(_CPU, ("rust", "lint", "python-tools", "python-tests")),
+    "cpu": Profile(_CPU, ("rust", "lint", "minio", "python-tools", "python-tests")),
     "engine": Profile(
         [
             *_engine_gates(_ENGINES),
@@ -106,10 +109,19 @@ PROFILES = {
         [
             _RELEASE,
             Gate("simulator", f"{_SIM} run --seeds 10000 --require-coverage", 30, after="build"),
+            _cargo("crashes", f"KVDOCK_CRASH_ROUNDS=200 {_TEST} --test system -- --nocapture crashes_", 30),
             _cargo("guards", "python3 scripts/lib/guards.py", 60),
             Gate("fuzz", "scripts/lib/fuzz.sh", 30, (program("cargo-fuzz"),)),
         ],
         ("rust", "cargo-fuzz"),
+    ),
+    "spdk": Profile(
+        [
+            _cargo("clippy", f"cargo clippy --locked {_WITH_SPDK} --all-targets -- --deny warnings"),
+            _cargo("tests", f"cargo test --locked {_WITH_SPDK} --test system -- spdk"),
+        ],
+        ("rust", "lint", "bindgen"),
+        (spdk,),
     ),
     "qemu": Profile(
         [Gate("aarch64", "scripts/lib/under-qemu.sh", 30, (program("qemu-aarch64"),))],

@@ -104,7 +104,7 @@ fn codes_keep_their_numbers_and_names() {
         "0=ok 1=absent 2=exists 3=busy 4=wrong_length 5=too_large 6=full 7=over_quota \
          8=over_budget 9=not_held 10=not_written 11=cancelled 12=aborted 13=corrupt 14=conflict \
          15=in_progress 16=outside_window 17=wrong_epoch 18=wrong_shard 19=unknown_namespace \
-         20=wrong_tenant 21=table_full 22=exhausted 23=unknown_checksum"
+         20=wrong_tenant 21=table_full 22=exhausted 23=unknown_checksum 24=not_durable"
     );
     assert_eq!(
         listed(RefusalCode::ALL.iter().map(|&code| (code as u8, code.name()))),

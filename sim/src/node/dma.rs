@@ -7,13 +7,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use kvdock_core::stream::ArenaReader;
 use kvdock_core::{Action, Cursor, ExchangeId, LinkId, LinkMode, Rejected, SessionHandle};
-use kvdock_core::{Shard, ShardConfig, TransferEnd};
+use kvdock_core::{Memory, Shard, ShardConfig, TransferEnd};
 use kvdock_proto::handshake::Authenticated;
 use kvdock_proto::{FrameError, Message, Op, Refusal, RefusalCode, Status};
 
-use super::{Arena, Driver, refuse};
+use super::{Act, Driver, memory, refuse};
 use crate::oracle::{Asked, Claim, Peer};
 use crate::packet::Packet;
 use crate::plan::Fault;
@@ -58,15 +57,17 @@ struct Transfer {
 pub(super) struct DmaDriver {
     number: u16,
     shard: Shard,
-    arena: Arena,
+    arena: Vec<u8>,
     links: BTreeMap<usize, Link>,
     links_made: usize,
     transfers: Vec<Transfer>,
+    /// Requests whose next action has yet to come.
+    waiting: Vec<(ExchangeId, Request)>,
 }
 
 impl DmaDriver {
     pub fn new(config: ShardConfig) -> Self {
-        let (number, arena, links) = (config.shard, Arena::new(&config), BTreeMap::new());
+        let (number, arena, links) = (config.shard, memory(&config), BTreeMap::new());
         Self {
             number,
             shard: Shard::new(config),
@@ -74,6 +75,7 @@ impl DmaDriver {
             links,
             links_made: 0,
             transfers: Vec::new(),
+            waiting: Vec::new(),
         }
     }
 
@@ -138,17 +140,30 @@ impl DmaDriver {
         true
     }
 
-    /// Carries out the core's actions. All but closes are for `request`.
+    /// Carries out the core's actions. Those that end no wait and close no link are for `request`.
     fn act(&mut self, mut request: Option<Request>, context: &mut Context) {
         while let Some((LinkId(id), action)) = self.shard.poll_action() {
-            let mut own = || request.take().expect("the core acted on no request");
+            let mut own = |exchange| {
+                let is_own =
+                    |(other, waiter): &(_, Request)| (*other, waiter.link) == (exchange, id);
+                let waited =
+                    self.waiting.iter().position(is_own).map(|at| self.waiting.remove(at).1);
+                waited.or_else(|| request.take()).expect("the core acted on no request")
+            };
             match action {
-                Action::Receive(exchange) => self.start(exchange, own(), true, context),
-                Action::Send(exchange) => self.start(exchange, own(), false, context),
-                Action::Recheck(exchange) => {
-                    self.shard.handle_recheck(exchange, |range, sum| self.arena.read(range, sum));
+                Action::Wait(exchange) => {
+                    let request = own(exchange);
+                    self.waiting.push((exchange, request));
                 }
-                Action::Reply(exchange) => self.reply(exchange, own(), context),
+                Action::Receive(exchange) | Action::Send(exchange) => {
+                    let request = own(exchange);
+                    self.start(exchange, request, matches!(action, Action::Receive(_)), context);
+                }
+                Action::Recheck(exchange) => self.shard.handle_recheck(exchange, &self.arena),
+                Action::Reply(exchange) => {
+                    let request = own(exchange);
+                    self.reply(exchange, request, context);
+                }
                 Action::Close(cause) => self.close(id, cause),
             }
         }
@@ -206,7 +221,7 @@ impl DmaDriver {
             pieces.truncate(context.below(pieces.len() + 1));
         }
         for (item, offset, range) in pieces {
-            let node = self.arena.bytes(&range);
+            let node = self.arena.bytes_mut(range);
             let host = &mut request.memory[item][offset..][..node.len()];
             if is_put { node.copy_from_slice(host) } else { host.copy_from_slice(node) }
         }
@@ -304,21 +319,19 @@ impl Driver for DmaDriver {
         }
     }
 
-    fn with_shard(&mut self, act: &mut dyn FnMut(&mut Shard)) {
-        act(&mut self.shard);
-        while let Some((LinkId(id), Action::Close(cause))) = self.shard.poll_action() {
-            self.close(id, cause);
-        }
+    fn with_shard(&mut self, act: Act<'_>, context: &mut Context) {
+        act(&mut self.shard, &mut self.arena, context);
+        self.act(None, context);
     }
 
     fn wires(&mut self) -> Vec<&mut Wire> {
         self.links.values_mut().map(|link| &mut link.wire).collect()
     }
 
-    fn drain(&mut self) {
+    fn drain(&mut self, context: &mut Context) {
         for link in self.links.values() {
             self.shard.handle_link_down(link.session, Some(RefusalCode::ShuttingDown));
         }
-        self.with_shard(&mut |_| {});
+        self.act(None, context);
     }
 }

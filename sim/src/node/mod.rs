@@ -1,16 +1,20 @@
 //! A simulated node: real shards and handshakes, behind simulated links and a clock that can jump.
 
+mod cold;
 mod dma;
+mod flash;
 mod stream;
 
 use std::ops::Range;
 
-use kvdock_core::stream::ArenaReader;
+use kvdock_cold::ColdConfig;
 use kvdock_core::{LinkMode, Shard, ShardConfig};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
-use kvdock_proto::{Checksummer, Message, Refusal, RefusalCode, Token};
+use kvdock_proto::{Message, Refusal, RefusalCode, Token};
 
+use self::cold::Cold;
 use self::dma::DmaDriver;
+use self::flash::Drives;
 use self::stream::StreamDriver;
 use crate::packet::Packet;
 use crate::plan::{CREDENTIALS, Fault, token};
@@ -18,24 +22,12 @@ use crate::record::Mark;
 use crate::wire::{HostEnd, Wire};
 use crate::world::Context;
 
-#[derive(Debug)]
-pub struct Arena(Vec<u8>);
-
-impl Arena {
-    fn new(config: &ShardConfig) -> Self {
-        Self(vec![0; narrow(config.memory.arena_bytes())])
-    }
-
-    fn bytes(&mut self, range: &Range<u64>) -> &mut [u8] {
-        &mut self.0[narrow(range.start)..narrow(range.end)]
-    }
+fn memory(config: &ShardConfig) -> Vec<u8> {
+    vec![0; narrow(config.driver_bytes())]
 }
 
-impl ArenaReader for Arena {
-    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer) {
-        checksummer.update(&self.0[narrow(range.start)..narrow(range.end)]);
-    }
-}
+/// Something to do with a shard and its memory.
+type Act<'a> = &'a mut dyn FnMut(&mut Shard, &mut Vec<u8>, &mut Context);
 
 fn narrow(offset: u64) -> usize {
     offset.try_into().expect("a simulated arena fits in memory")
@@ -52,9 +44,9 @@ trait Driver: std::fmt::Debug {
     ) -> Result<(), Box<(Wire, Refusal)>>;
     /// Moves the links on, and hands back those that it has closed.
     fn turn(&mut self, clock: u64, closed: &mut Vec<Wire>, context: &mut Context);
-    fn with_shard(&mut self, act: &mut dyn FnMut(&mut Shard));
+    fn with_shard(&mut self, act: Act<'_>, context: &mut Context);
     fn wires(&mut self) -> Vec<&mut Wire>;
-    fn drain(&mut self);
+    fn drain(&mut self, context: &mut Context);
 }
 
 #[derive(Debug)]
@@ -64,6 +56,9 @@ pub struct Node {
     greeting: Vec<(Wire, Option<NodeHandshake>)>,
     /// Closed, with last words still on their way.
     closed: Vec<Wire>,
+    drives: Drives,
+    cold: Cold,
+    is_starting: bool,
     tokens: Vec<Token>,
     starts: u64,
     epoch: u64,
@@ -75,24 +70,29 @@ impl Node {
     pub fn new(context: &mut Context) -> Self {
         let tenants = 0..context.plan.shard.tenants.len();
         let tokens = tenants.flat_map(|tenant| (0..CREDENTIALS).map(move |n| token(tenant, n)));
-        let (shards, greeting, closed) = (Vec::new(), Vec::new(), Vec::new());
-        let (tokens, restart_at) = (tokens.collect(), None);
         let mut node = Self {
-            shards,
-            greeting,
-            closed,
-            tokens,
+            shards: Vec::new(),
+            greeting: Vec::new(),
+            closed: Vec::new(),
+            drives: Drives::new(context.plan.shard.flash.as_ref()),
+            cold: Cold::default(),
+            is_starting: false,
+            tokens: tokens.collect(),
             starts: 0,
             epoch: 1,
             clock: 1 << 40,
-            restart_at,
+            restart_at: None,
         };
         node.restart(context);
         node
     }
 
     pub fn restart(&mut self, context: &mut Context) {
-        self.crash();
+        self.crash(false, context);
+        self.is_starting = context.plan.shard.flash.is_some();
+        if let Some(cold) = context.plan.cold.clone() {
+            self.cold.start(ColdConfig { shards: context.plan.shards, ..cold });
+        }
         (self.starts, self.restart_at) = (self.starts + 1, None);
         context.oracle.node_starts(context.plan.shards, self.epoch);
         for shard in 0..context.plan.shards {
@@ -118,14 +118,20 @@ impl Node {
         }
     }
 
-    fn crash(&mut self) {
+    pub fn crash(&mut self, is_power_cut: bool, context: &mut Context) {
+        self.drives.crash(is_power_cut, context);
+        self.cold.crash();
         self.wires().into_iter().for_each(Wire::cut);
         self.shards.clear();
         self.greeting.clear();
     }
 
     pub fn is_up(&self) -> bool {
-        self.restart_at.is_none()
+        self.restart_at.is_none() && !self.is_starting
+    }
+
+    pub fn has_failed_drive(&self) -> bool {
+        self.drives.has_failed()
     }
 
     pub fn accept(&mut self, is_honest: bool) -> Option<HostEnd> {
@@ -134,9 +140,26 @@ impl Node {
         Some(end)
     }
 
-    pub fn for_each_shard(&mut self, mut act: impl FnMut(u16, &mut Shard)) {
+    pub fn for_each_shard(
+        &mut self,
+        context: &mut Context,
+        mut act: impl FnMut(u16, &mut Shard, &mut Context),
+    ) {
         for (number, driver) in (0..).zip(&mut self.shards) {
-            driver.with_shard(&mut |shard| act(number, shard));
+            driver.with_shard(&mut |shard, _, context| act(number, shard, context), context);
+        }
+    }
+
+    fn run_tiers(&mut self, context: &mut Context) {
+        self.cold.turn(context);
+        self.is_starting = false;
+        for (number, driver) in (0..).zip(&mut self.shards) {
+            let mut run = |shard: &mut Shard, memory: &mut Vec<u8>, context: &mut Context| {
+                self.cold.pump(number, shard, memory);
+                self.drives.turn(number, shard, memory, context);
+                self.is_starting |= shard.is_starting();
+            };
+            driver.with_shard(&mut run, context);
         }
     }
 
@@ -158,6 +181,7 @@ impl Node {
         for shard in &mut self.shards {
             shard.turn(self.clock, &mut self.closed, context);
         }
+        self.run_tiers(context);
         self.closed.retain_mut(|wire| {
             wire.close_by_node();
             wire.deliver(context);
@@ -167,10 +191,8 @@ impl Node {
 
     fn suffer_faults(&mut self, context: &mut Context) {
         let (stray, is_cut) = (context.stray.take(), context.strikes(Fault::CutConnection));
-        if (stray.is_some() || is_cut)
-            && let mut wires @ Vec { .. } = self.wires()
-            && !wires.is_empty()
-        {
+        let mut wires = if stray.is_some() || is_cut { self.wires() } else { Vec::new() };
+        if !wires.is_empty() {
             let wire = wires.swap_remove(context.below(wires.len()));
             match stray {
                 Some(packet) => wire.accept_stray(packet),
@@ -184,7 +206,7 @@ impl Node {
             self.epoch += 1;
             let epoch = self.epoch;
             context.oracle.epoch_advances(epoch);
-            self.for_each_shard(|_, shard| {
+            self.for_each_shard(context, |_, shard, _| {
                 assert!(shard.advance_epoch(epoch) && !shard.advance_epoch(epoch))
             });
         }
@@ -194,18 +216,22 @@ impl Node {
             if credentials.len() > 1 {
                 let retired = credentials.remove(0);
                 context.oracle.credential_retires(retired);
-                self.for_each_shard(|_, shard| shard.retire_credential(retired));
+                self.for_each_shard(context, |_, shard, _| shard.retire_credential(retired));
             }
         }
         let is_crash = context.strikes(Fault::NodeCrash);
-        if (is_crash || context.strikes(Fault::NodeDrain)) && self.is_up() {
-            self.shards.iter_mut().for_each(|shard| shard.drain());
+        if (is_crash || context.strikes(Fault::NodeDrain)) && self.restart_at.is_none() {
             if is_crash {
-                self.crash();
+                let is_power_cut = context.strikes(Fault::PowerCut);
+                self.crash(is_power_cut, context);
             }
+            self.shards.iter_mut().for_each(|shard| shard.drain(context));
+            self.for_each_shard(context, |_, shard, _| shard.save_all());
             self.restart_at = Some(context.now + context.rng.u64(..300));
+            // Flash fixes the number of shards.
             let shards = context.rng.u16(1..=3);
-            if std::mem::replace(&mut context.plan.shards, shards) != shards {
+            if context.plan.shard.flash.is_none() && context.plan.shards != shards {
+                context.plan.shards = shards;
                 context.record.mark(Mark::Reshaped);
             }
         }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
 use kvdock_core::stream::{Segment, StreamServer, Want};
-use kvdock_core::{LinkId, Shard, ShardConfig};
+use kvdock_core::{LinkId, Memory, ShardConfig};
 use kvdock_proto::Refusal;
 use kvdock_proto::handshake::Authenticated;
 
-use super::{Arena, Driver, refuse};
+use super::{Act, Driver, memory, refuse};
 use crate::oracle::{Asked, Claim, Peer};
 use crate::packet::Packet;
 use crate::record::Mark;
@@ -22,6 +22,8 @@ struct Link {
     peer: Peer,
     /// The operation in flight: whether it writes to the host, and its hold on the arena.
     operation: Option<(bool, Claim)>,
+    /// A frame that the node has read and not yet acted on.
+    unheard: Option<Packet>,
     asked: Option<Asked>,
     written: Vec<u8>,
 }
@@ -30,20 +32,35 @@ struct Link {
 pub(super) struct StreamDriver {
     number: u16,
     server: StreamServer,
-    arena: Arena,
+    arena: Vec<u8>,
     links: BTreeMap<usize, Link>,
+    woken: Vec<LinkId>,
 }
 
 impl StreamDriver {
     pub fn new(config: ShardConfig, stall_ms: u64) -> Self {
-        let (number, arena, links) = (config.shard, Arena::new(&config), BTreeMap::new());
-        Self { number, server: StreamServer::new(config, stall_ms), arena, links }
+        let (number, arena, links) = (config.shard, memory(&config), BTreeMap::new());
+        Self {
+            number,
+            server: StreamServer::new(config, stall_ms),
+            arena,
+            links,
+            woken: Vec::new(),
+        }
     }
 
     /// False once the link can be closed.
     fn serve(&mut self, id: LinkId, link: &mut Link, context: &mut Context) -> bool {
         loop {
             let want = self.server.want(id);
+            if want == Want::Wait {
+                let Some(woken) = self.woken.iter().position(|&other| other == id) else {
+                    return true;
+                };
+                self.woken.swap_remove(woken);
+                self.step(id, link, context, |server, arena| server.resume(id, arena));
+                continue;
+            }
             if link.operation.is_none() {
                 if want == Want::Close {
                     return false;
@@ -72,9 +89,32 @@ impl StreamDriver {
             if want == Want::Close && !is_write {
                 context.record.mark(Mark::LandedAfterClose);
             }
-            let before = self.server.with_shard(|shard| context.oracle.usage(shard));
-            self.server.handle_progress(id, moved, &self.arena);
-            self.server.with_shard(|shard| context.check_usage(&before, shard, link.peer.tenant));
+            self.step(id, link, context, |server, arena| server.handle_progress(id, moved, arena));
+        }
+    }
+
+    fn step(
+        &mut self,
+        id: LinkId,
+        link: &mut Link,
+        context: &mut Context,
+        act: impl FnOnce(&mut StreamServer, &Vec<u8>),
+    ) {
+        let (before, was_held_back) =
+            (context.oracle.usage(self.server.shard()), self.server.is_held_back(id));
+        let received = self.server.shard().usage(link.peer.tenant).received;
+        act(&mut self.server, &self.arena);
+        context.check_usage(&before, self.server.shard(), link.peer.tenant);
+        if self.server.is_held_back(id) {
+            return context.record.mark(Mark::HeldBack);
+        }
+        let has_lapsed =
+            was_held_back && self.server.shard().usage(link.peer.tenant).received == received;
+        if let Some(packet) = link.unheard.take().filter(|_| !has_lapsed) {
+            link.asked = context.oracle.node_receives(&mut link.peer, &packet);
+            if let Some(asked) = link.asked.as_ref().filter(|_| packet.payload().is_empty()) {
+                context.oracle.payload_lands(&link.peer, asked, &[]);
+            }
         }
     }
 
@@ -99,7 +139,7 @@ impl StreamDriver {
                 |count: usize| bytes.split_off(..count.min(bytes.len())).unwrap_or_default();
             let memory = match segment {
                 Segment::Frame(frame) => frame,
-                Segment::Arena(range) => self.arena.bytes(&range),
+                Segment::Arena(range) => self.arena.bytes_mut(range),
                 Segment::Discard(count) => {
                     take(count);
                     return ControlFlow::Continue(());
@@ -111,10 +151,11 @@ impl StreamDriver {
         });
         let moved = arrived - bytes.len();
         if is_live && lane.offset + moved == packet.frame_len {
-            link.asked = context.oracle.node_receives(&mut link.peer, packet);
+            link.unheard = Some(packet.clone());
         }
         if let Some(packet) = lane.advance(moved)
-            && let Some(asked) = link.asked.as_ref().filter(|_| is_live)
+            && let Some(asked) =
+                link.asked.as_ref().filter(|_| is_live && !packet.payload().is_empty())
         {
             context.oracle.payload_lands(&link.peer, asked, packet.payload());
         }
@@ -129,7 +170,7 @@ impl StreamDriver {
         let _ = self.server.segments(id, |segment| {
             let memory = match segment {
                 Segment::Frame(frame) => frame,
-                Segment::Arena(range) => self.arena.bytes(&range),
+                Segment::Arena(range) => self.arena.bytes_mut(range),
                 Segment::Discard(_) => panic!("a write has nothing to discard"),
             };
             let count = memory.len().min(room);
@@ -164,7 +205,14 @@ impl Driver for StreamDriver {
                 let peer = context.oracle.node_admits(&hello);
                 self.links.insert(
                     id.0,
-                    Link { wire, peer, operation: None, asked: None, written: Vec::new() },
+                    Link {
+                        wire,
+                        peer,
+                        operation: None,
+                        unheard: None,
+                        asked: None,
+                        written: Vec::new(),
+                    },
                 );
                 Ok(())
             }
@@ -174,7 +222,8 @@ impl Driver for StreamDriver {
 
     fn turn(&mut self, clock: u64, closed: &mut Vec<Wire>, context: &mut Context) {
         self.server.handle_time(clock);
-        while self.server.poll_interrupted().is_some() {}
+        self.server.retry_held_back();
+        self.woken = std::iter::from_fn(|| self.server.poll_woken()).collect();
         let (mut links, mut ended) = (std::mem::take(&mut self.links), Vec::new());
         for (&id, link) in &mut links {
             link.wire.collect(context);
@@ -194,15 +243,15 @@ impl Driver for StreamDriver {
         self.links = links;
     }
 
-    fn with_shard(&mut self, act: &mut dyn FnMut(&mut Shard)) {
-        self.server.with_shard(act);
+    fn with_shard(&mut self, act: Act<'_>, context: &mut Context) {
+        self.server.with_shard(|shard| act(shard, &mut self.arena, context));
     }
 
     fn wires(&mut self) -> Vec<&mut Wire> {
         self.links.values_mut().map(|link| &mut link.wire).collect()
     }
 
-    fn drain(&mut self) {
+    fn drain(&mut self, _: &mut Context) {
         self.server.drain();
     }
 }

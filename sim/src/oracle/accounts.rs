@@ -8,6 +8,17 @@ use super::{Oracle, promise};
 use crate::record::{Mark, Record};
 use crate::world::Context;
 
+const MARKED: [(&str, Mark); 8] = [
+    ("quarantined_bytes", Mark::Quarantined),
+    ("lapsed_holds", Mark::LapsedHold),
+    ("flash_rewritten_bytes", Mark::FlashRewrite),
+    ("flash_evictions", Mark::FlashEviction),
+    ("flash_skipped", Mark::FlashSkip),
+    ("flash_bad_records", Mark::FlashBadRecord),
+    ("flash_failed_logs", Mark::FlashFailure),
+    ("cold_restored", Mark::ColdRestore),
+];
+
 impl Oracle {
     pub fn usage(&self, shard: &Shard) -> Vec<Usage> {
         (0..self.plan.shard.tenants.len()).map(|tenant| shard.usage(tenant)).collect()
@@ -37,10 +48,8 @@ impl Oracle {
                 && stats["namespaces"] <= limits.namespaces_per_tenant as u64;
             sessions += stats["sessions"];
             promise!("bounded", fits && sessions <= limits.max_sessions as u64, "{stats:?}");
-            for (name, mark) in
-                [("quarantined_bytes", Mark::Quarantined), ("lapsed_holds", Mark::LapsedHold)]
-            {
-                if stats[name] > 0 {
+            for (name, mark) in MARKED {
+                if stats.get(name).is_some_and(|&count| count > 0) {
                     record.mark(mark);
                 }
             }

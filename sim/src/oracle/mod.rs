@@ -99,6 +99,8 @@ pub struct Oracle {
     sessions: Sessions,
     memory: Memory,
     pub hosts: Hosts,
+    /// Whether a payload on flash may have changed. Only its reader can tell.
+    pub flash_is_damaged: bool,
 }
 
 impl Oracle {
@@ -113,12 +115,16 @@ impl Oracle {
             sessions: Sessions::new(plan.shard.resume_ms),
             memory: Memory::default(),
             hosts: Hosts::default(),
+            flash_is_damaged: false,
         }
     }
 
     pub fn node_starts(&mut self, shards: u16, epoch: u64) {
         self.received = vec![vec![0; self.plan.shard.tenants.len()]; shards.into()];
-        (self.blocks, self.memory) = Default::default();
+        self.memory = Memory::default();
+        if self.plan.shard.flash.is_none() && self.plan.cold.is_none() {
+            self.blocks = Blocks::default();
+        }
         self.epoch_advances(epoch);
     }
 
@@ -216,6 +222,7 @@ impl Oracle {
                 promise!("reply_correlation", ids == expected, "{head:?} answers {asked:?}");
                 self.check_limits_and_standing(peer, &asked, items, packet);
                 let is_repeat = self.sessions.node_replies(peer, &asked, items, record);
+                self.blocks.trusts_payloads = !self.flash_is_damaged;
                 self.blocks.node_replies(&asked, items, packet.payload(), is_repeat, record);
                 for item in items {
                     self.hosts.node_answers(item);

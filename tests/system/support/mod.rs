@@ -1,3 +1,4 @@
+pub mod minio;
 pub mod node;
 pub mod proxy;
 pub mod raw;
@@ -81,4 +82,21 @@ pub fn read_message(mut stream: impl Read) -> Option<(Vec<u8>, Vec<u8>)> {
         frame.resize(wanted, 0);
         stream.read_exact(&mut frame[had..]).ok()?;
     }
+}
+
+/// Writes an SPDK config with the bdevs `aio`, on `file`, and `malloc`, of `size` bytes.
+#[cfg(feature = "spdk")]
+pub fn spdk_config(dir: &std::path::Path, file: &std::path::Path, size: u64) -> std::path::PathBuf {
+    let calls = serde_json::json!([
+        {"method": "bdev_aio_create", "params": {"name": "aio", "filename": file, "block_size": 4096}},
+        {"method": "bdev_malloc_create", "params": {"name": "malloc", "num_blocks": size / 512, "block_size": 512}},
+    ]);
+    let config = serde_json::json!({"subsystems": [{"subsystem": "bdev", "config": calls}]});
+    std::fs::write(dir.join("spdk.json"), config.to_string()).unwrap();
+    dir.join("spdk.json")
+}
+
+/// A file that an earlier release wrote. Every later one must open it.
+pub fn golden(name: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
 }

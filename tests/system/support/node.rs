@@ -107,7 +107,11 @@ pub struct Node {
 impl Node {
     /// Two shards in 64 MiB, unless `flags` say otherwise.
     pub fn start(flags: &str) -> Self {
-        Self::start_with(Command::new(KVDOCKD), tempfile::tempdir().unwrap(), flags)
+        Self::start_in(tempfile::tempdir().unwrap(), flags)
+    }
+
+    pub fn start_in(dir: TempDir, flags: &str) -> Self {
+        Self::start_with(Command::new(KVDOCKD), dir, flags)
     }
 
     pub fn start_with(command: Command, dir: TempDir, flags: &str) -> Self {
@@ -117,9 +121,27 @@ impl Node {
 
     /// Kills it if it runs, and starts it again at the same address.
     pub fn restart(&mut self, flags: &str) {
+        self.restart_with(Command::new(KVDOCKD), flags);
+    }
+
+    pub fn restart_with(&mut self, command: Command, flags: &str) {
         self.process.kill();
-        self.process = spawn(Command::new(KVDOCKD), self.dir.path(), &self.address, flags);
+        self.process = spawn(command, self.dir.path(), &self.address, flags);
         self.process.ready_at();
+    }
+
+    /// Stops it with SIGTERM, which must go well.
+    pub fn stop(&mut self) {
+        self.process.signal(Signal::TERM);
+        assert!(self.process.exit_status().success(), "{}", self.process.log());
+    }
+
+    /// Another node on this one's directory, if this one has stopped, must refuse to start.
+    #[track_caller]
+    pub fn assert_refuses(&self, flags: &str, cause: &str) {
+        let mut process = spawn(Command::new(KVDOCKD), self.dir.path(), &fresh_address(), flags);
+        process.logged(cause);
+        assert_eq!(process.exit_status().code(), Some(2));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -164,7 +186,8 @@ impl Node {
 fn spawn(mut command: Command, dir: &Path, address: &str, flags: &str) -> Process {
     command.args(["--listen", address, "--data-dir"]).arg(dir).args(flags.split_whitespace());
     for (flag, value) in [("--memory", "64MiB"), ("--shards", "2")] {
-        if !flags.contains(flag) {
+        // Flash that is formatted has its own number of shards.
+        if !(flags.contains(flag) || (flag == "--shards" && flags.contains("--flash="))) {
             command.args([flag, value]);
         }
     }

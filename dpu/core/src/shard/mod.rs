@@ -4,7 +4,9 @@ mod operations;
 mod requests;
 mod sessions;
 mod stats;
+mod tiers;
 mod transfers;
+mod waits;
 
 use std::collections::VecDeque;
 
@@ -16,7 +18,9 @@ pub use self::stats::Usage;
 pub use self::transfers::TransferEnd;
 use crate::counters::Counters;
 use crate::exchange::{Exchanges, Phase};
+use crate::flash::Flash;
 use crate::holds::Holds;
+use crate::outer::Outbox;
 use crate::session::Session;
 use crate::store::Store;
 use crate::{ExchangeId, LinkId, ShardConfig};
@@ -28,6 +32,9 @@ const MAX_CLOCK_STEP_MS: u64 = 1000;
 /// each exchange keeps its pins until the driver reports back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
+    /// The exchange waits for a slower tier. Another action follows later, unless the session
+    /// leaves the link first.
+    Wait(ExchangeId),
     /// Fill the exchange's spans from the host, then call [`Shard::handle_transfer_end`].
     Receive(ExchangeId),
     /// Move the exchange's spans to the host, then call [`Shard::handle_transfer_end`]. On a
@@ -47,9 +54,12 @@ pub struct Shard {
     /// Its epoch, id ranges and credentials are kept current.
     config: ShardConfig,
     store: Store,
+    flash: Option<Flash>,
+    outbox: Outbox,
     holds: Holds,
     sessions: Slab<Session>,
     exchanges: Exchanges,
+    waiting: Vec<ExchangeId>,
     counters: Vec<Counters>,
     actions: VecDeque<(LinkId, Action)>,
     attachments: u64,
@@ -66,9 +76,12 @@ impl Shard {
     pub fn new(config: ShardConfig) -> Self {
         Self {
             store: Store::new(&config),
+            flash: config.flash.as_ref().map(|flash| Flash::new(&config, flash)),
+            outbox: Outbox::new(config.outer, config.tenants.len()),
             holds: Holds::new(&config),
             sessions: Slab::new(),
             exchanges: Exchanges::new(config.max_exchanges),
+            waiting: Vec::new(),
             counters: vec![Counters::default(); config.tenants.len()],
             actions: VecDeque::with_capacity(config.max_exchanges),
             attachments: 0,
@@ -88,6 +101,9 @@ impl Shard {
     pub fn handle_time(&mut self, reading: u64) {
         let previous = self.last_reading.replace(reading).unwrap_or(reading);
         self.now += reading.saturating_sub(previous).min(MAX_CLOCK_STEP_MS);
+        if let Some(flash) = &mut self.flash {
+            flash.set_time(self.now);
+        }
         if self.now >= self.next_sweep {
             self.next_sweep = self.now + Self::TICK_MS;
             self.sweep();
@@ -112,10 +128,14 @@ impl Shard {
             lapsed
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
+        if let Some(flash) = &mut self.flash {
+            flash.check_devices(&mut self.store);
+        }
+        self.review_waits();
     }
 
     /// When something that is asked to last `duration_ms` ends.
-    fn deadline_after(&self, duration_ms: u32) -> u64 {
+    pub(crate) fn deadline_after(&self, duration_ms: u32) -> u64 {
         self.now + u64::from(duration_ms.min(self.config.max_hold_ms))
     }
 }

@@ -3,13 +3,17 @@
 use kvdock_proto::{Item, Op, Status};
 
 use crate::exchange::Origin;
+use crate::flash::{Flash, Found, Name};
 use crate::holds::{Hold, HoldKind, Holds};
 use crate::namespaces::NamespaceId;
+use crate::outer::{Address, Outbox};
 use crate::store::{Slot, State, Store};
 
 /// One request being run.
 pub(super) struct Operation<'a> {
     pub store: &'a mut Store,
+    pub flash: Option<&'a mut Flash>,
+    pub outbox: &'a mut Outbox,
     pub holds: &'a mut Holds,
     pub origin: Origin,
     pub namespace: NamespaceId,
@@ -40,16 +44,17 @@ impl Operation<'_> {
         .map(|()| None)
     }
 
-    fn lookup(&self, item: &mut Item) -> Result<(), Status> {
-        let block = &self.store[self.committed(item)?];
-        (item.generation, item.length) = (block.generation, block.length);
+    fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
+        let Found { generation, length } = self.locate(item)?.0;
+        (item.generation, item.length) = (generation, length);
         Ok(())
     }
 
+    /// A block on flash is brought into DRAM meanwhile.
     fn lease(&mut self, item: &mut Item, ticket: u64) -> Result<(), Status> {
-        let slot = self.committed(item)?;
+        let (_, slot) = self.locate(item)?;
         self.check_room_to_hold()?;
-        self.store.pin(slot);
+        let slot = self.pin_or_fetch(item, slot)?;
         self.hold(item, ticket, HoldKind::Lease, slot);
         Ok(())
     }
@@ -93,6 +98,8 @@ impl Operation<'_> {
         let outcome = match self.store[slot].state {
             State::Written => {
                 self.store.commit(slot);
+                self.outbox.offer(self.store, slot);
+                self.flash.iter_mut().for_each(|flash| flash.offer(self.store, slot));
                 Ok(())
             }
             State::Evicting => Err(Status::Cancelled),
@@ -104,13 +111,15 @@ impl Operation<'_> {
 
     fn read(&mut self, item: &mut Item) -> Result<Slot, Status> {
         self.reply_budget = self.reply_budget.checked_sub(item.length).ok_or(Status::OverBudget)?;
-        let slot = self.committed(item)?;
-        let block = &self.store[slot];
-        if block.length != item.length {
+        let (found, slot) = self.locate(item)?;
+        if found.length != item.length {
             return Err(Status::WrongLength);
         }
-        (item.generation, item.checksum) = (block.generation, block.checksum);
-        self.store.pin(slot);
+        let slot = self.pin_or_fetch(item, slot)?;
+        (item.generation, item.checksum) = (found.generation, self.store[slot].checksum);
+        if self.origin.head.op == Op::Get {
+            self.count_use(item, Some(slot));
+        }
         Ok(slot)
     }
 
@@ -122,26 +131,88 @@ impl Operation<'_> {
 
     /// Also stops a write in progress, which may carry the very bytes being withdrawn.
     fn invalidate(&mut self, item: &Item) -> Result<(), Status> {
-        self.store.discard(self.named(item).ok_or(Status::Absent)?);
-        Ok(())
+        let slot = self.store.find(self.namespace, &item.key);
+        let present = match slot {
+            Some(slot) => Some(self.store[slot].generation),
+            None => self.on_flash(item).map(|found| found.generation),
+        };
+        let is_named = present.is_some_and(|generation| names(item, generation));
+        // A slower tier may have what this one knows nothing of.
+        if is_named || item.generation == 0 {
+            slot.into_iter().for_each(|slot| self.store.discard(slot));
+            if let Some(flash) = &mut self.flash {
+                flash.kill_all(Name::of(self.store, self.namespace, &item.key));
+            }
+            self.outbox.forget(Address::of(self.store, self.namespace, item.key));
+        }
+        if is_named { Ok(()) } else { Err(Status::Absent) }
     }
 
     fn allocate(&mut self, item: &Item, generation: u64) -> Result<Slot, Status> {
         if item.length > self.max_block {
             return Err(Status::TooLarge);
         }
-        self.store.reserve(self.namespace, item, generation, &mut self.write_budget)
+        match self.store.find(self.namespace, &item.key) {
+            Some(slot) if !self.store[slot].is_visible() => return Err(Status::Busy),
+            // Someone computed this block again, which counts as a use.
+            Some(slot) => {
+                self.store.pin(slot);
+                self.count_use(item, Some(slot));
+                self.store.unpin(slot);
+            }
+            None if self.on_flash(item).is_some() => self.count_use(item, None),
+            None => {
+                return self.store.reserve(
+                    self.namespace,
+                    item,
+                    generation,
+                    &mut self.write_budget,
+                );
+            }
+        }
+        Err(Status::Exists)
     }
 
-    /// The block with the item's key, and with its generation if it gives one.
-    fn named(&self, item: &Item) -> Option<Slot> {
-        let slot = self.store.find(self.namespace, &item.key)?;
-        (item.generation == 0 || item.generation == self.store[slot].generation).then_some(slot)
+    /// The committed block that the item names, and its slot if it is in DRAM.
+    fn locate(&mut self, item: &Item) -> Result<(Found, Option<Slot>), Status> {
+        let slot = self.store.find(self.namespace, &item.key);
+        let found = match slot.map(|slot| &self.store[slot]) {
+            Some(block) => {
+                let found = Found { generation: block.generation, length: block.length };
+                block.is_visible().then_some(found)
+            }
+            None => self.on_flash(item),
+        };
+        if slot.is_none() && found.is_none() {
+            self.outbox.miss(self.store, self.namespace, item.key);
+        }
+        Ok((found.filter(|found| names(item, found.generation)).ok_or(Status::Absent)?, slot))
     }
 
-    fn committed(&self, item: &Item) -> Result<Slot, Status> {
-        let is_committed = |&slot: &Slot| self.store[slot].state == State::Committed;
-        self.named(item).filter(is_committed).ok_or(Status::Absent)
+    fn on_flash(&self, item: &Item) -> Option<Found> {
+        self.flash.as_ref()?.find(Name::of(self.store, self.namespace, &item.key))
+    }
+
+    fn pin_or_fetch(&mut self, item: &Item, slot: Option<Slot>) -> Result<Slot, Status> {
+        match (slot, &mut self.flash) {
+            (Some(slot), _) => self.store.pin(slot),
+            (None, Some(flash)) => {
+                return flash.fetch(self.store, self.namespace, item, &mut self.write_budget);
+            }
+            (None, None) => {}
+        }
+        slot.ok_or(Status::Absent)
+    }
+
+    /// The caller holds a pin on `slot`.
+    fn count_use(&mut self, item: &Item, slot: Option<Slot>) {
+        if let Some(slot) = slot.filter(|&slot| self.store[slot].state == State::Committed) {
+            self.store.count_use(slot);
+            self.outbox.offer_reused(self.store, slot);
+        }
+        if let Some(flash) = &mut self.flash {
+            flash.count_use(Name::of(self.store, self.namespace, &item.key), self.store, slot);
+        }
     }
 
     /// The block of the hold that the item names, if that hold is this session's.
@@ -162,4 +233,9 @@ impl Operation<'_> {
         self.holds.insert(Hold { ticket, kind, session, tenant, slot, lapses_at });
         item.generation = ticket;
     }
+}
+
+/// Whether the item asks for this generation, or for any.
+fn names(item: &Item, generation: u64) -> bool {
+    item.generation == 0 || item.generation == generation
 }

@@ -15,7 +15,7 @@ use crate::{ExchangeId, SessionHandle};
 pub enum Rejected {
     #[error("the session has left this link")]
     Detached,
-    #[error("every exchange is in use; offer the request again once one has ended")]
+    #[error("there is no room for it yet; offer it again once an exchange or other I/O has ended")]
     Backpressure,
     #[error(transparent)]
     OverLimit(#[from] FrameError),
@@ -36,6 +36,9 @@ impl Shard {
         FrameError::check_limit("the payload's length", payload, limits.max_payload.into())?;
 
         let (session, tenant, session_position) = (session.id, session.tenant, handle.position);
+        if self.holds_back(tenant, &head, items) {
+            return Err(Rejected::Backpressure);
+        }
         let origin = Origin { head, link, session, session_position, tenant };
         let id = self.exchanges.open(origin, items).ok_or(Rejected::Backpressure)?;
         self.counters[tenant].received += items.len() as u64;
@@ -43,20 +46,27 @@ impl Shard {
             self.exchanges[id].items.iter_mut().for_each(|item| item.status = status);
         }
 
-        let deadline = self.deadline_after(head.budget_ms);
+        let times = [head.budget_ms, head.budget_ms / 2].map(|ms| self.deadline_after(ms));
+        let exchange = &mut self.exchanges[id];
+        [exchange.deadline, exchange.patience] = times;
+        self.wait_or_proceed(id);
+        Ok(())
+    }
+
+    /// Asks for the exchange's transfer if it has one, and else for its reply.
+    pub(super) fn proceed(&mut self, id: ExchangeId) {
         let exchange = &mut self.exchanges[id];
         if exchange.needs_transfer() {
-            (exchange.phase, exchange.deadline) = (Phase::Transferring, deadline);
-            let action = match head.op {
+            exchange.phase = Phase::Transferring;
+            let action = match exchange.origin.head.op {
                 Op::Put => Action::Receive(id),
                 Op::Get => Action::Send(id),
                 _ => Action::Recheck(id),
             };
-            self.actions.push_back((link.id, action));
+            self.actions.push_back((exchange.origin.link.id, action));
         } else {
             self.answer(id);
         }
-        Ok(())
     }
 
     /// The exchange's reply.
@@ -83,8 +93,8 @@ impl Shard {
             return Err(Status::WrongEpoch);
         }
         let namespace = session.namespace(head.namespace)?;
-        let identity = self.store.namespaces.digest(namespace);
-        let arguments = || hash_arguments(self.config.hash_seed, identity, &head, items);
+        let identity = *self.store.namespaces.digest(namespace);
+        let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
 
         if let Some(record) = session.replay.check(&head, arguments)? {
             exchange.recording = Recording::Repeat;
@@ -109,6 +119,8 @@ impl Shard {
         let mut operation = Operation {
             write_budget: self.store.write_budget(),
             store: &mut self.store,
+            flash: self.flash.as_mut(),
+            outbox: &mut self.outbox,
             holds: &mut self.holds,
             origin: exchange.origin,
             namespace,
@@ -127,6 +139,7 @@ impl Shard {
                 Err(status) => (status, None),
             };
         }
+        exchange.awaits = (identity, self.outbox.forgotten());
         Ok(())
     }
 

@@ -6,7 +6,6 @@ use kvdock_proto::{Status, Welcome};
 use super::{Action, Shard};
 use crate::exchange::Phase;
 use crate::session::{Link, Session};
-use crate::store::UNIT;
 use crate::{LinkId, LinkMode, SessionHandle, TenantId};
 
 impl Shard {
@@ -127,9 +126,11 @@ impl Shard {
         }
         for id in self.exchanges.ids() {
             let exchange = &self.exchanges[id];
-            if exchange.phase == Phase::Transferring && exchange.origin.session_position == position
-            {
-                self.quarantine(id);
+            match exchange.phase {
+                _ if exchange.origin.session_position != position => {}
+                Phase::Transferring => self.quarantine(id),
+                Phase::Waiting => self.drop_waiting(id),
+                _ => {}
             }
         }
     }
@@ -143,9 +144,8 @@ impl Shard {
 
     /// No block is larger than its tenant's cap, and a host should know before it sends one.
     fn limits_for(&self, tenant: TenantId) -> Limits {
-        let cap = self.store.account(tenant).cap / UNIT * UNIT;
-        let max_block = self.config.limits.max_block.min(cap.try_into().unwrap_or(u32::MAX));
-        Limits { max_block: max_block.max(1), ..self.config.limits }
+        let max_block = self.config.largest_block(self.store.account(tenant).cap);
+        Limits { max_block, ..self.config.limits }
     }
 
     /// Ends one session that waits for a resume with nothing to resume.

@@ -4,7 +4,7 @@ use kvdock_proto::Message;
 
 use super::Shard;
 use crate::exchange::{Exchange, Phase};
-use crate::store::{Account, charge};
+use crate::store::Account;
 use crate::{SessionHandle, TenantId};
 
 /// What a tenant has in a shard.
@@ -13,13 +13,15 @@ pub struct Usage {
     pub blocks: u64,
     pub used_bytes: u64,
     pub evictions: u64,
+    /// Items that have been taken in.
+    pub received: u64,
 }
 
 impl Shard {
     /// The main gauges, in constant time.
     pub fn usage(&self, tenant: TenantId) -> Usage {
         let &Account { blocks, charged, evictions, .. } = self.store.account(tenant);
-        Usage { blocks, used_bytes: charged, evictions }
+        Usage { blocks, used_bytes: charged, evictions, received: self.counters[tenant].received }
     }
 
     /// The tenant's gauges and counters, by name.
@@ -30,9 +32,11 @@ impl Shard {
             all.filter(move |exchange| exchange.phase == phase && exchange.origin.tenant == tenant)
         };
         let pinned_bytes = |exchange: &Exchange| -> u64 {
-            exchange.pins.iter().flatten().map(|&slot| charge(self.store[slot].length)).sum()
+            let charge = |&slot| self.store.charge(self.store[slot].length);
+            exchange.pins.iter().flatten().map(charge).sum()
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.tenant == tenant);
+        let moving = exchanges(Phase::Transferring).chain(exchanges(Phase::Waiting));
         let gauges = [
             ("blocks", account.blocks),
             ("block_bytes", account.block_bytes),
@@ -41,13 +45,15 @@ impl Shard {
             ("guaranteed_bytes", account.guaranteed),
             ("pinned_bytes", account.pinned()),
             ("quarantined_bytes", exchanges(Phase::Quarantined).map(pinned_bytes).sum()),
-            ("items_moving", exchanges(Phase::Transferring).map(|e| e.items.len() as u64).sum()),
+            ("items_moving", moving.map(|exchange| exchange.items.len() as u64).sum()),
             ("holds", self.holds.count(tenant) as u64),
             ("sessions", sessions.count() as u64),
             ("namespaces", self.store.namespaces.count(tenant) as u64),
             ("evictions", account.evictions),
         ];
-        let gauges = gauges.into_iter().map(|(name, value)| (name.into(), value));
+        let flash = self.flash.iter().flat_map(|flash| flash.stats(tenant));
+        let gauges = gauges.into_iter().chain(flash).chain(self.outbox.stats(tenant));
+        let gauges = gauges.map(|(name, value)| (name.into(), value));
         gauges.chain(self.counters[tenant].list()).collect()
     }
 

@@ -1,13 +1,12 @@
 //! The part of a request in which bytes move: the seam that every link driver works through.
 
-use std::ops::Range;
-
 use kvdock_proto::{Checksummer, Item, Op, Status};
 
 use super::Shard;
 use crate::exchange::{Origin, Phase, Recording};
+use crate::flash::Name;
 use crate::store::{ChainEnd, State};
-use crate::{Cursor, ExchangeId, LinkMode, Span};
+use crate::{Cursor, ExchangeId, LinkMode, Memory, Span};
 
 /// How a transfer ended. Either way, nothing will touch its spans again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,13 +50,14 @@ impl Shard {
                 self.unpin_all(id, &mut None);
                 self.exchanges.close(id);
             }
-            Phase::Unused | Phase::Answered => debug_assert!(false, "no such transfer"),
+            Phase::Unused | Phase::Waiting | Phase::Answered => {
+                debug_assert!(false, "no such transfer")
+            }
         }
     }
 
-    /// Drops the exchange's blocks that fail their checksum. `read` feeds a range of the arena to
-    /// the checksummer.
-    pub fn handle_recheck(&mut self, id: ExchangeId, read: impl Fn(Range<u64>, &mut Checksummer)) {
+    /// Drops the exchange's blocks that fail their checksum, from flash too.
+    pub fn handle_recheck(&mut self, id: ExchangeId, memory: &impl Memory) {
         let exchange = &mut self.exchanges[id];
         let mut cursor = Cursor::default();
         for position in 0..exchange.items.len() {
@@ -68,11 +68,15 @@ impl Shard {
                 && let Some(Span { arena: Some(start), length, .. }) =
                     exchange.next_span(&self.store, &mut cursor, left)
             {
-                read(start..start + u64::from(length), &mut found);
+                found.update(memory.bytes(start..start + u64::from(length)));
                 left -= length;
             }
             if found.finish() != checksum {
                 exchange.items[position].status = Status::Corrupt;
+                // If it has been discarded, what flash has under its key is another block.
+                if let (Some(flash), State::Committed) = (&mut self.flash, self.store[slot].state) {
+                    flash.kill_all(Name::of(&self.store, self.store[slot].namespace, &key));
+                }
                 self.store.discard(slot);
             }
         }
@@ -101,6 +105,8 @@ impl Shard {
                     continue;
                 }
                 self.store.commit(slot);
+                self.outbox.offer(&self.store, slot);
+                self.flash.iter_mut().for_each(|flash| flash.offer(&mut self.store, slot));
             } else {
                 item.status = Status::Cancelled;
             }
@@ -108,7 +114,7 @@ impl Shard {
         }
     }
 
-    fn abort_items(&mut self, id: ExchangeId) {
+    pub(super) fn abort_items(&mut self, id: ExchangeId) {
         let exchange = &mut self.exchanges[id];
         for (item, pin) in exchange.items.iter_mut().zip(&exchange.pins) {
             let Some(slot) = *pin else { continue };
@@ -120,7 +126,7 @@ impl Shard {
         }
     }
 
-    fn unpin_all(&mut self, id: ExchangeId, chain: &mut Option<ChainEnd>) {
+    pub(super) fn unpin_all(&mut self, id: ExchangeId, chain: &mut Option<ChainEnd>) {
         let exchange = &self.exchanges[id];
         for (item, &pin) in exchange.items.iter().zip(&exchange.pins) {
             if let Some(slot) = pin {

@@ -2,7 +2,7 @@
 
 use kvdock_proto::Status;
 
-use super::{Account, MIN_CHARGE, Slot, Store, UNIT, charge, units};
+use super::{Account, MIN_CHARGE, Slot, Store, UNIT, units};
 use crate::TenantId;
 
 /// A block is split over several extents only once this fraction of the arena is free besides.
@@ -26,7 +26,7 @@ impl Store {
     /// before that block, without which it is useless.
     pub fn unpin_in_chain(&mut self, slot: Slot, depth: u32, now: u64, end: &mut Option<ChainEnd>) {
         let this = ChainEnd { slot, generation: self.blocks[slot].generation, depth, at: now };
-        let tenant = self.namespaces.tenant(self.blocks[slot].namespace);
+        let tenant = usize::from(self.blocks[slot].tenant);
         self.unpin(slot);
         let is_evictable = |link: ChainEnd| {
             let block = self.blocks.get(link.slot);
@@ -47,6 +47,17 @@ impl Store {
         unpinned - unpinned / 4 / MIN_CHARGE * MIN_CHARGE
     }
 
+    /// Whether one request of `tenant` can take `bytes` now. `None` if it never can.
+    pub fn has_room(&self, tenant: TenantId, bytes: u64) -> Option<bool> {
+        let account = &self.accounts[tenant];
+        let is_possible = bytes <= account.cap.min(self.arena_bytes / 4 * 3);
+        is_possible.then(|| {
+            bytes <= self.write_budget()
+                && account.pinned() + bytes <= account.cap
+                && bytes <= self.free_bytes() + self.reclaimable(tenant)
+        })
+    }
+
     /// Evicts until `tenant` can take `bytes`. A request that plainly cannot fit evicts nothing.
     pub(super) fn make_room(&mut self, tenant: TenantId, bytes: u64) -> Result<(), Status> {
         let account @ Account { charged, guaranteed, cap, .. } = self.accounts[tenant];
@@ -57,7 +68,7 @@ impl Store {
             return Err(Status::Full);
         }
         while self.accounts[tenant].charged + bytes > cap {
-            let (victim, _) = self.recency.oldest(tenant).ok_or(Status::OverQuota)?;
+            let (_, victim) = self.recency.least(tenant, &self.policy).ok_or(Status::OverQuota)?;
             self.evict(victim);
         }
         // Within its guarantee, a tenant does not pay with its blocks for another's pins.
@@ -66,15 +77,15 @@ impl Store {
         let keeps_own =
             charged + bytes <= guaranteed && self.accounts.iter().enumerate().any(overreaches);
         while self.free_bytes() < bytes {
-            let own = || Some(self.recency.oldest(tenant).filter(|_| !keeps_own)?.0);
-            let victim = self.oldest_unguaranteed(tenant, bytes).or_else(own);
+            let own = || Some(self.recency.least(tenant, &self.policy).filter(|_| !keeps_own)?.1);
+            let victim = self.least_unguaranteed(tenant, bytes).or_else(own);
             self.evict(victim.ok_or(Status::Full)?);
         }
         let slack = self.arena_bytes / SLACK_DIVISOR;
         while !self.extents.has_run_of(units(bytes))
             && self.free_bytes() < bytes + slack
-            && let Some(victim) = self.oldest_unguaranteed(tenant, bytes)
-            && charge(self.blocks[victim].length) <= slack
+            && let Some(victim) = self.least_unguaranteed(tenant, bytes)
+            && self.charge(self.blocks[victim].length) <= slack
         {
             self.evict(victim);
         }
@@ -94,19 +105,21 @@ impl Store {
         self.accounts.iter().enumerate().map(of).sum()
     }
 
-    /// The least recently used block whose tenant keeps its guaranteed share without it.
-    fn oldest_unguaranteed(&self, taker: TenantId, taken: u64) -> Option<Slot> {
+    /// The lowest-ranked block whose tenant keeps its guaranteed share without it.
+    fn least_unguaranteed(&self, taker: TenantId, taken: u64) -> Option<Slot> {
         let candidate = |(tenant, account): (TenantId, &Account)| {
-            let (slot, stamp) = self.recency.oldest(tenant)?;
+            let least = || self.recency.least(tenant, &self.policy);
+            let (order, slot) = (account.evictable > 0).then(least)??;
             let gained = if tenant == taker { taken } else { 0 };
-            let left = account.charged + gained - charge(self.blocks[slot].length);
-            (left >= account.guaranteed).then_some((stamp, slot))
+            let left = account.charged + gained - self.charge(self.blocks[slot].length);
+            (left >= account.guaranteed).then_some((order, slot))
         };
         Some(self.accounts.iter().enumerate().filter_map(candidate).min()?.1)
     }
 
     fn evict(&mut self, slot: Slot) {
         self.account_of(slot).evictions += 1;
+        self.policy.evict(self.blocks[slot].history_name(), self.blocks[slot].standing);
         self.discard(slot);
     }
 }

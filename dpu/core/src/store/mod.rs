@@ -18,16 +18,23 @@ pub(crate) use self::eviction::ChainEnd;
 use self::extents::Extents;
 pub(crate) use self::extents::{ExtentId, UNIT};
 use self::recency::Recency;
+use crate::flash::{TRAILER_LEN, record_bytes};
 use crate::hash_index::HashIndex;
 use crate::namespaces::{NamespaceId, Namespaces};
-use crate::{ShardConfig, TenantId};
+use crate::policy::{Policy, Standing};
+use crate::{NONE, ShardConfig, TenantId};
 
 /// The least that a block takes, which is what bounds the number of blocks.
 pub(crate) const MIN_CHARGE: u64 = 4096;
 
+/// The policy remembers so many evicted blocks for each that could be held. Blocks are rarely
+/// near the least size, so that is a long history.
+const REMEMBERED_PER_SLOT: usize = 4;
+
 pub(crate) const TABLE_BYTES_PER_MIN_CHARGE: u64 = size_of::<Block>() as u64
     + HashIndex::BYTES_PER_SLOT
     + Recency::BYTES_PER_SLOT
+    + Policy::BYTES_PER_REMEMBERED * REMEMBERED_PER_SLOT as u64
     + Extents::BYTES_PER_UNIT * (MIN_CHARGE / UNIT);
 
 /// A block's position in the store. It stays valid while the block is pinned.
@@ -39,9 +46,19 @@ pub(crate) enum State {
     Writing,
     /// Whole, and waiting for its commit.
     Written,
+    /// Committed earlier, and on its way back from flash.
+    Fetching,
     Committed,
     /// Out of the index, and waiting for its pins to go.
     Evicting,
+}
+
+/// How far a block has got towards flash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Saving {
+    No,
+    Queued,
+    Done,
 }
 
 #[derive(Debug)]
@@ -52,8 +69,27 @@ pub(crate) struct Block {
     pub length: u32,
     pub extents: ExtentId,
     pub namespace: NamespaceId,
+    pub tenant: u16,
     pub state: State,
+    pub saving: Saving,
+    standing: Standing,
     pins: u64,
+}
+
+impl Block {
+    pub fn is_reused(&self) -> bool {
+        self.standing.reuses > 0
+    }
+
+    /// Whether it is a hit, if need be after a wait.
+    pub fn is_visible(&self) -> bool {
+        matches!(self.state, State::Committed | State::Fetching)
+    }
+
+    fn history_name(&self) -> u64 {
+        let (words, _) = self.key.0.as_chunks();
+        u64::from_le_bytes(words[1]) ^ u64::from_le_bytes(words[3]) ^ u64::from(self.tenant) << 8
+    }
 }
 
 /// What one tenant has in the store.
@@ -84,8 +120,11 @@ pub(crate) struct Store {
     hasher: FixedState,
     extents: Extents,
     recency: Recency,
+    policy: Policy,
     accounts: Vec<Account>,
     arena_bytes: u64,
+    /// With flash, a block is laid out as its record.
+    has_trailers: bool,
 }
 
 impl Store {
@@ -104,8 +143,14 @@ impl Store {
             hasher: FixedState::with_seed(config.hash_seed),
             extents: Extents::new(units(arena_bytes)),
             recency: Recency::new(slots, config.tenants.len()),
+            policy: Policy::new(
+                arena_bytes,
+                slots * REMEMBERED_PER_SLOT,
+                config.scoreboard.clone(),
+            ),
             accounts: accounts.collect(),
             arena_bytes,
+            has_trailers: config.flash.is_some(),
         }
     }
 
@@ -117,6 +162,35 @@ impl Store {
         self.extents.get(extent)
     }
 
+    /// The arena bytes that a block of `length` takes.
+    pub fn charge(&self, length: u32) -> u64 {
+        match self.has_trailers {
+            true => record_bytes(length),
+            false => u64::from(length).next_multiple_of(UNIT).max(MIN_CHARGE),
+        }
+    }
+
+    /// All the bytes that a block takes, in order.
+    pub fn ranges(&self, slot: Slot) -> impl Iterator<Item = Range<u64>> {
+        let first = self.extents.get(self.blocks[slot].extents);
+        let follow = |&(_, next): &(_, ExtentId)| (next != NONE).then(|| self.extents.get(next));
+        std::iter::successors(Some(first), follow).map(|(range, _)| range)
+    }
+
+    pub fn trailer(&self, slot: Slot) -> Range<u64> {
+        let end = self.ranges(slot).last().map_or(TRAILER_LEN, |last| last.end);
+        end - TRAILER_LEN..end
+    }
+
+    /// Every slot is below this.
+    pub fn slots(&self) -> Slot {
+        self.blocks.capacity()
+    }
+
+    pub fn get(&self, slot: Slot) -> Option<&Block> {
+        self.blocks.get(slot)
+    }
+
     /// The block under `key`, committed or on its way there.
     pub fn find(&self, namespace: NamespaceId, key: &BlockKey) -> Option<Slot> {
         self.index.find(self.hash(namespace, key), |slot| {
@@ -125,8 +199,8 @@ impl Store {
         })
     }
 
-    /// Sets room aside for `item` out of `budget`, evicting if need be. The caller gets the
-    /// block's first pin.
+    /// Sets room aside for `item`, whose key is absent, out of `budget`, evicting if need be. The
+    /// caller gets the block's first pin.
     pub fn reserve(
         &mut self,
         namespace: NamespaceId,
@@ -134,34 +208,59 @@ impl Store {
         generation: u64,
         budget: &mut u64,
     ) -> Result<Slot, Status> {
-        if let Some(slot) = self.find(namespace, &item.key) {
-            if self.blocks[slot].state != State::Committed {
-                return Err(Status::Busy);
-            }
-            // Someone computed this block again, which counts as a use.
-            self.pin(slot);
-            self.unpin(slot);
-            return Err(Status::Exists);
-        }
-        let (tenant, charge) = (self.namespaces.tenant(namespace), charge(item.length));
-        let left = budget.checked_sub(charge).ok_or(Status::Full)?;
-        self.make_room(tenant, charge)?;
+        let left = budget.checked_sub(self.charge(item.length)).ok_or(Status::Full)?;
+        let slot = self.borrow(self.namespaces.tenant(namespace), item.length, generation)?;
         *budget = left;
-        let extents = self.extents.allocate(units(charge)).ok_or(Status::Full)?;
-        self.accounts[tenant].charged += charge;
         self.namespaces.retain(namespace);
-        let slot = self.blocks.insert(Block {
-            key: item.key,
-            generation,
-            checksum: Checksum::default(),
-            length: item.length,
-            extents,
-            namespace,
-            state: State::Reserved,
-            pins: 1,
-        });
+        let block = &mut self.blocks[slot];
+        (block.key, block.namespace, block.state) = (item.key, namespace, State::Reserved);
         self.index.insert(self.hash(namespace, &item.key), slot);
         Ok(slot)
+    }
+
+    /// Room for a block that has no name and cannot be found. It goes with the caller's pin.
+    pub fn borrow(
+        &mut self,
+        tenant: TenantId,
+        length: u32,
+        generation: u64,
+    ) -> Result<Slot, Status> {
+        let charge = self.charge(length);
+        self.make_room(tenant, charge)?;
+        let extents = self.extents.allocate(units(charge)).ok_or(Status::Full)?;
+        self.accounts[tenant].charged += charge;
+        Ok(self.blocks.insert(Block {
+            key: BlockKey::default(),
+            generation,
+            checksum: Checksum::default(),
+            length,
+            extents,
+            namespace: NONE,
+            tenant: tenant.try_into().unwrap_or(u16::MAX),
+            state: State::Evicting,
+            saving: Saving::No,
+            standing: Standing::default(),
+            pins: 1,
+        }))
+    }
+
+    pub fn start_fetch(&mut self, slot: Slot) {
+        self.advance(slot, State::Reserved, State::Fetching).saving = Saving::Done;
+    }
+
+    pub fn finish_fetch(&mut self, slot: Slot, checksum: Checksum) {
+        self.advance(slot, State::Fetching, State::Written).checksum = checksum;
+        self.commit(slot);
+    }
+
+    pub fn set_saving(&mut self, slot: Slot, saving: Saving) {
+        self.blocks[slot].saving = saving;
+    }
+
+    /// A committed block is wanted again. The caller holds a pin.
+    pub fn count_use(&mut self, slot: Slot) {
+        let block = &self.blocks[slot];
+        self.blocks[slot].standing = self.policy.reuse(block.standing, self.charge(block.length));
     }
 
     pub fn start_write(&mut self, slot: Slot, checksum: Checksum) {
@@ -175,39 +274,42 @@ impl Store {
     /// Makes a written block visible. The caller still holds a pin.
     pub fn commit(&mut self, slot: Slot) {
         let length = self.advance(slot, State::Written, State::Committed).length;
+        let name = self.blocks[slot].history_name();
+        self.blocks[slot].standing = self.policy.admit(name, self.charge(length));
         let account = self.account_of(slot);
         account.blocks += 1;
         account.block_bytes += u64::from(length);
     }
 
     pub fn pin(&mut self, slot: Slot) {
-        let block = &mut self.blocks[slot];
-        block.pins += 1;
-        if block.pins == 1 {
-            let (tenant, charge) = (self.namespaces.tenant(block.namespace), charge(block.length));
-            self.recency.remove(tenant, slot);
-            self.accounts[tenant].evictable -= charge;
+        self.blocks[slot].pins += 1;
+        let Block { pins, tenant, length, .. } = self.blocks[slot];
+        if pins == 1 {
+            self.recency.remove(tenant.into(), slot);
+            self.account_of(slot).evictable -= self.charge(length);
         }
     }
 
-    /// Drops a pin. With the last one a committed block becomes the most recently used, and any
-    /// other is freed.
+    /// Drops a pin. With the last one a committed block can be evicted, and any other is freed.
     pub fn unpin(&mut self, slot: Slot) {
-        let block = &mut self.blocks[slot];
-        block.pins -= 1;
-        if block.pins > 0 {
+        self.blocks[slot].pins -= 1;
+        let Block { pins, state, tenant, length, standing, .. } = self.blocks[slot];
+        if pins > 0 {
             return;
         }
-        let (tenant, charge) = (self.namespaces.tenant(block.namespace), charge(block.length));
-        if block.state == State::Committed {
-            self.recency.push(tenant, slot);
+        let (tenant, charge) = (usize::from(tenant), self.charge(length));
+        if state == State::Committed {
+            // A block that was held for long is in use until now.
+            self.recency.push(tenant, slot, Standing { epoch: self.policy.epoch(), ..standing });
             self.accounts[tenant].evictable += charge;
         } else {
             self.unlink(slot);
             let block = self.blocks.remove(slot);
             self.extents.free(block.extents);
             self.accounts[tenant].charged -= charge;
-            self.namespaces.release(block.namespace);
+            if block.namespace != NONE {
+                self.namespaces.release(block.namespace);
+            }
         }
     }
 
@@ -239,7 +341,7 @@ impl Store {
     }
 
     fn account_of(&mut self, slot: Slot) -> &mut Account {
-        &mut self.accounts[self.namespaces.tenant(self.blocks[slot].namespace)]
+        &mut self.accounts[usize::from(self.blocks[slot].tenant)]
     }
 
     fn hash(&self, namespace: NamespaceId, key: &BlockKey) -> u64 {
@@ -253,11 +355,6 @@ impl Index<Slot> for Store {
     fn index(&self, slot: Slot) -> &Block {
         &self.blocks[slot]
     }
-}
-
-/// The arena bytes that a block of `length` takes.
-pub(crate) fn charge(length: u32) -> u64 {
-    u64::from(length).next_multiple_of(UNIT).max(MIN_CHARGE)
 }
 
 /// [`MemoryPlan::MAX`](crate::MemoryPlan::MAX) keeps the result in range.

@@ -2,7 +2,7 @@
 
 use kvdock_proto::{HEADER_LEN, MAX_BODY, Message, Refusal};
 
-use crate::{Cursor, ExchangeId, SessionHandle};
+use crate::{Action, Cursor, ExchangeId, SessionHandle};
 
 /// A payload on the move.
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +10,16 @@ pub(super) struct Payload {
     pub exchange: ExchangeId,
     pub cursor: Cursor,
     pub left: usize,
+}
+
+/// Why a connection moves no bytes, though the host is not at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pause {
+    /// The shard has no room for the request in its frame, which is void after this time.
+    HeldBack(u64),
+    Waiting,
+    /// The wait is over, and this comes next.
+    Ready(Action),
 }
 
 /// A connection does one thing at a time: it reads a frame, reads that frame's payload, or writes
@@ -23,6 +33,7 @@ pub(super) struct Connection {
     pub frame_done: usize,
     /// What follows the frame.
     pub payload: Option<Payload>,
+    pub pause: Option<Pause>,
     pub last_progress: u64,
     pub is_closing: bool,
     /// The reason to give the host, if the node ends the connection.
@@ -37,6 +48,7 @@ impl Connection {
             frame: Vec::with_capacity(HEADER_LEN + MAX_BODY),
             frame_done: 0,
             payload: None,
+            pause: None,
             last_progress: now,
             is_closing: false,
             refusal: None,

@@ -10,18 +10,20 @@ use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 
 use kvdock_proto::handshake::Authenticated;
-use kvdock_proto::{Checksummer, FrameError, Header, Item, MAX_ITEMS, Message};
+use kvdock_proto::{FrameError, Header, Item, MAX_ITEMS, Message};
 use kvdock_proto::{Refusal, RefusalCode};
 use slab::Slab;
 
-use self::connection::{Connection, Payload};
-use crate::{Action, Cursor, LinkId, LinkMode, Rejected, Shard, ShardConfig, TransferEnd};
+use self::connection::{Connection, Pause, Payload};
+use crate::{Action, Cursor, LinkId, LinkMode, Memory, Rejected, Shard, ShardConfig, TransferEnd};
 
 /// What a connection needs next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Want {
     Read,
     Write,
+    /// Nothing, until [`StreamServer::poll_woken`] names it.
+    Wait,
     /// Stop any I/O on it, wait until that has stopped, and call [`StreamServer::close`].
     Close,
 }
@@ -33,12 +35,6 @@ pub enum Segment<'a> {
     Arena(Range<u64>),
     /// So many bytes to read and drop.
     Discard(usize),
-}
-
-/// Lets the server verify a block without seeing it.
-pub trait ArenaReader {
-    /// Feeds `range`, which belongs to a committed and pinned block, to `checksummer`.
-    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer);
 }
 
 /// How a connection ended.
@@ -59,7 +55,8 @@ pub struct StreamServer {
     stall_ms: u64,
     next_stall_check: u64,
     is_draining: bool,
-    interrupted: VecDeque<LinkId>,
+    woken: VecDeque<LinkId>,
+    held_back: Vec<LinkId>,
     items: Vec<Item>,
 }
 
@@ -69,7 +66,8 @@ impl StreamServer {
     pub fn new(config: ShardConfig, stall_ms: u64) -> Self {
         Self {
             max_connections: config.max_exchanges,
-            interrupted: VecDeque::with_capacity(config.max_exchanges),
+            woken: VecDeque::with_capacity(config.max_exchanges),
+            held_back: Vec::new(),
             shard: Shard::new(config),
             connections: Slab::new(),
             stall_ms,
@@ -93,13 +91,14 @@ impl StreamServer {
         let mut connection = Connection::new(session, self.shard.now());
         host.welcome(welcome, &mut connection.frame);
         self.connections.insert(connection);
-        self.apply_closes();
+        self.note_actions();
         Ok(link)
     }
 
     pub fn want(&self, link: LinkId) -> Want {
         match &self.connections[link.0] {
             Connection { is_closing: true, .. } => Want::Close,
+            Connection { pause: Some(_), .. } => Want::Wait,
             Connection { is_writing: true, .. } => Want::Write,
             _ => Want::Read,
         }
@@ -129,7 +128,7 @@ impl StreamServer {
     }
 
     /// The first `bytes` of the connection's segments were read or written.
-    pub fn handle_progress(&mut self, link: LinkId, mut bytes: usize, arena: &impl ArenaReader) {
+    pub fn handle_progress(&mut self, link: LinkId, mut bytes: usize, arena: &impl Memory) {
         let connection = &mut self.connections[link.0];
         connection.last_progress = self.shard.now();
         let of_frame = bytes.min(connection.frame.len() - connection.frame_done);
@@ -144,12 +143,40 @@ impl StreamServer {
                 unplaced -= span.length;
             }
         }
-        // A step can leave nothing to move, as after a put of empty blocks.
-        while self.want(link) != Want::Close && !self.connections[link.0].has_bytes_left() {
-            if let Err(refusal) = self.step(link, arena) {
-                self.refuse(link, refusal);
+        self.settle(link, arena);
+    }
+
+    /// Goes on with a connection that was woken and wants [`Want::Wait`].
+    pub fn resume(&mut self, link: LinkId, arena: &impl Memory) {
+        let connection = &mut self.connections[link.0];
+        connection.last_progress = self.shard.now();
+        match connection.pause.take_if(|pause| *pause != Pause::Waiting) {
+            Some(Pause::Ready(action)) => {
+                self.apply(link, action, arena);
+                self.apply_all(arena);
+                self.settle(link, arena);
             }
+            Some(Pause::HeldBack(until)) if until < self.shard.now() => {
+                self.refuse(link, RefusalCode::TimedOut.into());
+            }
+            Some(held_back) => {
+                self.settle(link, arena);
+                if self.is_held_back(link) {
+                    self.connections[link.0].pause = Some(held_back);
+                }
+            }
+            None => {}
         }
+    }
+
+    /// Whether the connection has a request that the shard has not taken in yet.
+    pub fn is_held_back(&self, link: LinkId) -> bool {
+        matches!(self.connections[link.0].pause, Some(Pause::HeldBack(_)))
+    }
+
+    /// Offers the requests that were held back again, since room may have come free.
+    pub fn retry_held_back(&mut self) {
+        self.woken.extend(self.held_back.drain(..));
     }
 
     /// The host closed its end, or the connection failed.
@@ -169,23 +196,34 @@ impl StreamServer {
         if now >= self.next_stall_check {
             self.next_stall_check = now + Shard::TICK_MS;
             self.refuse_where(RefusalCode::Stalled, |connection| {
-                !connection.is_idle() && now - connection.last_progress > stall_ms
+                let is_hosts_turn = !connection.is_idle() && connection.pause.is_none();
+                is_hosts_turn && now - connection.last_progress > stall_ms
             });
+            self.retry_held_back();
         }
     }
 
-    /// A connection that came to want [`Want::Close`], perhaps with I/O in flight.
-    pub fn poll_interrupted(&mut self) -> Option<LinkId> {
-        self.interrupted.pop_front()
+    /// A connection that can [resume](Self::resume), or that came to want [`Want::Close`],
+    /// perhaps with I/O in flight. One may be named twice.
+    pub fn poll_woken(&mut self) -> Option<LinkId> {
+        self.woken.pop_front()
     }
 
     /// Removes a connection. No I/O on its segments may still be in flight.
     pub fn close(&mut self, link: LinkId) -> Closed {
         let connection = self.connections.remove(link.0);
-        self.interrupted.retain(|&other| other != link);
+        self.woken.retain(|&other| other != link);
+        self.held_back.retain(|&other| other != link);
         self.shard.handle_link_down(connection.session, None);
         if let Some(payload) = connection.payload {
             self.shard.handle_transfer_end(payload.exchange, TransferEnd::Failed);
+        }
+        match connection.pause {
+            Some(Pause::Ready(Action::Reply(exchange))) => self.shard.handle_replied(exchange),
+            Some(Pause::Ready(Action::Send(exchange) | Action::Recheck(exchange))) => {
+                self.shard.handle_transfer_end(exchange, TransferEnd::Failed);
+            }
+            _ => {}
         }
         Closed { can_tell_host: !connection.is_writing, refusal: connection.refusal }
     }
@@ -206,15 +244,30 @@ impl StreamServer {
         !self.connections.is_empty()
     }
 
+    pub fn shard(&self) -> &Shard {
+        &self.shard
+    }
+
     /// Acts on the shard itself, as when a credential is retired.
     pub fn with_shard<T>(&mut self, act: impl FnOnce(&mut Shard) -> T) -> T {
         let result = act(&mut self.shard);
-        self.apply_closes();
+        self.note_actions();
         result
     }
 
+    /// A step can leave nothing to move, as after a put of empty blocks.
+    fn settle(&mut self, link: LinkId, arena: &impl Memory) {
+        while matches!(self.want(link), Want::Read | Want::Write)
+            && !self.connections[link.0].has_bytes_left()
+        {
+            if let Err(refusal) = self.step(link, arena) {
+                self.refuse(link, refusal);
+            }
+        }
+    }
+
     /// Moves a connection on once everything that it asked for has been read or written.
-    fn step(&mut self, link: LinkId, arena: &impl ArenaReader) -> Result<(), Refusal> {
+    fn step(&mut self, link: LinkId, arena: &impl Memory) -> Result<(), Refusal> {
         let connection = &mut self.connections[link.0];
         let payload = connection.payload.take();
         if let Some(payload) = payload {
@@ -228,10 +281,17 @@ impl StreamServer {
         } else if payload.is_none() {
             self.read_frame(link)?;
         }
-        while let Some((link, action)) = self.shard.poll_action() {
-            self.apply(link, action, arena);
-        }
+        self.apply_all(arena);
         Ok(())
+    }
+
+    fn apply_all(&mut self, arena: &impl Memory) {
+        while let Some((link, action)) = self.shard.poll_action() {
+            match self.connections[link.0].pause {
+                Some(_) => self.note(link, action),
+                None => self.apply(link, action, arena),
+            }
+        }
     }
 
     fn read_frame(&mut self, link: LinkId) -> Result<(), Refusal> {
@@ -247,10 +307,12 @@ impl StreamServer {
                 match self.shard.handle_request(session, head, items) {
                     Ok(()) => {}
                     Err(Rejected::OverLimit(error)) => return Err(error.into()),
-                    // Neither happens while each open connection has a session and one exchange.
-                    Err(Rejected::Detached | Rejected::Backpressure) => {
-                        return Err(RefusalCode::Overloaded.into());
+                    Err(Rejected::Backpressure) => {
+                        let until = self.shard.deadline_after(head.budget_ms);
+                        connection.pause = Some(Pause::HeldBack(until));
+                        self.held_back.push(link);
                     }
+                    Err(Rejected::Detached) => return Err(RefusalCode::Superseded.into()),
                 }
             }
             Message::Register(slot, identity) => {
@@ -270,7 +332,7 @@ impl StreamServer {
         Ok(())
     }
 
-    fn apply(&mut self, link: LinkId, action: Action, arena: &impl ArenaReader) {
+    fn apply(&mut self, link: LinkId, action: Action, arena: &impl Memory) {
         let connection = &mut self.connections[link.0];
         match action {
             Action::Receive(exchange) | Action::Send(exchange) => {
@@ -282,9 +344,8 @@ impl StreamServer {
                     Header::decode(&connection.frame).map_or(0, |h| h.payload_len() as usize);
                 connection.payload = Some(Payload { exchange, cursor: Cursor::default(), left });
             }
-            Action::Recheck(exchange) => {
-                self.shard.handle_recheck(exchange, |range, sum| arena.read(range, sum));
-            }
+            Action::Wait(_) => connection.pause = Some(Pause::Waiting),
+            Action::Recheck(exchange) => self.shard.handle_recheck(exchange, arena),
             Action::Reply(exchange) => {
                 connection.start_writing(&self.shard.reply(exchange));
                 self.shard.handle_replied(exchange);
@@ -293,14 +354,20 @@ impl StreamServer {
         }
     }
 
-    /// Outside [`Self::step`], closing a link is all that the shard can ask for.
-    fn apply_closes(&mut self) {
+    /// Outside [`Self::step`], the shard only closes links and ends waits.
+    fn note_actions(&mut self) {
         while let Some((link, action)) = self.shard.poll_action() {
-            debug_assert!(matches!(action, Action::Close(_)));
-            if let Action::Close(cause) = action {
-                self.interrupt(link, cause.into());
-            }
+            self.note(link, action);
         }
+    }
+
+    fn note(&mut self, link: LinkId, action: Action) {
+        if let Action::Close(cause) = action {
+            return self.interrupt(link, cause.into());
+        }
+        debug_assert!(self.connections[link.0].pause == Some(Pause::Waiting));
+        self.connections[link.0].pause = Some(Pause::Ready(action));
+        self.woken.push_back(link);
     }
 
     fn refuse(&mut self, link: LinkId, refusal: Refusal) {
@@ -321,7 +388,7 @@ impl StreamServer {
         let connection = &mut self.connections[link.0];
         if !std::mem::replace(&mut connection.is_closing, true) {
             connection.refusal = Some(refusal);
-            self.interrupted.push_back(link);
+            self.woken.push_back(link);
         }
     }
 }

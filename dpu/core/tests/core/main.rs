@@ -1,6 +1,11 @@
+mod disks;
+mod flash;
 mod memory;
 mod model;
 mod operations;
+mod outer;
+mod policy;
 mod promises;
+mod restart;
 mod rig;
 mod stream;

@@ -28,7 +28,7 @@ pub fn config(pages: u16) -> ShardConfig {
         guaranteed: 0,
         cap: u64::MAX,
     };
-    let config = ShardConfig::new(MemoryPlan::of_pages(pages), vec![tenant(0), tenant(1)]);
+    let config = ShardConfig::new(MemoryPlan::of_pages(pages.into()), vec![tenant(0), tenant(1)]);
     ShardConfig { holds_per_tenant: 64, ..config }
 }
 
@@ -94,7 +94,11 @@ pub struct Started {
 impl Started {
     pub fn exchange(&self) -> ExchangeId {
         match self.action {
-            Action::Receive(id) | Action::Send(id) | Action::Recheck(id) | Action::Reply(id) => id,
+            Action::Receive(id)
+            | Action::Send(id)
+            | Action::Recheck(id)
+            | Action::Reply(id)
+            | Action::Wait(id) => id,
             Action::Close(cause) => panic!("closed: {cause}"),
         }
     }
@@ -110,7 +114,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(config: ShardConfig) -> Self {
-        let arena = vec![0; usize::try_from(config.memory.arena_bytes()).unwrap()];
+        let arena = vec![0; usize::try_from(config.driver_bytes()).unwrap()];
         let mut shard = Shard::new(config);
         shard.handle_time(0);
         Self { shard, arena, clock: 0, closed: Vec::new(), links: 0 }
@@ -165,7 +169,7 @@ impl Rig {
         self.closed.iter().find(|(link, _)| *link == host.link).map(|&(_, cause)| cause)
     }
 
-    fn next_action(&mut self) -> Option<Action> {
+    pub fn next_action(&mut self) -> Option<Action> {
         loop {
             match self.shard.poll_action()? {
                 (link, Action::Close(cause)) => self.closed.push((link, cause)),
@@ -210,8 +214,7 @@ impl Rig {
         match started.action {
             Action::Reply(_) => {}
             Action::Recheck(_) => {
-                self.shard
-                    .handle_recheck(id, |range, sum| sum.update(&self.arena[as_usize(range)]));
+                self.shard.handle_recheck(id, &self.arena);
                 self.next_action()?;
             }
             _ => {

@@ -1,29 +1,21 @@
 //! A shard behind a byte stream that delivers in pieces of any size.
 
 use std::collections::VecDeque;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 
 use kvdock_core::LinkId;
-use kvdock_core::stream::{ArenaReader, Segment, StreamServer, Want};
+use kvdock_core::stream::{Segment, StreamServer, Want};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
-use kvdock_proto::{CacheIdentity, Checksummer, Header, Item, Limits, Message, Op};
+use kvdock_proto::{CacheIdentity, Header, Item, Limits, Message, Op};
 use kvdock_proto::{RefusalCode, RequestHead, Status};
 
 use crate::rig::{Block, PAGE, as_usize, block, block_version, config, token};
 
 const STALL_MS: u64 = 500;
 
-struct Arena(Vec<u8>);
-
-impl ArenaReader for Arena {
-    fn read(&self, range: Range<u64>, checksummer: &mut Checksummer) {
-        checksummer.update(&self.0[as_usize(range)]);
-    }
-}
-
 struct Wire {
     server: StreamServer,
-    arena: Arena,
+    arena: Vec<u8>,
     link: LinkId,
     to_node: VecDeque<u8>,
     to_host: Vec<u8>,
@@ -40,7 +32,7 @@ impl Wire {
         let node = NodeHandshake::start(&hello, [2; 32], &mut challenge).unwrap();
         host.handle_frame(&challenge, &mut proof).unwrap();
         let link = server.admit(node.finish(&proof, |_| Some(token(0))).unwrap()).unwrap();
-        let (arena, rng) = (Arena(vec![0; 16 * PAGE as usize]), fastrand::Rng::with_seed(seed));
+        let (arena, rng) = (vec![0; 16 * PAGE as usize], fastrand::Rng::with_seed(seed));
         let (to_node, to_host) = (VecDeque::new(), Vec::new());
         let mut wire = Self { server, arena, link, to_node, to_host, rng, next_id: 0 };
         wire.queue(&Message::Register(0, Box::new(CacheIdentity::opaque("a", "model"))));
@@ -84,7 +76,7 @@ impl Wire {
             let mut dropped = Vec::new();
             let memory = match segment {
                 Segment::Frame(frame) => frame,
-                Segment::Arena(range) => &mut self.arena.0[as_usize(range)],
+                Segment::Arena(range) => &mut self.arena[as_usize(range)],
                 Segment::Discard(length) => {
                     dropped.resize(length, 0);
                     &mut dropped
@@ -161,12 +153,12 @@ fn a_stream_that_ends_inside_a_request_stores_nothing() {
 fn a_host_may_idle_but_not_stall() {
     let mut wire = Wire::new(0);
     (1..=20).for_each(|tick| wire.server.handle_time(tick * 100));
-    assert_eq!(wire.server.poll_interrupted(), None);
+    assert_eq!(wire.server.poll_woken(), None);
     wire.request(Op::Put, &[block(1)]);
     wire.to_node.pop_back();
     wire.pump();
     (21..=27).for_each(|tick| wire.server.handle_time(tick * 100));
-    assert_eq!(wire.server.poll_interrupted(), Some(wire.link));
+    assert_eq!(wire.server.poll_woken(), Some(wire.link));
     assert_eq!(wire.close(), Some(RefusalCode::Stalled));
 }
 

@@ -1,0 +1,165 @@
+//! All that an archive and its jobs share.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use kvdock_core::{Address, TenantId};
+
+use crate::catalogue::Catalogue;
+use crate::format::{Journal, Name, Object, Tombstones, add_to};
+use crate::restore::Restores;
+use crate::{Block, ColdConfig, Report};
+
+/// What a block costs besides its bytes, which also bounds the blocks in a pack.
+const BLOCK_OVERHEAD: u64 = 1024;
+const MAX_REPORTS: usize = 64;
+
+/// Blocks that wait for their pack.
+#[derive(Debug, Default)]
+pub(crate) struct OpenPack {
+    pub blocks: BTreeMap<Name, Block>,
+    pub bytes: u64,
+    pub since: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct State {
+    /// Its tenants grow by those that only the bucket has.
+    pub config: ColdConfig,
+    pub own_tenants: usize,
+    pub now: u64,
+    pub wall: u64,
+    pub last_stamp: u64,
+    pub is_loaded: bool,
+    pub catalogue: Catalogue,
+    pub restores: Restores,
+    pub reports: VecDeque<Report>,
+
+    /// Tombstones that the bucket lacks: those on their way, and the rest.
+    pub sending: Journal,
+    pub unsent: Journal,
+    pub unsent_since: u64,
+    pub is_journal_stale: bool,
+    pub sent_tombstones: BTreeSet<Object>,
+    pub doomed: BTreeSet<Object>,
+
+    wanted: BTreeMap<Address, u32>,
+    pub open_packs: BTreeMap<TenantId, OpenPack>,
+    /// Bytes of blocks that are wanted, or kept and not yet written.
+    pub staged_bytes: u64,
+    pub sealed: Option<crate::upkeep::SealedPack>,
+
+    /// Whether the one job that changes the bucket is running.
+    pub is_busy: bool,
+    pub failures: u32,
+    pub not_before: u64,
+    pub is_flushing: bool,
+}
+
+pub(crate) fn cost(length: usize) -> u64 {
+    length as u64 + BLOCK_OVERHEAD
+}
+
+impl State {
+    pub fn new(config: ColdConfig, unsent: Journal) -> Self {
+        Self {
+            own_tenants: config.tenants.len(),
+            config,
+            now: 0,
+            wall: 0,
+            last_stamp: 0,
+            is_loaded: false,
+            catalogue: Catalogue::default(),
+            restores: Restores::default(),
+            reports: VecDeque::new(),
+            sending: Journal::new(),
+            unsent,
+            unsent_since: 0,
+            is_journal_stale: false,
+            sent_tombstones: BTreeSet::new(),
+            doomed: BTreeSet::new(),
+            wanted: BTreeMap::new(),
+            open_packs: BTreeMap::new(),
+            staged_bytes: 0,
+            sealed: None,
+            is_busy: false,
+            failures: 0,
+            not_before: 0,
+            is_flushing: false,
+        }
+    }
+
+    pub fn tenant_id(&mut self, name: &str) -> TenantId {
+        let tenants = &mut self.config.tenants;
+        tenants.iter().position(|known| known == name).unwrap_or_else(|| {
+            tenants.push(name.into());
+            tenants.len() - 1
+        })
+    }
+
+    pub fn next_stamp(&mut self) -> u64 {
+        self.last_stamp = self.wall.max(self.last_stamp + 1);
+        self.last_stamp
+    }
+
+    /// Objects with a lower stamp are past their retention.
+    pub fn oldest_stamp(&self) -> u64 {
+        self.wall.saturating_sub(self.config.retention_ms)
+    }
+
+    pub fn report(&mut self, report: Report) {
+        if self.reports.len() < MAX_REPORTS {
+            self.reports.push_back(report);
+        }
+    }
+
+    pub fn forget(&mut self, &Address { tenant, identity, key }: &Address) {
+        if let Some(pack) = self.open_packs.get_mut(&tenant)
+            && let Some((_, bytes)) = pack.blocks.remove(&(identity, key))
+        {
+            pack.bytes -= cost(bytes.len());
+            self.staged_bytes -= cost(bytes.len());
+        }
+        self.withdraw(tenant, Tombstones::Of([(identity, key)].into()));
+    }
+
+    pub fn purge(&mut self, tenant: &str) {
+        let tenant = self.tenant_id(tenant);
+        self.staged_bytes -= self.open_packs.remove(&tenant).map_or(0, |pack| pack.bytes);
+        self.withdraw(tenant, Tombstones::All);
+    }
+
+    /// The tombstone is written even for a block that the catalogue lacks, since the catalogue
+    /// may not be loaded yet, and a put that failed may still land.
+    pub fn withdraw(&mut self, tenant: TenantId, tombstones: Tombstones) {
+        self.catalogue.apply(tenant, &tombstones, u64::MAX);
+        if self.unsent.is_empty() {
+            self.unsent_since = self.now;
+        }
+        add_to(&mut self.unsent, self.config.tenants[tenant].clone(), tombstones);
+        self.is_journal_stale = true;
+    }
+
+    pub fn want(&mut self, address: &Address, length: u32) -> bool {
+        let is_in = |pack: &OpenPack| pack.blocks.contains_key(&(address.identity, address.key));
+        let is_wanted = self.staged_bytes < 2 * self.config.pack_bytes
+            && !(self.catalogue.blocks.contains_key(address) || self.wanted.contains_key(address))
+            && !self.open_packs.get(&address.tenant).is_some_and(is_in);
+        if is_wanted {
+            self.wanted.insert(*address, length);
+            self.staged_bytes += cost(length as usize);
+        }
+        is_wanted
+    }
+
+    pub fn keep(&mut self, address: &Address, block: Option<Block>) {
+        let Some(length) = self.wanted.remove(address) else { return };
+        self.staged_bytes -= cost(length as usize);
+        if let Some(block) = block.filter(|block| crate::restore::is_intact(address, block)) {
+            let fresh = OpenPack { since: self.now, ..OpenPack::default() };
+            let pack = self.open_packs.entry(address.tenant).or_insert(fresh);
+            pack.bytes += cost(block.1.len());
+            self.staged_bytes += cost(block.1.len());
+            pack.blocks.insert((address.identity, address.key), block);
+        }
+    }
+}

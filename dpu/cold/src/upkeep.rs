@@ -1,0 +1,148 @@
+//! The jobs that change the bucket. One runs at a time, so stamps are in the order of events.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use crate::format::{self, Kind, Listed, Object};
+use crate::state::State;
+use crate::{Bucket, BucketError, Job, Report, load};
+
+const FIRST_BACKOFF_MS: u64 = 250;
+const LONGEST_BACKOFF_MS: u64 = 30_000;
+
+/// A pack that has its stamp and is in the catalogue. It is tried until it is written.
+#[derive(Clone, Debug)]
+pub(crate) struct SealedPack {
+    pub object: Object,
+    bytes: Bytes,
+    manifest: Bytes,
+    cost: u64,
+}
+
+enum Chore {
+    Load,
+    Tombstones(String, Bytes, Object),
+    Pack(SealedPack),
+    Delete(Object),
+}
+
+pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Option<Job> {
+    let chore = shared.borrow_mut().next_chore()?;
+    let (shared, bucket) = (shared.clone(), bucket.clone());
+    Some(Box::pin(async move {
+        let outcome = run(chore, &shared, &bucket).await;
+        shared.borrow_mut().end_chore(outcome);
+    }))
+}
+
+async fn run(chore: Chore, shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String> {
+    let failed = |verb, name: &str, error: BucketError| format!("cannot {verb} {name}: {error}");
+    let put = async |name: String, bytes| {
+        bucket.put(&name, bytes).await.map_err(|error| failed("write", &name, error))
+    };
+    match chore {
+        Chore::Load => load::run(shared, bucket).await?,
+        Chore::Tombstones(name, bytes, object) => {
+            // Even a put that fails may leave the object, to be deleted in its time.
+            shared.borrow_mut().sent_tombstones.insert(object);
+            put(name, bytes).await?;
+            let state = &mut *shared.borrow_mut();
+            (state.sending, state.is_journal_stale) = (Default::default(), true);
+        }
+        Chore::Pack(SealedPack { object, bytes, manifest, cost }) => {
+            put(object.name(), bytes).await?;
+            put(Object { kind: Kind::Manifest, ..object }.name(), manifest).await?;
+            let state = &mut *shared.borrow_mut();
+            (state.sealed, state.staged_bytes) = (None, state.staged_bytes - cost);
+        }
+        Chore::Delete(object) => {
+            let name = object.name();
+            bucket.delete(&name).await.map_err(|error| failed("delete", &name, error))?;
+            shared.borrow_mut().doomed.remove(&object);
+        }
+    }
+    Ok(())
+}
+
+impl State {
+    fn next_chore(&mut self) -> Option<Chore> {
+        if self.is_busy || self.now < self.not_before {
+            return None;
+        }
+        let chore = if self.is_loaded { self.choose()? } else { Chore::Load };
+        self.is_busy = true;
+        Some(chore)
+    }
+
+    fn choose(&mut self) -> Option<Chore> {
+        self.open_packs.retain(|_, pack| !pack.blocks.is_empty());
+        let has_lingered = |since| self.is_flushing || self.now - since >= self.config.linger_ms;
+        let is_full = self.staged_bytes >= self.config.pack_bytes;
+        let packs = self.open_packs.iter().filter(|(_, pack)| is_full || has_lingered(pack.since));
+        let due_pack = packs.max_by_key(|(_, pack)| pack.bytes).map(|(&tenant, _)| tenant);
+        // A block that was stored again must have a later stamp than its tombstone.
+        let is_tombstone_due = has_lingered(self.unsent_since)
+            || due_pack
+                .is_some_and(|tenant| self.unsent.contains_key(&self.config.tenants[tenant]));
+        if is_tombstone_due && let Some((tenant, tombstones)) = self.unsent.pop_first() {
+            let object = Object::new(Kind::Tombstones, self.next_stamp(), &tenant);
+            let bytes = format::encode_tombstones(&object.name(), &tombstones);
+            self.sending.insert(tenant, tombstones);
+            return Some(Chore::Tombstones(object.name(), bytes.into(), object));
+        }
+        if let (None, Some(tenant)) = (&self.sealed, due_pack) {
+            self.seal(tenant);
+        }
+        self.sealed.clone().map(Chore::Pack).or_else(|| {
+            self.expire();
+            self.doomed.first().cloned().map(Chore::Delete)
+        })
+    }
+
+    fn seal(&mut self, tenant: usize) {
+        let Some(pack) = self.open_packs.remove(&tenant) else { return };
+        let (mut bytes, mut listed) = (Vec::new(), Vec::new());
+        bytes.reserve_exact(pack.blocks.values().map(|block| block.1.len()).sum());
+        for (name, (checksum, block)) in pack.blocks {
+            bytes.extend_from_slice(&block);
+            let length = block.len().try_into().unwrap_or(u32::MAX);
+            listed.push(Listed { name, length, checksum });
+        }
+        let stamp = self.next_stamp();
+        self.catalogue.add_pack((stamp, tenant), &listed, u64::MAX);
+        let object = |kind| Object::new(kind, stamp, &self.config.tenants[tenant]);
+        let manifest = format::encode_manifest(&object(Kind::Manifest).name(), &listed).into();
+        let (object, bytes) = (object(Kind::Pack), bytes.into());
+        self.sealed = Some(SealedPack { object, bytes, manifest, cost: pack.bytes });
+    }
+
+    /// Tombstones are deleted last, so each outlives the packs that it voids.
+    fn expire(&mut self) {
+        let oldest = self.oldest_stamp();
+        for (stamp, tenant) in self.catalogue.trim(oldest, self.config.max_blocks) {
+            let object = |kind| Object::new(kind, stamp, &self.config.tenants[tenant]);
+            self.doomed.extend([Kind::Manifest, Kind::Pack].map(object));
+        }
+        while self.sent_tombstones.first().is_some_and(|object| object.stamp < oldest) {
+            self.doomed.extend(self.sent_tombstones.pop_first());
+        }
+    }
+
+    fn end_chore(&mut self, outcome: Result<(), String>) {
+        self.is_busy = false;
+        for (tenant, tombstones) in std::mem::take(&mut self.sending) {
+            format::add_to(&mut self.unsent, tenant, tombstones);
+        }
+        match outcome {
+            Ok(()) => self.failures = 0,
+            Err(trouble) => {
+                let backoff = FIRST_BACKOFF_MS << self.failures.min(16);
+                self.not_before = self.now + backoff.min(LONGEST_BACKOFF_MS);
+                self.failures += 1;
+                self.report(Report::Trouble(trouble));
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! What a shard tells the tiers that lie outside it: the cold tier, and any that is away.
+
+use std::collections::VecDeque;
+
+use kvdock_proto::BlockKey;
+
+use crate::TenantId;
+use crate::namespaces::NamespaceId;
+use crate::store::{Slot, Store};
+
+/// Past so many, misses and blocks go untold, and invalidations wait.
+const MAX_NOTICES: usize = 16_384;
+
+/// What there is outside a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outer {
+    Nothing,
+    /// Only tiers that are not attached. They must learn that they have missed an invalidation.
+    Absent,
+    /// A cold tier. It is offered each block that is reused, or with `keeps_all` each new one.
+    Cold {
+        keeps_all: bool,
+    },
+}
+
+/// A block's whole name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Address {
+    pub tenant: TenantId,
+    pub identity: [u8; 32],
+    pub key: BlockKey,
+}
+
+impl Address {
+    pub(crate) fn of(store: &Store, namespace: NamespaceId, key: BlockKey) -> Self {
+        let namespaces = &store.namespaces;
+        Self { tenant: namespaces.tenant(namespace), identity: *namespaces.digest(namespace), key }
+    }
+}
+
+/// The outer tiers must act on these in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Call [`Shard::handle_forgotten`](crate::Shard::handle_forgotten) once no outer tier can
+    /// bring this block back, even after a crash.
+    Forget(Address),
+    Missed(Address),
+    /// A block of this length is worth keeping. [`Shard::export`](crate::Shard::export) copies it.
+    Worthy(Address, u32),
+}
+
+#[derive(Debug)]
+pub(crate) struct Outbox {
+    outer: Outer,
+    pub notices: VecDeque<Notice>,
+    forgotten: u64,
+    acknowledged: u64,
+    restored: Vec<u64>,
+}
+
+impl Outbox {
+    pub fn new(outer: Outer, tenants: usize) -> Self {
+        let (notices, restored) = (VecDeque::new(), vec![0; tenants]);
+        Self { outer, notices, forgotten: 0, acknowledged: 0, restored }
+    }
+
+    /// How many [`Notice::Forget`] there have been.
+    pub fn forgotten(&self) -> u64 {
+        self.forgotten
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    pub fn acknowledge(&mut self, forgotten: u64) {
+        self.acknowledged = forgotten;
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.forgotten - self.acknowledged >= MAX_NOTICES as u64
+    }
+
+    pub fn forget(&mut self, address: Address) {
+        if self.outer != Outer::Nothing {
+            self.forgotten += 1;
+            self.notices.push_back(Notice::Forget(address));
+        }
+    }
+
+    pub fn miss(&mut self, store: &Store, namespace: NamespaceId, key: BlockKey) {
+        if matches!(self.outer, Outer::Cold { .. }) && self.notices.len() < MAX_NOTICES {
+            self.notices.push_back(Notice::Missed(Address::of(store, namespace, key)));
+        }
+    }
+
+    /// A block has been committed. The policy may remember it from an earlier stay.
+    pub fn offer(&mut self, store: &Store, slot: Slot) {
+        if self.outer == (Outer::Cold { keeps_all: true }) || store[slot].is_reused() {
+            self.offer_reused(store, slot);
+        }
+    }
+
+    pub fn offer_reused(&mut self, store: &Store, slot: Slot) {
+        if matches!(self.outer, Outer::Cold { .. }) && self.notices.len() < MAX_NOTICES {
+            let block = &store[slot];
+            let address = Address::of(store, block.namespace, block.key);
+            self.notices.push_back(Notice::Worthy(address, block.length));
+        }
+    }
+
+    pub fn count_restored(&mut self, tenant: TenantId) {
+        self.restored[tenant] += 1;
+    }
+
+    pub fn stats(&self, tenant: TenantId) -> Option<(&'static str, u64)> {
+        matches!(self.outer, Outer::Cold { .. }).then(|| ("cold_restored", self.restored[tenant]))
+    }
+}

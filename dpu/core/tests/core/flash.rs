@@ -1,0 +1,288 @@
+//! Blocks on flash while the node runs.
+
+use kvdock_core::flash::{INDEX_BYTES_PER_BLOCK, IoKind};
+use kvdock_core::{Action, Rejected};
+use kvdock_proto::{Op, Status};
+
+use crate::disks::{Disks, bytes_of, small, with_flash};
+use crate::rig::{PAGE, blank, block_version, statuses};
+
+#[test]
+fn a_block_that_left_dram_comes_back_in_one_read() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    let long = block_version(1000, 3 * PAGE, 0);
+    let generation = disks.run(Op::Put, &long).item.generation;
+    disks.fill(0..100);
+    disks.asked.clear();
+    let found = disks.run(Op::Lookup, &long).item;
+    assert_eq!((found.status, found.generation, found.length), (Status::Ok, generation, 3 * PAGE));
+    assert_eq!(disks.status(Op::Put, &block_version(1000, 3 * PAGE, 1)), Status::Exists);
+    assert_eq!(disks.status(Op::Get, &long.with_generation(generation + 1)), Status::Absent);
+    assert_eq!(disks.status(Op::Get, &block_version(1000, 5, 0)), Status::WrongLength);
+    assert!(disks.loads(&long) && disks.loads(&long));
+    assert_eq!(disks.asked_for(IoKind::Read), [u64::from(4 * PAGE)]);
+    assert_eq!(disks.stat("flash_read_bytes"), u64::from(4 * PAGE));
+    assert!((0..100).all(|name| disks.loads(&small(name))));
+    disks.pass(200);
+    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_used_bytes")), (101, 104 * 4096));
+    disks.rig.assert_at_rest(0);
+
+    disks.host = disks.rig.connect(1);
+    assert!(!disks.loads(&long), "another tenant got the block");
+}
+
+#[test]
+fn small_blocks_are_written_together_and_in_sequence() {
+    let mut disks = Disks::new(with_flash(8192, &[20_000]));
+    disks.asked.clear();
+    disks.fill(0..511);
+    assert_eq!(disks.asked_for(IoKind::Write), [1 << 20]);
+    disks.pass(100);
+    assert_eq!(disks.asked_for(IoKind::Write), [1 << 20, 255 * 4096]);
+    assert_eq!(disks.asked[0].offset + (1 << 20), disks.asked[1].offset);
+}
+
+#[test]
+fn a_lease_brings_a_block_into_dram_and_holds_it() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.fill(0..50);
+    assert_eq!(disks.rig.lease(&mut disks.host, &small(0), 5000).status, Status::Ok);
+    disks.fill(50..100);
+    disks.asked.clear();
+    assert!(disks.loads(&small(0)) && disks.asked_for(IoKind::Read).is_empty());
+}
+
+#[test]
+fn a_record_that_is_not_the_one_asked_for_is_a_miss() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.fill(0..50);
+    disks.pass(2000);
+    let [first, second, third] = [0, 1, 2].map(|name| disks.find(&small(name)));
+    disks.images[0].copy_within(second..second + 4096, first);
+    disks.rot(0, third + 4095);
+    // The index knows a key only by the two halves that are changed here.
+    let mut twin = small(3);
+    [5, 21].into_iter().for_each(|at| twin.item.key.0[at] ^= 1);
+    for block in [small(0), small(2), twin] {
+        assert_eq!(disks.status(Op::Lookup, &block), Status::Ok);
+        assert!(!disks.loads(&block));
+        assert_eq!(disks.status(Op::Lookup, &block), Status::Absent);
+    }
+    disks.fails = |io| io.kind == IoKind::Read;
+    assert!(!disks.loads(&small(4)));
+    assert_eq!((disks.stat("flash_bad_records"), disks.stat("flash_failed_logs")), (4, 0));
+    assert_eq!(disks.status(Op::Put, &small(0)), Status::Ok);
+}
+
+#[test]
+fn a_recheck_drops_a_rotted_payload_from_flash_too() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.fill(0..50);
+    disks.rot(0, disks.find(&small(0)) + 500);
+    assert_eq!(disks.status(Op::Recheck, &small(0)), Status::Corrupt);
+    assert_eq!(disks.status(Op::Recheck, &small(1)), Status::Ok);
+    disks.stop_and_start();
+    assert_eq!(disks.present(0..2), [1]);
+}
+
+#[test]
+fn a_full_log_drops_its_oldest_and_keeps_the_reused_within_the_limit_on_wear() {
+    let mut disks = Disks::new(with_flash(16, &[1000]));
+    let capacity = disks.stat("flash_capacity_bytes") / 4096 / 3;
+    let block = |name| block_version(name, 2 * PAGE, 0);
+    for name in 0..10 * capacity {
+        assert_eq!(disks.status(Op::Put, &block(name)), Status::Ok);
+        if name > capacity / 2 && name % 4 == 0 {
+            assert!(disks.loads(&block(name / 4 % 10)), "a block in use was dropped at {name}");
+        }
+    }
+    disks.pass(2000);
+    assert_eq!(disks.status(Op::Lookup, &block(8 * capacity)), Status::Absent);
+    assert!((capacity * 92 / 10..10 * capacity).all(|name| disks.loads(&block(name))));
+    let [held, evicted] = ["flash_blocks", "flash_evictions"].map(|name| disks.stat(name));
+    assert!(held * 100 > capacity * 85 && held + evicted == 10 * capacity, "{held} {evicted}");
+    let written: u64 = disks.asked_for(IoKind::Write).iter().sum();
+    let [new, again] =
+        ["flash_written_bytes", "flash_rewritten_bytes"].map(|name| disks.stat(name));
+    assert!(new == 10 * capacity * 3 * 4096 && again > 0 && written * 10 <= new * 13);
+}
+
+#[test]
+fn reuse_of_everything_stays_within_the_limit_on_wear() {
+    let mut disks = Disks::new(with_flash(16, &[2000]));
+    let block = |name| block_version(name, 3 * PAGE, 0);
+    for name in 300..3000 {
+        disks.run(Op::Put, &block(name));
+        [50, 150, 250].into_iter().for_each(|back| _ = disks.loads(&block(name - back)));
+    }
+    let (written, new) =
+        (disks.asked_for(IoKind::Write).iter().sum::<u64>(), disks.stat("flash_written_bytes"));
+    assert!(written * 10 <= new * 13 && written * 10 > new * 11, "{written} of {new}");
+}
+
+#[test]
+fn when_the_index_is_full_the_oldest_records_go() {
+    let mut config = with_flash(16, &[4000]);
+    let flash = config.flash.as_mut().unwrap();
+    flash.index_bytes = 200 * 64;
+    assert_eq!((INDEX_BYTES_PER_BLOCK, flash.index_bytes_used()), (64, 200 * 64));
+    let mut disks = Disks::new(config);
+    disks.fill(0..1000);
+    disks.pass(2000);
+    assert!(disks.stat("flash_capacity_blocks") == 200 && disks.stat("flash_blocks") > 190);
+    assert!(disks.present(0..500).is_empty() && disks.present(910..1000).len() == 90);
+}
+
+#[test]
+fn no_block_is_larger_than_a_log_takes() {
+    let mut disks = Disks::new(with_flash(200, &[100]));
+    let largest = disks.host.welcome.limits.max_block;
+    assert_eq!(largest, 14 * PAGE - 128);
+    assert_eq!(disks.status(Op::Put, &block_version(99, largest + 1, 0)), Status::TooLarge);
+    for name in 0..20 {
+        let block = block_version(name, largest, 0);
+        assert_eq!(disks.status(Op::Put, &block), Status::Ok);
+        disks.stop_and_start();
+        assert!(disks.loads(&block));
+    }
+}
+
+#[test]
+fn writers_wait_for_flash_but_not_for_slow_flash() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.holds = |io| io.kind == IoKind::Write;
+    disks.fill(0..5);
+    assert_eq!(disks.offer(Op::Put, &[small(5)]).err(), Some(Rejected::Backpressure));
+    assert!(disks.loads(&small(0)), "a reader was held up");
+    disks.pass(900);
+    assert!(disks.offer(Op::Put, &[small(5)]).is_err());
+    disks.pass(300);
+    disks.fill(5..100);
+    assert_eq!(disks.stat("flash_skipped"), 91);
+
+    // One that was left out gets another chance when it is used.
+    disks.holds = |_| false;
+    disks.pass(2000);
+    assert!(disks.stat("flash_blocks") == 9 && disks.loads(&small(99)));
+    disks.pass(200);
+    assert_eq!(disks.stat("flash_blocks"), 10);
+}
+
+#[test]
+fn unwritten_blocks_make_way_when_flash_is_slow() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.holds = |io| io.kind == IoKind::Write;
+    disks.fill(0..1);
+    disks.pass(1500);
+    disks.fill(1..9);
+    assert_eq!((disks.stat("pinned_bytes"), disks.stat("flash_skipped")), (9 * 4096, 0));
+    assert_eq!(disks.status(Op::Put, &block_version(100, 7 * PAGE, 0)), Status::Ok);
+    assert_eq!(disks.stat("flash_skipped"), 3);
+}
+
+#[test]
+fn reads_do_not_queue_behind_writes() {
+    let mut disks = Disks::new(with_flash(64, &[800]));
+    disks.fill(0..200);
+    disks.pass(2000);
+    disks.holds = |_| true;
+    let reading = disks.offer(Op::Get, &[blank(&small(0))]).unwrap();
+    disks.settle();
+    for name in 200..210 {
+        disks.rig.run(&mut disks.host, Op::Put, &small(name));
+        disks.pass(100);
+    }
+    let kinds: Vec<_> = disks.held.iter().map(|io| io.kind).collect();
+    assert_eq!(kinds, [IoKind::Read, IoKind::Write]);
+    disks.holds = |io| io.kind == IoKind::Write;
+    assert_eq!(statuses(&disks.resume(&reading).unwrap()), [Status::Ok]);
+}
+
+#[test]
+fn a_slow_device_costs_misses_on_its_own_blocks() {
+    let mut disks = Disks::new(with_flash(64, &[400, 400]));
+    disks.fill(0..300);
+    disks.pass(2000);
+    let on_first = |disks: &Disks, name| {
+        disks.images[0].chunks(4096).any(|page| page.starts_with(&small(name).bytes))
+    };
+    let (first, second): (Vec<u64>, Vec<u64>) = (0..100).partition(|&name| on_first(&disks, name));
+    assert!(first.len() > 30 && second.len() > 30);
+    disks.holds = |io| io.device == 0;
+    let both = disks.offer(Op::Get, &[blank(&small(first[0])), blank(&small(second[0]))]).unwrap();
+    disks.pass(900);
+    assert!(matches!(both.action, Action::Wait(_)) && disks.resume(&both).is_none());
+    assert_eq!(disks.stat("items_moving"), 2);
+    disks.pass(300);
+    assert_eq!(statuses(&disks.resume(&both).unwrap()), [Status::Absent, Status::Ok]);
+    assert_eq!(disks.present(0..100), second);
+    disks.fill(300..400);
+    disks.holds = |_| false;
+    disks.pass(200);
+    assert!((0..400).all(|name| disks.loads(&small(name))));
+    disks.rig.assert_at_rest(0);
+}
+
+#[test]
+fn a_failed_device_is_taken_out_and_its_blocks_are_not_durably_invalid_until_it_is_retired() {
+    let mut disks = Disks::new(with_flash(16, &[400, 400]));
+    disks.fill(0..100);
+    disks.pass(2000);
+    disks.fails = |io| io.device == 0 && io.kind == IoKind::Write;
+    disks.fill(100..200);
+    assert_eq!([(); 2].map(|()| disks.rig.shard.poll_failed_device()), [Some(0), None]);
+    assert_eq!(disks.stat("flash_failed_logs"), 2);
+    assert_eq!(disks.present(130..200).len(), 70);
+    let lost = (0..100).find(|&name| !disks.loads(&small(name))).unwrap();
+    let invalidation = disks.offer(Op::Invalidate, &[small(lost)]).unwrap();
+    assert!(disks.resume(&invalidation).is_none());
+    disks.rig.shard.handle_retired(0);
+    assert_eq!(statuses(&disks.resume(&invalidation).unwrap()), [Status::Absent]);
+}
+
+#[test]
+fn a_device_that_hangs_for_a_minute_has_failed_and_keeps_its_memory() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.holds = |io| io.kind == IoKind::Write;
+    disks.fill(0..1);
+    disks.pass(59_000);
+    assert_eq!(disks.rig.shard.poll_failed_device(), None);
+    disks.pass(2000);
+    assert_eq!(disks.rig.shard.poll_failed_device(), Some(0));
+    disks.fill(1..50);
+    assert_eq!(disks.stat("pinned_bytes"), disks.held.iter().map(bytes_of).sum::<u64>());
+    disks.rig.shard.save_all();
+    disks.settle();
+    assert!(disks.rig.shard.is_saved());
+}
+
+#[test]
+fn a_write_budget_keeps_its_last_half_for_reused_blocks() {
+    let mut config = with_flash(128, &[400]);
+    // An hour's worth can be saved up: 44 pages, of which the start's anchors take 4.
+    config.flash.as_mut().unwrap().bytes_per_day = Some(24 * 44 * 4096);
+    let mut disks = Disks::new(config);
+    disks.fill(0..100);
+    disks.pass(100);
+    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_skipped")), (18, 82));
+    assert!((0..100).all(|name| disks.loads(&small(name))));
+    disks.pass(100);
+    assert_eq!(disks.stat("flash_blocks"), 40);
+    disks.pass(3_600_000);
+    disks.fill(100..200);
+    disks.pass(100);
+    assert!((58..=62).contains(&disks.stat("flash_blocks")));
+}
+
+#[test]
+fn a_reader_that_leaves_while_it_waits_leaks_nothing() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    disks.fill(0..50);
+    disks.pass(2000);
+    disks.offer(Op::Get, &[blank(&small(0)), blank(&small(49))]).unwrap();
+    disks.rig.shard.handle_link_down(disks.host.handle, None);
+    disks.settle();
+    assert_eq!(disks.rig.next_action(), None);
+    disks.rig.assert_at_rest(0);
+    assert_eq!((disks.stat("get.aborted"), disks.stat("get.absent")), (1, 1));
+}

@@ -1,0 +1,86 @@
+//! What a shard tells the cold tier, and takes from it.
+
+use kvdock_core::{Action, Address, Notice, Outer, Rejected, ShardConfig};
+use kvdock_proto::{CacheIdentity, Op, Status};
+
+use crate::rig::{Host, PAGE, Rig, Started, block, block_version, config, key};
+
+fn with(outer: Outer) -> (Rig, Host) {
+    Rig::with_host(ShardConfig { outer, ..config(16) })
+}
+
+fn address(name: u64) -> Address {
+    Address { tenant: 0, identity: CacheIdentity::opaque("a", "model").digest(), key: key(name) }
+}
+
+fn notices(rig: &mut Rig) -> Vec<Notice> {
+    std::iter::from_fn(|| rig.shard.poll_notice()).collect()
+}
+
+#[test]
+fn misses_and_blocks_worth_keeping_are_told_to_a_cold_tier_alone() {
+    let (missed, worthy) = (Notice::Missed(address(2)), Notice::Worthy(address(1), PAGE));
+    for (outer, told) in [
+        (Outer::Nothing, vec![]),
+        (Outer::Absent, vec![]),
+        (Outer::Cold { keeps_all: false }, vec![missed, worthy]),
+        (Outer::Cold { keeps_all: true }, vec![worthy, missed, worthy]),
+    ] {
+        let (mut rig, mut host) = with(outer);
+        rig.fill(&mut host, 1..2);
+        rig.run(&mut host, Op::Lookup, &block(2));
+        rig.load(&mut host, &block(1)).unwrap();
+        assert_eq!(notices(&mut rig), told);
+    }
+}
+
+#[test]
+fn only_a_committed_block_is_exported() {
+    let ((mut rig, mut host), odd) =
+        (with(Outer::Cold { keeps_all: true }), block_version(1, 5001, 0));
+    let put = rig.begin(&mut host, Op::Put, std::slice::from_ref(&odd));
+    assert_eq!(rig.shard.export(&address(1), &rig.arena), None);
+    rig.finish(put);
+    assert_eq!(rig.shard.export(&address(1), &rig.arena), Some((odd.item.checksum, odd.bytes)));
+    assert_eq!(rig.shard.export(&Address { tenant: 1, ..address(1) }, &rig.arena), None);
+}
+
+#[test]
+fn an_invalidation_waits_for_the_outer_tiers_and_voids_restores_under_way() {
+    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    let started = rig.begin(&mut host, Op::Invalidate, &[block(1)]);
+    assert!(matches!(started.action, Action::Wait(_)));
+    assert_eq!(notices(&mut rig), [Notice::Forget(address(1))]);
+    rig.shard.handle_forgotten(1);
+    let action = rig.next_action().unwrap();
+    assert_eq!(rig.finish(Started { action, ..started })[0].item.status, Status::Absent);
+
+    let whole = block(1);
+    for (forgotten, loaded) in [(0, Err(Status::Absent)), (1, Ok(whole.bytes.clone()))] {
+        let restored = (whole.item.checksum, &whole.bytes[..]);
+        assert!(rig.shard.restore(&address(1), restored, forgotten, &mut rig.arena));
+        assert_eq!(rig.load(&mut host, &whole), loaded);
+    }
+    let other = block_version(1, PAGE, 9);
+    rig.shard.restore(&address(1), (other.item.checksum, &other.bytes), 1, &mut rig.arena);
+    assert_eq!((rig.load(&mut host, &whole), rig.stat(0, "cold_restored")), (Ok(whole.bytes), 1));
+    rig.assert_at_rest(0);
+}
+
+#[test]
+fn notices_that_nobody_takes_are_bounded() {
+    let (mut rig, mut host) = with(Outer::Cold { keeps_all: true });
+    let blocks = vec![block_version(1, 0, 0); 256];
+    for _ in 0..70 {
+        let head = host.head(Op::Lookup);
+        rig.send(&host, head, &blocks);
+    }
+    rig.fill(&mut host, 2..3);
+    assert_eq!(notices(&mut rig).len(), 16_384);
+    (0..64).for_each(|_| drop(rig.begin(&mut host, Op::Invalidate, &blocks)));
+    let refused =
+        rig.shard.handle_request(host.handle, host.head(Op::Invalidate), &[block(1).item]);
+    assert_eq!(refused, Err(Rejected::Backpressure));
+    rig.shard.handle_forgotten(1);
+    rig.begin(&mut host, Op::Invalidate, &blocks);
+}

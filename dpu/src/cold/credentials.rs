@@ -1,0 +1,42 @@
+//! Reads the one file that the bucket's credentials come from.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+use object_store::aws::AwsCredential;
+use zeroize::Zeroizing;
+
+const MAX_FILE_LEN: u64 = 64 << 10;
+
+/// Takes AWS's credentials file, of which the default profile counts, or `NAME=value` lines.
+/// No error quotes the file.
+pub(super) fn read(path: &Path) -> anyhow::Result<AwsCredential> {
+    let mut bytes = Zeroizing::new(Vec::new());
+    std::fs::File::open(path)?.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_LEN, "it is larger than 64 KiB; is it the right file?");
+    let text = str::from_utf8(&bytes).map_err(|_| anyhow!("it is not UTF-8; save it so"))?;
+    let find = |wanted: &str| {
+        let mut is_default = true;
+        text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim).find_map(|line| {
+            if line.starts_with('[') {
+                is_default = line.eq_ignore_ascii_case("[default]");
+            }
+            let (name, value) = line.trim_start_matches("export ").split_once('=')?;
+            let value = value.trim().trim_matches(['"', '\'']);
+            (is_default && name.trim().eq_ignore_ascii_case(wanted)).then(|| value.to_owned())
+        })
+    };
+    let checked = |name: &str| {
+        let is_plain = |value: &String| value.bytes().all(|byte| byte.is_ascii_graphic());
+        let value = find(name).filter(|value| !value.is_empty());
+        ensure!(value.iter().all(is_plain), "its {name} has a space or a character outside ASCII");
+        Ok(value)
+    };
+    let required = |name| checked(name)?.with_context(|| format!("it has no line `{name} = …`"));
+    Ok(AwsCredential {
+        key_id: required("aws_access_key_id")?,
+        secret_key: required("aws_secret_access_key")?,
+        token: checked("aws_session_token")?,
+    })
+}

@@ -1,0 +1,112 @@
+//! Gets flash and the cold tier ready for a start. Nothing is written until every check has passed.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Context;
+use kvdock_core::flash::Label;
+use kvdock_core::{Outer, ShardConfig};
+use kvdock_proto::Token;
+
+use crate::cold::{Cold, S3};
+use crate::config::{Config, FlashSettings, Keep};
+use crate::data_dir::DataDir;
+use crate::doorbell::Doorbell;
+use crate::flash::{Devices, Survey};
+use crate::layout;
+use crate::ledger::{Ledger, flash_name};
+use crate::tiers::{LogDevice, TierParts};
+
+/// What a node's threads start from.
+#[derive(Debug)]
+pub(crate) struct Storage {
+    pub shards: Vec<(ShardConfig, TierParts, Doorbell)>,
+    pub cold: Option<Cold>,
+    pub ledger: Arc<Ledger>,
+}
+
+impl Storage {
+    pub fn open(config: &Config, data_dir: &DataDir, tokens: &[Token]) -> anyhow::Result<Self> {
+        let mut ledger = Ledger::open(data_dir.file("tiers"))?;
+        let bucket = config.cold.as_ref().map(S3::new).transpose()?;
+        let devices = config.flash.as_ref().map(|flash| open_devices(flash, config)).transpose()?;
+        let mut survey = devices.as_ref().map(Survey::new).transpose()?;
+        let found: Vec<Label> = survey.iter().flat_map(Survey::labels).copied().collect();
+        let shards = layout::count_shards(config, found.first().map(|label| label.shards))?;
+        let mut labels = Vec::new();
+        if let (Some(survey), Some(settings)) = (&survey, &config.flash) {
+            let planned =
+                survey.plan(settings, shards, |label| ledger.is_stale(&flash_name(label)))?;
+            labels.extend((0..).zip(planned).filter_map(|(device, label)| Some((device, label?))));
+        }
+        let template =
+            layout::template(config, shards, tokens, labels.iter().map(|l| l.1).collect())?;
+        let names: Vec<String> = config.tenants.iter().map(|tenant| tenant.name.clone()).collect();
+        let warm_bytes = template.memory.arena_bytes() * u64::from(shards) / 2;
+        let cold_config =
+            config.cold.as_ref().map(|cold| cold.config(names.clone(), shards, warm_bytes));
+        let cold_config = cold_config.transpose()?;
+
+        // A device from another data directory has generations of its own.
+        let start =
+            data_dir.count_start(found.iter().map(|label| label.start).max().unwrap_or(0))?;
+        let mut logs = Vec::new();
+        if let (Some(survey), Some(devices)) = (&mut survey, &devices) {
+            for &(device, label) in &labels {
+                let path = devices.names[device].clone();
+                let written = survey.write(device, &Label { start, ..label });
+                written.with_context(|| format!("flash device {path:?}"))?;
+                logs.push(LogDevice { device, path, ledger_name: flash_name(&label) });
+            }
+        }
+        drop(survey);
+        let mut attached: BTreeSet<String> =
+            logs.iter().map(|log| log.ledger_name.clone()).collect();
+        let mut emptied: Vec<String> = found.iter().map(flash_name).collect();
+        emptied.retain(|name| !attached.contains(name));
+
+        let doorbells = (0..shards).map(|_| Doorbell::new()).collect::<Result<Vec<_>, _>>()?;
+        let (mut cold, mut ports) = (None, Vec::new());
+        if let (Some(settings), Some(cold_config), Some(bucket)) =
+            (&config.cold, cold_config, bucket)
+        {
+            let (name, mut purged) = (settings.ledger_name()?, config.purged.clone());
+            if ledger.is_stale(&name) {
+                tracing::warn!(
+                    "{name} is being emptied, because it was away during an invalidation"
+                );
+                purged.extend(names);
+            }
+            let journal = data_dir.file(&format!("cold-{:08x}", crc32fast::hash(name.as_bytes())));
+            let (thread, shard_ports) =
+                Cold::new(cold_config, bucket, (journal, &purged), &doorbells)?;
+            (cold, ports) = (Some(thread), shard_ports);
+            attached.insert(name.clone());
+            emptied.push(name);
+        }
+        ledger.attach(attached, &emptied)?;
+        if !config.purged.is_empty() {
+            ledger.record_invalidation()?;
+        }
+
+        let outer = match &config.cold {
+            Some(cold) => Outer::Cold { keeps_all: cold.keep == Some(Keep::All) },
+            None if ledger.has_absent_tiers() => Outer::Absent,
+            None => Outer::Nothing,
+        };
+        let (ledger, mut ports) = (Arc::new(ledger), ports.into_iter());
+        let shard = |(config, doorbell)| {
+            let (flash, logs, ledger) = (devices.clone(), logs.clone(), ledger.clone());
+            (config, TierParts { flash, logs, cold: ports.next(), ledger }, doorbell)
+        };
+        let shards = layout::shards(&template, start, outer)?.into_iter().zip(doorbells).map(shard);
+        Ok(Self { shards: shards.collect(), cold, ledger })
+    }
+}
+
+fn open_devices(flash: &FlashSettings, config: &Config) -> anyhow::Result<Devices> {
+    match &flash.spdk_config {
+        Some(spdk_config) => Devices::bdevs(&flash.devices, spdk_config),
+        None => Devices::files(&flash.devices, flash.size.is_some(), config.io),
+    }
+}

@@ -1,0 +1,140 @@
+//! Carries out what one shard asks of flash and of the outer tiers.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use kvdock_core::Shard;
+use kvdock_core::flash::{IoId, IoKind};
+
+use crate::arena::Arena;
+use crate::cold::ShardPort;
+use crate::doorbell::Doorbell;
+use crate::flash::{Devices, Queue};
+use crate::ledger::Ledger;
+use crate::throttle::Throttle;
+
+/// One of a shard's logs.
+#[derive(Clone, Debug)]
+pub(crate) struct LogDevice {
+    /// Its position among the node's devices, some of which may be out of use.
+    pub device: usize,
+    pub path: PathBuf,
+    pub ledger_name: String,
+}
+
+/// What a shard's thread needs to make its [`Tiers`].
+#[derive(Debug)]
+pub(crate) struct TierParts {
+    pub flash: Option<Devices>,
+    pub logs: Vec<LogDevice>,
+    pub cold: Option<ShardPort>,
+    pub ledger: Arc<Ledger>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Tiers {
+    queue: Option<Queue<(IoId, usize, IoKind)>>,
+    pub flash_driver: Option<&'static str>,
+    parts: TierParts,
+    /// Failed devices that the ledger does not have yet.
+    unrecorded: Vec<usize>,
+    /// With no cold tier: how many invalidations there have been, and how many are recorded.
+    invalidations: (u64, u64),
+    warnings: Throttle,
+}
+
+impl Tiers {
+    /// # Safety
+    /// The arena is the one that every later call is given, and outlives this. This is dropped
+    /// only when it [is idle](Self::is_idle).
+    pub unsafe fn new(parts: TierParts, arena: &Arena, doorbell: &Doorbell) -> io::Result<Self> {
+        // SAFETY: the caller's promise.
+        let queue = parts.flash.as_ref().map(|devices| unsafe { devices.queue(arena, doorbell) });
+        let (queue, flash_driver) = queue.transpose()?.unzip();
+        let (unrecorded, warnings) = (Vec::new(), Throttle::new());
+        Ok(Self { queue, flash_driver, parts, unrecorded, invalidations: (0, 0), warnings })
+    }
+
+    /// True if some flash I/O has ended.
+    pub fn turn(&mut self, shard: &mut Shard, arena: &mut Arena) -> bool {
+        let mut has_progressed = false;
+        loop {
+            self.tell_outer_tiers(shard, arena);
+            let ended = self.run_flash(shard, arena);
+            self.record_failures(shard);
+            if ended == 0 {
+                return has_progressed;
+            }
+            has_progressed = true;
+        }
+    }
+
+    pub fn needs_polling(&self) -> bool {
+        self.queue.as_ref().is_some_and(Queue::needs_polling)
+    }
+
+    /// Whether no device can touch the arena.
+    pub fn is_idle(&self) -> bool {
+        self.queue.as_ref().is_none_or(Queue::is_idle)
+    }
+
+    /// For a stop. True once the cold tier wants nothing more of this shard.
+    pub fn leave_cold_tier(&mut self) -> bool {
+        self.parts.cold.as_mut().is_none_or(ShardPort::leave)
+    }
+
+    fn run_flash(&mut self, shard: &mut Shard, arena: &mut Arena) -> usize {
+        let (Some(queue), mut ended) = (&mut self.queue, 0) else { return 0 };
+        while let Some(io) = shard.poll_flash(arena) {
+            let job = (self.parts.logs[io.device].device, io.kind, io.offset);
+            // SAFETY: the shard keeps the pieces pinned, or staged, until it hears of the end.
+            // Whoever made this keeps it and the arena until then.
+            unsafe { queue.submit((io.id, io.device, io.kind), job, &io.pieces, arena) };
+        }
+        queue.poll(|(id, log, kind), result| {
+            if let Err(error) = &result {
+                let path = &self.parts.logs[log].path;
+                self.warnings.warn(format_args!("flash device {path:?}: {kind:?} failed: {error}"));
+            }
+            shard.handle_flash_end(id, result.is_ok(), arena);
+            ended += 1;
+        });
+        ended
+    }
+
+    fn record_failures(&mut self, shard: &mut Shard) {
+        while let Some(log) = shard.poll_failed_device() {
+            let path = &self.parts.logs[log].path;
+            tracing::error!("flash device {path:?} has failed or hangs; its blocks will miss");
+            self.unrecorded.push(log);
+        }
+        self.unrecorded.retain(|&log| {
+            let recorded = self.parts.ledger.record_failure(&self.parts.logs[log].ledger_name);
+            match &recorded {
+                Ok(()) => shard.handle_retired(log),
+                Err(error) => self.warnings.warn(format_args!("{error:#}")),
+            }
+            recorded.is_err()
+        });
+    }
+
+    fn tell_outer_tiers(&mut self, shard: &mut Shard, arena: &mut Arena) {
+        if let Some(cold) = &mut self.parts.cold {
+            return cold.pump(shard, arena);
+        }
+        let (count, recorded) = &mut self.invalidations;
+        *count += std::iter::from_fn(|| shard.poll_notice()).count() as u64;
+        if recorded < count {
+            match self.parts.ledger.record_invalidation() {
+                Ok(()) => {
+                    *recorded = *count;
+                    shard.handle_forgotten(*count);
+                }
+                Err(error) => self.warnings.warn(format_args!("{error:#}")),
+            }
+        }
+    }
+}

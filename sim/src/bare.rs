@@ -1,0 +1,193 @@
+//! Real shards with no links and no payloads, and flash that answers at once.
+
+use std::ops::Range;
+
+use anyhow::{Context, ensure};
+use kvdock_core::flash::{
+    FlashConfig, Geometry, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE, PAGE_LEN,
+};
+use kvdock_core::{Action, LinkId, LinkMode, Memory, MemoryPlan, Rejected, SessionHandle};
+use kvdock_core::{Shard, ShardConfig, TenantConfig, TransferEnd};
+use kvdock_proto::{BlockId, CacheIdentity, Checksum, Hello, Item, Limits};
+use kvdock_proto::{Message, Op, RequestHead, Status, Token, VERSION};
+
+use crate::Map;
+
+pub const TENANT: &str = "replay";
+/// With flash, each shard's DRAM holds so many blocks.
+const DRAM_BLOCKS: u64 = 16;
+const MAX_INDEX_ENTRIES: u64 = 16_000_000;
+const MS_PER_PROMPT: u64 = 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub capacity_blocks: u64,
+    pub shards: u16,
+    pub length: u32,
+    pub is_flash: bool,
+}
+
+/// Only the pages that the core has written to exist.
+#[derive(Debug, Default)]
+struct Sparse(Map<u64, Vec<u8>>);
+
+impl Memory for Sparse {
+    fn bytes(&self, range: Range<u64>) -> &[u8] {
+        let page = self.0.get(&(range.start / PAGE)).map_or(&[0; PAGE_LEN][..], |page| page);
+        &page[within_page(range)]
+    }
+
+    fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8] {
+        let page = self.0.entry(range.start / PAGE).or_insert_with(|| vec![0; PAGE_LEN]);
+        &mut page[within_page(range)]
+    }
+}
+
+#[allow(clippy::cast_possible_truncation)] // Both are at most a page.
+fn within_page(range: Range<u64>) -> Range<usize> {
+    let start = range.start % PAGE;
+    start as usize..(start + range.end - range.start) as usize
+}
+
+#[derive(Debug)]
+struct Part {
+    shard: Shard,
+    session: SessionHandle,
+    memory: Sparse,
+}
+
+#[derive(Debug)]
+pub struct BareNode {
+    shape: Shape,
+    parts: Vec<Part>,
+    device: Sparse,
+    device_bytes_written: u64,
+    requests: u64,
+    clock: u64,
+}
+
+impl BareNode {
+    pub fn new(shape: Shape) -> anyhow::Result<Self> {
+        let Shape { capacity_blocks, shards, length, is_flash } = shape;
+        let (each, pages) = (capacity_blocks / u64::from(shards), u64::from(length).div_ceil(PAGE));
+        let least = if is_flash { 4 * DRAM_BLOCKS } else { 2 };
+        ensure!(
+            each >= least,
+            "a shard needs {least} blocks; raise the capacity or lower --shards"
+        );
+        let pages = if is_flash { DRAM_BLOCKS * (pages + 1) } else { each * pages };
+        let memory = (pages * PAGE <= MemoryPlan::MAX).then(|| pages.try_into().ok()).flatten();
+        let memory = memory.context("a shard would pass 512 GiB; raise --shards")?;
+        let size = capacity_blocks * u64::from(length);
+        let label = Label { id: [0; 16], size, shards, start: 1 };
+        ensure!(!is_flash || Geometry::new(&label, 0).is_some(), "the capacity is too small");
+        let flash = is_flash.then(|| FlashConfig {
+            devices: vec![label],
+            index_bytes: (32 * capacity_blocks).min(MAX_INDEX_ENTRIES) / u64::from(shards)
+                * INDEX_BYTES_PER_BLOCK,
+            ..FlashConfig::default()
+        });
+        let credential = Token::new(TENANT, [0; 32])?.id();
+        let tenant = TenantConfig {
+            name: TENANT.into(),
+            credentials: vec![credential],
+            guaranteed: 0,
+            cap: u64::MAX,
+        };
+        let config = ShardConfig::new(MemoryPlan::of_pages(memory), vec![tenant]);
+        let config = ShardConfig { shards, flash, holds_per_tenant: 1, ..config };
+        let part = |shard| {
+            let hello = Hello {
+                min_version: VERSION,
+                max_version: VERSION,
+                shard,
+                credential,
+                nonce: [0; 32],
+                limits: Limits::WIDEST,
+                resume: None,
+            };
+            let mut shard = Shard::new(ShardConfig { shard, ..config.clone() });
+            let (session, _) = shard.handle_link_up(LinkId(0), LinkMode::NodeInitiated, &hello)?;
+            shard.handle_register(session, 0, &CacheIdentity::opaque(TENANT, "replay"));
+            anyhow::Ok(Part { shard, session, memory: Sparse::default() })
+        };
+        let (parts, device) = ((0..shards).map(part).collect::<Result<_, _>>()?, Sparse::default());
+        Ok(Self { shape, parts, device, device_bytes_written: 0, requests: 0, clock: 0 })
+    }
+
+    pub fn pass_time(&mut self) {
+        self.clock += MS_PER_PROMPT;
+        for number in 0..self.parts.len() {
+            self.parts[number].shard.handle_time(self.clock);
+            self.run_flash(number);
+        }
+    }
+
+    pub fn run(&mut self, op: Op, id: &BlockId) -> Status {
+        self.requests += 1;
+        let head = RequestHead {
+            id: self.requests,
+            floor: self.requests,
+            epoch: 1,
+            budget_ms: 1000,
+            lease_ms: 0,
+            namespace: 0,
+            op,
+            defer_commit: false,
+        };
+        let (length, checksum) = (self.shape.length, Checksum { value: 0, algorithm: 1 });
+        let item = Item { length, checksum, depth: id.depth(), ..Item::new(id.key()) };
+        let number = usize::from(item.key.shard(self.shape.shards));
+        while let Part { shard, session, .. } = &mut self.parts[number]
+            && shard.handle_request(*session, head, &[item]) == Err(Rejected::Backpressure)
+        {
+            self.run_flash(number);
+        }
+        let mut status = Status::Aborted;
+        while let Some((_, action)) = self.parts[number].shard.poll_action() {
+            let shard = &mut self.parts[number].shard;
+            match action {
+                Action::Receive(id) | Action::Send(id) => {
+                    shard.handle_transfer_end(id, TransferEnd::Complete);
+                }
+                Action::Reply(id) => {
+                    if let Message::Reply(_, [item]) = shard.reply(id) {
+                        status = item.status;
+                    }
+                    shard.handle_replied(id);
+                }
+                _ => {}
+            }
+            self.run_flash(number);
+        }
+        status
+    }
+
+    /// Bytes written to the device, over those of the records that were new.
+    pub fn write_amplification(&self) -> Option<f64> {
+        let stats = self.parts.iter().flat_map(|part| part.shard.stats(0));
+        let new: u64 = stats.filter(|(name, _)| name == "flash_written_bytes").map(|s| s.1).sum();
+        self.shape.is_flash.then(|| self.device_bytes_written as f64 / new.max(1) as f64)
+    }
+
+    fn run_flash(&mut self, number: usize) {
+        let Part { shard, memory, .. } = &mut self.parts[number];
+        while let Some(io) = shard.poll_flash(memory) {
+            let pages = io.pieces.iter().flat_map(|piece| piece.start / PAGE..piece.end / PAGE);
+            for (on_device, in_memory) in (io.offset / PAGE..).zip(pages) {
+                let (from, (to, page)) = match io.kind {
+                    IoKind::Read => {
+                        (self.device.0.get(&on_device).cloned(), (&mut *memory, in_memory))
+                    }
+                    _ => (memory.0.remove(&in_memory), (&mut self.device, on_device)),
+                };
+                match from {
+                    Some(bytes) => drop(to.0.insert(page, bytes)),
+                    None => drop(to.0.remove(&page)),
+                }
+                self.device_bytes_written += if io.kind == IoKind::Write { PAGE } else { 0 };
+            }
+            shard.handle_flash_end(io.id, true, memory);
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The cold tier. The tests in `s3` need `minio` on the path.
+
+use std::future::poll_fn;
+use std::pin::pin;
+
+use futures_util::StreamExt;
+use kvdock_cold::{Bucket, BucketError, Bytes};
+use kvdock_sim::bucket::SimulatedBucket;
+
+use crate::support::minio::block_on;
+use crate::support::node::Node;
+
+/// The conformance suite of the cold seam.
+async fn conforms(bucket: impl Bucket) {
+    assert_eq!(bucket.get("a/x", 0..1).await, Err(BucketError::NotFound));
+    bucket.delete("a/x").await.unwrap();
+    bucket.put("a/x", "0123456789".into()).await.unwrap();
+    bucket.put("a/empty", Bytes::new()).await.unwrap();
+    assert_eq!(bucket.get("a/x", 2..5).await.unwrap(), "234");
+    assert!(bucket.get("a/x", 8..20).await.ok().is_none_or(|bytes| bytes == "89"));
+    assert_eq!(bucket.list().await.unwrap(), [("a/empty".into(), 0), ("a/x".into(), 10)]);
+    bucket.delete("a/x").await.unwrap();
+    // S3 lists a thousand at a time.
+    let put = async |n| bucket.put(&format!("b/{n}"), "x".into()).await.unwrap();
+    futures_util::stream::iter(0..1100).for_each_concurrent(16, put).await;
+    assert_eq!(bucket.list().await.unwrap().len(), 1101);
+}
+
+#[test]
+fn the_simulated_bucket_conforms() {
+    let bucket = SimulatedBucket::default();
+    let mut suite = pin!(conforms(bucket.clone()));
+    block_on(poll_fn(|context| {
+        bucket.serve();
+        suite.as_mut().poll(context)
+    }));
+}
+
+#[test]
+fn a_cold_tier_that_cannot_work_is_refused_by_cause() {
+    let mut node = Node::start("");
+    node.stop();
+    let refuses = |url: &str, endpoint: &str, credentials: &str, cause: &str| {
+        let table =
+            format!("[cold]\nurl = '{url}'\nendpoint = '{endpoint}'\ncredentials_file = 'keys'");
+        std::fs::write(node.path("cold.toml"), table).unwrap();
+        std::fs::write(node.path("keys"), credentials).unwrap();
+        node.assert_refuses("--config cold.toml", cause);
+    };
+    let (good, here) =
+        ("aws_access_key_id=a\naws_secret_access_key=b", &format!("http://{}", node.address));
+    refuses("bucket/prefix", here, good, "must look like s3://bucket/prefix");
+    refuses("s3://bucket", &node.address, good, "must start with https://");
+    refuses("s3://bucket", here, "aws_access_key_id=a", "no line `aws_secret_access_key");
+    refuses("s3://bucket", here, &format!("[other]\n{good}"), "no line `aws_access_key_id");
+    refuses("s3://bucket", here, &format!("{good} c"), "has a space");
+}
+
+mod s3 {
+    use std::io::{Read, Write};
+    use std::time::Duration;
+
+    use kvdock::Outcome;
+    use rustix::process::Signal;
+
+    use super::*;
+    use crate::support::minio::{Minio, SECRET};
+    use crate::support::node::{KVDOCKD, fresh_address};
+    use crate::support::{
+        Blocks, assert_contains, assert_loads, assert_stores, chain, golden, ids, wait_until,
+    };
+
+    fn count(minio: &Minio, suffix: &str) -> usize {
+        minio.names().iter().filter(|name| name.ends_with(suffix)).count()
+    }
+
+    /// Stores blocks through a node that then stops.
+    fn archived(minio: &Minio, count: u32) -> (Node, Blocks) {
+        let mut node = Node::start(&minio.flag("keep = 'all'"));
+        let blocks = chain(&node.cache(), 1, count, 100_000);
+        assert_stores(&node.cache(), &blocks);
+        node.stop();
+        (node, blocks)
+    }
+
+    fn blocks_in(minio: &Minio) -> u64 {
+        let node = Node::start(&minio.flag(""));
+        node.process.logged("cold tier ready").split_once("blocks=").unwrap().1.parse().unwrap()
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn conforms_too() {
+        let minio = Minio::start();
+        block_on(conforms(minio.bucket()));
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_new_node_starts_warm_with_the_blocks_that_were_reused() {
+        let minio = Minio::start();
+        let mut node = Node::start(&minio.flag(""));
+        let [reused, once] = [1, 100].map(|seed| chain(&node.cache(), seed, 20, 100_000));
+        [&reused, &once].into_iter().for_each(|blocks| assert_stores(&node.cache(), blocks));
+        assert_loads(&node.cache(), &reused);
+        node.stop();
+        assert_eq!((count(&minio, ".pack"), count(&minio, ".manifest")), (1, 1));
+
+        let new = Node::start(&format!("--shards 3 {}", minio.flag("")));
+        wait_until("they are restored unasked", || new.stat("cold_restored") == 20);
+        assert_loads(&new.cache(), &reused);
+        assert_eq!(new.cache().lookup(&ids(&once)).prefix(), 0);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_miss_brings_a_block_back() {
+        let minio = Minio::start();
+        let (_, blocks) = archived(&minio, 100);
+        let small = Node::start(&format!("--memory 4MiB {}", minio.flag("")));
+        for some in blocks.chunks(5).map(Vec::from) {
+            wait_until("they are back", || small.cache().lookup(&ids(&some)).prefix() == 5);
+        }
+        assert!(small.stat("cold_restored") >= 100);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn an_outage_stalls_nothing_and_loses_no_invalidation() {
+        let minio = Minio::start();
+        let (mut node, blocks) = archived(&minio, 10);
+        minio.process.signal(Signal::STOP);
+        let flags = minio.flag("keep = 'all'");
+        node.restart(&flags);
+        let cache = node.cache();
+        assert_eq!(cache.invalidate(&ids(&blocks)[4..]).outcomes(), [Outcome::Absent; 6]);
+        let more = chain(&cache, 500, 100, 100_000);
+        assert_stores(&cache, &more);
+        assert_loads(&cache, &more);
+        node.process.kill();
+
+        minio.process.signal(Signal::CONT);
+        node.restart(&flags);
+        assert_contains(&node.process.logged("cold tier ready"), "blocks=4");
+        node.stop();
+        assert_eq!(blocks_in(&minio), 4);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn damaged_objects_are_misses() {
+        let minio = Minio::start();
+        let (mut node, blocks) = archived(&minio, 10);
+        let pack = minio.names().into_iter().find(|name| name.ends_with(".pack")).unwrap();
+        let mut bytes = block_on(minio.bucket().get(&pack, 0..750_000)).unwrap().to_vec();
+        bytes[0] ^= 1;
+        minio.put(&pack, bytes);
+        node.restart(&minio.flag(""));
+        node.process.logged("is missing or damaged");
+        wait_until("the whole ones are back", || node.stat("cold_restored") == 6);
+        let found = node.cache().lookup(&ids(&blocks));
+        let whole = blocks.iter().zip(found.outcomes()).filter(|(_, outcome)| outcome.is_ok());
+        assert_loads(&node.cache(), &whole.map(|(block, _)| block.clone()).collect());
+        node.stop();
+
+        // Tombstones that cannot be read may have named any block.
+        let tombstones = minio.names().into_iter().find(|name| name.ends_with(".tombstones"));
+        minio.put(&tombstones.unwrap(), b"KVDOCKCD".into());
+        assert_eq!(blocks_in(&minio), 0);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn orphans_and_expired_packs_go_and_other_objects_stay() {
+        let minio = Minio::start();
+        let (mut node, _) = archived(&minio, 3);
+        let others = ["default/notes.txt", "default/12.pack", "other/9000000000000000.pack"];
+        for name in others.iter().chain(&["default/0000000000000001.pack"]) {
+            minio.put(name, vec![1]);
+        }
+        node.restart(&minio.flag(""));
+        wait_until("the orphan is gone", || minio.names().len() == 5);
+        node.restart(&minio.flag("retention = '1s'"));
+        wait_until("the pack has expired", || minio.names().len() == 3);
+        assert!(minio.names().iter().all(|name| others.contains(&name.as_str())));
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_purge_or_a_missed_invalidation_empties_the_bucket() {
+        for is_purge in [true, false] {
+            let minio = Minio::start();
+            let (mut node, blocks) = archived(&minio, 3);
+            if !is_purge {
+                node.restart("");
+                node.cache().invalidate(&ids(&blocks)[..1]);
+            }
+            node.restart(&(minio.flag("") + if is_purge { " --purge-tenant default" } else { "" }));
+            assert_contains(&node.process.logged("cold tier ready"), "blocks=0");
+            node.stop();
+            assert_eq!((count(&minio, ".pack"), count(&minio, ".manifest")), (0, 0));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn throttling_is_waited_out_and_no_credential_comes_from_elsewhere_or_is_logged() {
+        let mut minio = Minio::start();
+        let throttler = std::net::TcpListener::bind(fresh_address()).unwrap();
+        minio.endpoint = format!("http://{}", throttler.local_addr().unwrap());
+        let mut command = std::process::Command::new(KVDOCKD);
+        command.envs([("AWS_ACCESS_KEY_ID", "intruder"), ("AWS_SECRET_ACCESS_KEY", "intruder")]);
+        let flags = format!("--log-level debug {}", minio.flag(""));
+        let node = Node::start_with(command, tempfile::tempdir().unwrap(), &flags);
+        while !node.process.log().contains("(SlowDown)") {
+            let (mut socket, mut request) = (throttler.accept().unwrap().0, [0; 4096]);
+            socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+            let length = socket.read(&mut request).unwrap();
+            let request = String::from_utf8_lossy(&request[..length]);
+            assert_contains(&request, "Credential=tester/");
+            let body = format!("<Error><Code>SlowDown</Code><Echo>{request}</Echo></Error>");
+            let head = format!(
+                "HTTP/1.1 503 Slow Down\r\nconnection: close\r\ncontent-length: {}",
+                body.len()
+            );
+            write!(socket, "{head}\r\n\r\n{body}").unwrap();
+            assert_stores(&node.cache(), &chain(&node.cache(), fastrand::u32(..1 << 30), 2, 100));
+        }
+        assert!(!node.process.log().contains("Signature") && !node.process.log().contains(SECRET));
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_bucket_and_a_journal_of_format_1_open_whole() {
+        let (minio, dir) = (Minio::start(), tempfile::tempdir().unwrap());
+        for object in std::fs::read_dir(golden("v1/bucket")).unwrap().map(Result::unwrap) {
+            let name = format!("default/{}", object.file_name().display());
+            minio.put(&name, std::fs::read(object.path()).unwrap());
+        }
+        std::fs::copy(golden("v1/journal"), dir.path().join("cold-8b372170")).unwrap();
+        let node = Node::start_in(dir, &minio.flag("retention = '500y'"));
+        assert_contains(&node.process.logged("cold tier ready"), "blocks=2");
+        for (name, text) in [("kept", "first\n"), ("replaced", "second\n")] {
+            wait_until("it is back", || node.kvdock(&format!("get {name} --output out")).code == 0);
+            assert_eq!(std::fs::read_to_string(node.path("out")).unwrap(), text);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A real S3 server on loopback, with one bucket.
+
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::Command;
+
+use kvdock_cold::Bucket;
+use kvdock_dpu::S3;
+use kvdock_dpu::config::ColdSettings;
+use tempfile::TempDir;
+
+use super::node::{Process, fresh_address};
+use super::wait_until;
+
+pub const SECRET: &str = "not-a-real-secret";
+
+pub struct Minio {
+    pub process: Process,
+    pub endpoint: String,
+    dir: TempDir,
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
+
+impl Minio {
+    pub fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(dir.path().join("data/bucket")).unwrap();
+        let credentials = format!(
+            "\u{feff}[default]\r\nAWS_Access_Key_Id = tester\r\n\r\naws_secret_access_key={SECRET}\r\n"
+        );
+        std::fs::write(dir.path().join("credentials"), credentials).unwrap();
+        let address = TcpListener::bind(fresh_address()).unwrap().local_addr().unwrap();
+        let mut command = Command::new("minio");
+        command.args([
+            "server",
+            "--quiet",
+            "--address",
+            &address.to_string(),
+            "--certs-dir",
+            "certs",
+            "data",
+        ]);
+        command.envs([("MINIO_ROOT_USER", "tester"), ("MINIO_ROOT_PASSWORD", SECRET)]);
+        command.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off")]).current_dir(dir.path());
+        let minio = Self {
+            process: Process::spawn(&mut command),
+            endpoint: format!("http://{address}"),
+            dir,
+        };
+        wait_until("the server answers", || block_on(minio.bucket().list()).is_ok());
+        minio
+    }
+
+    fn credentials(&self) -> PathBuf {
+        self.dir.path().join("credentials")
+    }
+
+    /// A client for one runtime.
+    pub fn bucket(&self) -> S3 {
+        let settings = ColdSettings {
+            url: "s3://bucket/some/prefix".into(),
+            endpoint: Some(self.endpoint.clone()),
+            region: None,
+            credentials_file: self.credentials(),
+            keep: None,
+            retention: None,
+            max_blocks: None,
+        };
+        S3::new(&settings).unwrap()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        block_on(self.bucket().list()).unwrap().into_iter().map(|(name, _)| name).collect()
+    }
+
+    pub fn put(&self, name: &str, bytes: Vec<u8>) {
+        block_on(self.bucket().put(name, bytes.into())).unwrap();
+    }
+
+    /// The flag for a config file with this bucket and `more` lines.
+    pub fn flag(&self, more: &str) -> String {
+        let (endpoint, path) =
+            (&self.endpoint, self.dir.path().join(format!("{}.toml", fastrand::u64(..))));
+        let table = format!(
+            "[cold]\nurl = 's3://bucket/some/prefix/'\nendpoint = '{endpoint}'\ncredentials_file = 'credentials'\n"
+        );
+        std::fs::write(&path, table + more).unwrap();
+        format!("--config {}", path.display())
+    }
+}
