@@ -37,13 +37,11 @@ pub(crate) fn template(
     devices: Vec<Label>,
 ) -> anyhow::Result<ShardConfig> {
     let (each, tenants) = (config.memory / u64::from(shards), config.tenants.iter());
-    let purged =
-        (0..).zip(tenants.clone()).filter(|(_, tenant)| config.purged.contains(&tenant.name));
     let flash = config.flash.as_ref().map(|settings| FlashConfig {
         devices,
         index_bytes: settings.index.unwrap_or(config.memory / INDEX_DIVISOR) / u64::from(shards),
         bytes_per_day: settings.write_budget.map(|bytes| bytes / u64::from(shards)),
-        purged: purged.map(|(id, _)| id).collect(),
+        purged: config.purged.clone(),
         ..FlashConfig::default()
     });
     let least = 256 * INDEX_BYTES_PER_BLOCK;
@@ -85,16 +83,22 @@ pub(crate) fn template(
     })
 }
 
+pub(crate) fn check_start(start: u32) -> anyhow::Result<()> {
+    let remedy = "move to a new --data-dir, and to blank flash";
+    ensure!(
+        u64::from(start) < u64::MAX >> START_SHIFT,
+        "{start} starts have used up its ids; {remedy}"
+    );
+    Ok(())
+}
+
 /// Each shard's config for the start with this number.
 pub(crate) fn shards(
     template: &ShardConfig,
     start: u32,
     outer: Outer,
 ) -> anyhow::Result<Vec<ShardConfig>> {
-    ensure!(
-        u64::from(start) < u64::MAX >> START_SHIFT,
-        "this data directory has used up its ids in {start} starts; move to a new --data-dir"
-    );
+    check_start(start)?;
     let first_id = u64::from(start) << START_SHIFT;
     let incarnation = first_id | random()? >> (u64::BITS - START_SHIFT);
     let config = |shard| {

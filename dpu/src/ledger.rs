@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
-struct Tiers {
+struct Standings {
     version: u32,
     current: BTreeSet<String>,
     stale: BTreeSet<String>,
@@ -24,7 +24,7 @@ struct Tiers {
 pub(crate) struct Ledger {
     path: PathBuf,
     /// As it is on disk.
-    tiers: Mutex<Tiers>,
+    tiers: Mutex<Standings>,
     attached: BTreeSet<String>,
 }
 
@@ -32,11 +32,11 @@ impl Ledger {
     pub fn open(path: PathBuf) -> anyhow::Result<Self> {
         let read = || {
             let Some(bytes) = read_if_there(&path)? else {
-                return Ok(Tiers { version: VERSION, ..Tiers::default() });
+                return Ok(Standings { version: VERSION, ..Standings::default() });
             };
             let damaged =
                 || anyhow!("it is damaged; delete it, and erase the flash and the bucket");
-            let tiers: Tiers = toml::from_slice(&bytes).map_err(|_| damaged())?;
+            let tiers: Standings = toml::from_slice(&bytes).map_err(|_| damaged())?;
             ensure!(tiers.version > 0, damaged());
             ensure!(
                 tiers.version == VERSION,
@@ -87,7 +87,7 @@ impl Ledger {
         })
     }
 
-    fn update(&self, change: impl FnOnce(&mut Tiers)) -> anyhow::Result<()> {
+    fn update(&self, change: impl FnOnce(&mut Standings)) -> anyhow::Result<()> {
         let mut saved = self.tiers.lock().unwrap_or_else(PoisonError::into_inner);
         let mut tiers = saved.clone();
         change(&mut tiers);

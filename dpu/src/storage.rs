@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::ensure;
+use kvdock_cold::EVERY_TENANT;
 use kvdock_core::flash::Label;
 use kvdock_core::{Outer, ShardConfig};
 use kvdock_proto::Token;
@@ -15,7 +16,7 @@ use crate::doorbell::Doorbell;
 use crate::flash::{Devices, Survey};
 use crate::layout;
 use crate::ledger::{Ledger, flash_name};
-use crate::tiers::{LogDevice, TierParts};
+use crate::tiers::{TierParts, UsedDevice};
 
 /// What a node's threads start from.
 #[derive(Debug)]
@@ -39,31 +40,36 @@ impl Storage {
                 survey.plan(settings, shards, |label| ledger.is_stale(&flash_name(label)))?;
             labels.extend((0..).zip(planned).filter_map(|(device, label)| Some((device, label?))));
         }
-        let template =
+        let mut template =
             layout::template(config, shards, tokens, labels.iter().map(|l| l.1).collect())?;
         let names: Vec<String> = config.tenants.iter().map(|tenant| tenant.name.clone()).collect();
         let warm_bytes = template.memory.arena_bytes() * u64::from(shards) / 2;
-        let cold_config =
-            config.cold.as_ref().map(|cold| cold.config(names.clone(), shards, warm_bytes));
+        let cold_config = config.cold.as_ref().map(|cold| cold.config(names, shards, warm_bytes));
         let cold_config = cold_config.transpose()?;
 
         // A device from another data directory has generations of its own.
-        let start =
-            data_dir.count_start(found.iter().map(|label| label.start).max().unwrap_or(0))?;
-        let mut logs = Vec::new();
-        if let (Some(survey), Some(devices)) = (&mut survey, &devices) {
-            for &(device, label) in &labels {
-                let path = devices.names[device].clone();
-                let written = survey.write(device, &Label { start, ..label });
-                written.with_context(|| format!("flash device {path:?}"))?;
-                logs.push(LogDevice { device, path, ledger_name: flash_name(&label) });
+        let known = found.iter().map(|label| label.start).max().unwrap_or(0);
+        layout::check_start(known)?;
+        let start = data_dir.count_start(known)?;
+        let (mut in_use, mut emptied) = (Vec::new(), Vec::new());
+        if let (Some(survey), Some(devices), Some(flash)) =
+            (&mut survey, &devices, &mut template.flash)
+        {
+            for (device, label) in labels {
+                if survey.write(device, &Label { start, ..label })? {
+                    let old = survey.label(device).filter(|old| old.id != label.id);
+                    emptied.extend(old.map(flash_name));
+                    let (path, ledger_name) = (devices.names[device].clone(), flash_name(&label));
+                    in_use.push(UsedDevice { device, path, ledger_name });
+                } else {
+                    flash.devices.retain(|other| other.id != label.id);
+                }
             }
+            ensure!(!in_use.is_empty(), "no flash device works; check them, or leave --flash out");
         }
         drop(survey);
         let mut attached: BTreeSet<String> =
-            logs.iter().map(|log| log.ledger_name.clone()).collect();
-        let mut emptied: Vec<String> = found.iter().map(flash_name).collect();
-        emptied.retain(|name| !attached.contains(name));
+            in_use.iter().map(|used| used.ledger_name.clone()).collect();
 
         let doorbells = (0..shards).map(|_| Doorbell::new()).collect::<Result<Vec<_>, _>>()?;
         let (mut cold, mut ports) = (None, Vec::new());
@@ -75,7 +81,7 @@ impl Storage {
                 tracing::warn!(
                     "{name} is being emptied, because it was away during an invalidation"
                 );
-                purged.extend(names);
+                purged.push(EVERY_TENANT.into());
             }
             let journal = data_dir.file(&format!("cold-{:08x}", crc32fast::hash(name.as_bytes())));
             let (thread, shard_ports) =
@@ -96,8 +102,8 @@ impl Storage {
         };
         let (ledger, mut ports) = (Arc::new(ledger), ports.into_iter());
         let shard = |(config, doorbell)| {
-            let (flash, logs, ledger) = (devices.clone(), logs.clone(), ledger.clone());
-            (config, TierParts { flash, logs, cold: ports.next(), ledger }, doorbell)
+            let (flash, in_use, ledger) = (devices.clone(), in_use.clone(), ledger.clone());
+            (config, TierParts { flash, in_use, cold: ports.next(), ledger }, doorbell)
         };
         let shards = layout::shards(&template, start, outer)?.into_iter().zip(doorbells).map(shard);
         Ok(Self { shards: shards.collect(), cold, ledger })

@@ -6,8 +6,8 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use kvdock_core::Shard;
 use kvdock_core::flash::{IoId, IoKind};
+use kvdock_core::{Notice, Shard};
 
 use crate::arena::Arena;
 use crate::cold::ShardPort;
@@ -16,9 +16,9 @@ use crate::flash::{Devices, Queue};
 use crate::ledger::Ledger;
 use crate::throttle::Throttle;
 
-/// One of a shard's logs.
+/// A device that the shards use.
 #[derive(Clone, Debug)]
-pub(crate) struct LogDevice {
+pub(crate) struct UsedDevice {
     /// Its position among the node's devices, some of which may be out of use.
     pub device: usize,
     pub path: PathBuf,
@@ -29,7 +29,7 @@ pub(crate) struct LogDevice {
 #[derive(Debug)]
 pub(crate) struct TierParts {
     pub flash: Option<Devices>,
-    pub logs: Vec<LogDevice>,
+    pub in_use: Vec<UsedDevice>,
     pub cold: Option<ShardPort>,
     pub ledger: Arc<Ledger>,
 }
@@ -83,20 +83,22 @@ impl Tiers {
 
     /// For a stop. True once the cold tier wants nothing more of this shard.
     pub fn leave_cold_tier(&mut self) -> bool {
-        self.parts.cold.as_mut().is_none_or(ShardPort::leave)
+        // The cold tier waits for its channels to close, and a hung device keeps the rest alive.
+        self.parts.cold.take_if(ShardPort::leave);
+        self.parts.cold.is_none()
     }
 
     fn run_flash(&mut self, shard: &mut Shard, arena: &mut Arena) -> usize {
         let (Some(queue), mut ended) = (&mut self.queue, 0) else { return 0 };
         while let Some(io) = shard.poll_flash(arena) {
-            let job = (self.parts.logs[io.device].device, io.kind, io.offset);
+            let job = (self.parts.in_use[io.device].device, io.kind, io.offset);
             // SAFETY: the shard keeps the pieces pinned, or staged, until it hears of the end.
             // Whoever made this keeps it and the arena until then.
             unsafe { queue.submit((io.id, io.device, io.kind), job, &io.pieces, arena) };
         }
-        queue.poll(|(id, log, kind), result| {
+        queue.poll(|(id, used, kind), result| {
             if let Err(error) = &result {
-                let path = &self.parts.logs[log].path;
+                let path = &self.parts.in_use[used].path;
                 self.warnings.warn(format_args!("flash device {path:?}: {kind:?} failed: {error}"));
             }
             shard.handle_flash_end(id, result.is_ok(), arena);
@@ -106,15 +108,15 @@ impl Tiers {
     }
 
     fn record_failures(&mut self, shard: &mut Shard) {
-        while let Some(log) = shard.poll_failed_device() {
-            let path = &self.parts.logs[log].path;
+        while let Some(used) = shard.poll_failed_device() {
+            let path = &self.parts.in_use[used].path;
             tracing::error!("flash device {path:?} has failed or hangs; its blocks will miss");
-            self.unrecorded.push(log);
+            self.unrecorded.push(used);
         }
-        self.unrecorded.retain(|&log| {
-            let recorded = self.parts.ledger.record_failure(&self.parts.logs[log].ledger_name);
+        self.unrecorded.retain(|&used| {
+            let recorded = self.parts.ledger.record_failure(&self.parts.in_use[used].ledger_name);
             match &recorded {
-                Ok(()) => shard.handle_retired(log),
+                Ok(()) => shard.handle_retired(used),
                 Err(error) => self.warnings.warn(format_args!("{error:#}")),
             }
             recorded.is_err()
@@ -126,7 +128,8 @@ impl Tiers {
             return cold.pump(shard, arena);
         }
         let (count, recorded) = &mut self.invalidations;
-        *count += std::iter::from_fn(|| shard.poll_notice()).count() as u64;
+        let notices = std::iter::from_fn(|| shard.poll_notice());
+        *count += notices.filter(|notice| matches!(notice, Notice::Forget(_))).count() as u64;
         if recorded < count {
             match self.parts.ledger.record_invalidation() {
                 Ok(()) => {

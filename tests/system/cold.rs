@@ -204,6 +204,44 @@ mod s3 {
 
     #[test]
     #[ignore = "needs minio"]
+    fn a_missed_invalidation_also_reaches_a_tenant_that_is_away() {
+        let minio = Minio::start();
+        let (mut node, _) = archived(&minio, 3);
+        for name in minio.names() {
+            minio.put(&name.replace("default/", "away/"), vec![1]);
+        }
+        node.restart("");
+        node.cache().invalidate(&ids(&chain(&node.cache(), 99, 1, 1)));
+        node.restart(&minio.flag(""));
+        node.process.logged("cold tier ready");
+        node.stop();
+        assert!(
+            minio
+                .names()
+                .iter()
+                .any(|name| name.starts_with("away/") && name.ends_with(".tombstones"))
+        );
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_burst_of_invalidations_leaves_other_blocks_alone() {
+        let minio = Minio::start();
+        let (mut node, _) = archived(&minio, 3);
+        node.restart(&minio.flag(""));
+        node.process.logged("cold tier ready");
+        let cache = node.cache();
+        for seed in 1..6 {
+            assert!(
+                cache.invalidate(&ids(&chain(&cache, seed << 20, 60_000, 0))).error().is_none()
+            );
+        }
+        node.stop();
+        assert_eq!(blocks_in(&minio), 3);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
     fn throttling_is_waited_out_and_no_credential_comes_from_elsewhere_or_is_logged() {
         let mut minio = Minio::start();
         let throttler = std::net::TcpListener::bind(fresh_address()).unwrap();

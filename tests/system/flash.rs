@@ -219,7 +219,8 @@ fn a_device_that_was_away_during_an_invalidation_comes_back_empty() {
     let blocks = chain(&node.cache(), 1, 200, 100_000);
     assert_stores(&node.cache(), &blocks);
     node.stop();
-    node.restart("--flash a");
+    node.restart("--flash a --flash gone");
+    node.process.logged("starting without flash device \"gone\"");
     let on_a = hits(&node.cache(), &blocks);
     assert!((40..160).contains(&on_a), "{on_a}");
     node.restart(both);

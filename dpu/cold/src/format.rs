@@ -6,6 +6,8 @@ use kvdock_proto::{BlockKey, Checksum, Token};
 
 const MAGIC: [u8; 8] = *b"KVDOCKCD";
 const VERSION: u32 = 1;
+/// Leaves room for every later stamp to have 16 digits too.
+const MAX_STAMP: u64 = 9_000_000_000_000_000;
 const JOURNAL: &str = "journal";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,7 +52,7 @@ impl Object {
         let &(kind, _) = KINDS.iter().find(|(_, known)| *known == suffix)?;
         let object =
             Self::new(kind, stamp.parse().ok()?, Token::new(tenant, [0; 32]).ok()?.tenant());
-        (object.name() == name).then_some(object)
+        (object.name() == name && object.stamp < MAX_STAMP).then_some(object)
     }
 }
 
@@ -72,9 +74,20 @@ pub(crate) enum Tombstones {
     All,
 }
 
+impl Default for Tombstones {
+    fn default() -> Self {
+        Self::Of(BTreeSet::new())
+    }
+}
+
 impl Tombstones {
     /// Past this many, all of the tenant's blocks are withdrawn.
-    const MAX: usize = 1 << 16;
+    const MAX: usize = 1 << 18;
+
+    /// Whether they should be sent without waiting for more.
+    pub fn are_many(&self) -> bool {
+        !matches!(self, Self::Of(names) if names.len() < Self::MAX / 64)
+    }
 
     pub fn add(&mut self, more: Self) {
         match (&mut *self, more) {
@@ -132,12 +145,11 @@ pub(crate) fn decode_tombstones(name: &str, bytes: &[u8]) -> Result<Tombstones, 
     Tombstones::take(&mut open(name, bytes)?)
 }
 
+/// In the journal, this name stands for each tenant that the bucket turns out to have.
+pub const EVERY_TENANT: &str = "*";
+
 /// Tombstones by tenant.
 pub(crate) type Journal = BTreeMap<String, Tombstones>;
-
-pub(crate) fn add_to(journal: &mut Journal, tenant: String, tombstones: Tombstones) {
-    journal.entry(tenant).or_insert(Tombstones::Of(BTreeSet::new())).add(tombstones);
-}
 
 pub(crate) fn encode_journal<'a>(
     tenants: impl Iterator<Item = (&'a String, &'a Tombstones)>,
@@ -155,7 +167,7 @@ pub(crate) fn decode_journal(bytes: &[u8]) -> Result<Journal, FormatError> {
     while let Some(end) = body.iter().position(|&byte| byte == 0) {
         let tenant = String::from_utf8_lossy(&body[..end]).into_owned();
         *body = &body[end + 1..];
-        add_to(&mut journal, tenant, Tombstones::take(body)?);
+        journal.entry(tenant).or_default().add(Tombstones::take(body)?);
     }
     Ok(journal)
 }

@@ -24,7 +24,7 @@ pub use bytes::Bytes;
 use kvdock_core::Notice;
 use kvdock_proto::Checksum;
 
-pub use self::format::FormatError;
+pub use self::format::{EVERY_TENANT, FormatError};
 pub use self::relay::{ShardEnd, ToArchive, ToShard};
 use self::state::State;
 
@@ -118,7 +118,8 @@ impl<B: Bucket> Archive<B> {
         }
     }
 
-    /// Withdraws all that a tenant has, whether or not the node has that tenant.
+    /// Withdraws all that a tenant has, whether or not the node has that tenant. Before
+    /// the first job, that may be [`EVERY_TENANT`].
     pub fn purge(&self, tenant: &str) {
         self.state.borrow_mut().purge(tenant);
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 use crate::catalogue::Catalogue;
-use crate::format::{self, FormatError, Kind, Object, Tombstones};
+use crate::format::{self, EVERY_TENANT, FormatError, Kind, Object, Tombstones};
 use crate::state::State;
 use crate::{Bucket, BucketError, Report};
 
@@ -73,6 +73,11 @@ fn unless_newer<T>(name: &str, decoded: Result<T, FormatError>) -> Result<Option
 impl State {
     fn take_over(&mut self, catalogue: Catalogue, sizes: &BTreeMap<Object, u64>) {
         (self.catalogue, self.is_loaded) = (catalogue, true);
+        if self.unsent.remove(EVERY_TENANT).is_some() {
+            let tenants = self.config.tenants.iter().filter(|tenant| *tenant != EVERY_TENANT);
+            self.unsent.extend(tenants.map(|tenant| (tenant.clone(), Tombstones::All)));
+            self.is_journal_stale = true;
+        }
         for (tenant, tombstones) in self.unsent.clone() {
             let tenant = self.tenant_id(&tenant);
             self.catalogue.apply(tenant, &tombstones, u64::MAX);

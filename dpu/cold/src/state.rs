@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use kvdock_core::{Address, TenantId};
 
 use crate::catalogue::Catalogue;
-use crate::format::{Journal, Name, Object, Tombstones, add_to};
+use crate::format::{Journal, Name, Object, Tombstones};
 use crate::restore::Restores;
 use crate::{Block, ColdConfig, Report};
 
@@ -135,7 +135,15 @@ impl State {
         if self.unsent.is_empty() {
             self.unsent_since = self.now;
         }
-        add_to(&mut self.unsent, self.config.tenants[tenant].clone(), tombstones);
+        let (name, was_all) = (self.config.tenants[tenant].clone(), tombstones == Tombstones::All);
+        let unsent = self.unsent.entry(name.clone()).or_default();
+        let was_all = was_all || *unsent == Tombstones::All;
+        unsent.add(tombstones);
+        if *unsent == Tombstones::All && !was_all {
+            self.catalogue.apply(tenant, &Tombstones::All, u64::MAX);
+            let trouble = format!("too many invalidations wait for it, so tenant {name} loses all");
+            self.report(Report::Trouble(trouble));
+        }
         self.is_journal_stale = true;
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::format::{self, Kind, Listed, Object};
+use crate::format::{self, Kind, Listed, Object, Tombstones};
 use crate::state::State;
 use crate::{Bucket, BucketError, Job, Report, load};
 
@@ -84,6 +84,7 @@ impl State {
         let due_pack = packs.max_by_key(|(_, pack)| pack.bytes).map(|(&tenant, _)| tenant);
         // A block that was stored again must have a later stamp than its tombstone.
         let is_tombstone_due = has_lingered(self.unsent_since)
+            || self.unsent.values().any(Tombstones::are_many)
             || due_pack
                 .is_some_and(|tenant| self.unsent.contains_key(&self.config.tenants[tenant]));
         if is_tombstone_due && let Some((tenant, tombstones)) = self.unsent.pop_first() {
@@ -92,13 +93,16 @@ impl State {
             self.sending.insert(tenant, tombstones);
             return Some(Chore::Tombstones(object.name(), bytes.into(), object));
         }
-        if let (None, Some(tenant)) = (&self.sealed, due_pack) {
-            self.seal(tenant);
-        }
-        self.sealed.clone().map(Chore::Pack).or_else(|| {
+        if self.sealed.is_none() {
             self.expire();
-            self.doomed.first().cloned().map(Chore::Delete)
-        })
+            // Deletes come first, unless it may be they that fail.
+            let is_packs_turn = self.doomed.is_empty() || self.failures > 0;
+            due_pack.into_iter().filter(|_| is_packs_turn).for_each(|tenant| self.seal(tenant));
+        }
+        self.sealed
+            .clone()
+            .map(Chore::Pack)
+            .or_else(|| self.doomed.first().cloned().map(Chore::Delete))
     }
 
     fn seal(&mut self, tenant: usize) {
@@ -133,7 +137,9 @@ impl State {
     fn end_chore(&mut self, outcome: Result<(), String>) {
         self.is_busy = false;
         for (tenant, tombstones) in std::mem::take(&mut self.sending) {
-            format::add_to(&mut self.unsent, tenant, tombstones);
+            let tenant = self.tenant_id(&tenant);
+            self.withdraw(tenant, tombstones);
+            self.unsent_since = 0;
         }
         match outcome {
             Ok(()) => self.failures = 0,

@@ -4,7 +4,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvdock_core::Memory;
 use kvdock_core::flash::IoKind;
@@ -13,8 +13,12 @@ use super::{Devices, Queue};
 use crate::arena::Arena;
 use crate::doorbell::Doorbell;
 
+const TIMEOUT: Duration = Duration::from_secs(30);
+
 #[derive(Debug)]
 pub struct Blocking {
+    devices: Devices,
+    bytes: u64,
     /// Dropped before the arena.
     queue: Queue<()>,
     arena: Arena,
@@ -28,7 +32,7 @@ impl Blocking {
         let (arena, doorbell) = (Arena::new(bytes)?, Doorbell::new()?);
         // SAFETY: the fields are dropped in order.
         let (queue, driver) = unsafe { devices.queue(&arena, &doorbell) }?;
-        Ok(Self { queue, arena, doorbell, driver })
+        Ok(Self { devices: devices.clone(), bytes, queue, arena, doorbell, driver })
     }
 
     pub fn memory(&mut self) -> &mut impl Memory {
@@ -37,13 +41,20 @@ impl Blocking {
 
     /// Runs a job on a device, at an offset.
     pub fn run(&mut self, job: (usize, IoKind, u64), pieces: &[Range<u64>]) -> io::Result<()> {
-        // SAFETY: this returns only once the job has ended, and holds the arena until then.
+        // SAFETY: this holds the arena until the job has ended, or else leaks it.
         unsafe { self.queue.submit((), job, pieces, &self.arena) };
+        let started = Instant::now();
         loop {
             let mut outcome = None;
             self.queue.poll(|(), result| outcome = Some(result));
             match outcome {
                 Some(result) => return result,
+                None if started.elapsed() > TIMEOUT => {
+                    if let Ok(fresh) = Self::new(&self.devices, self.bytes) {
+                        std::mem::forget(std::mem::replace(self, fresh));
+                        return Err(io::ErrorKind::TimedOut.into());
+                    }
+                }
                 None if self.queue.needs_polling() => {}
                 None => self.doorbell.wait(Duration::from_millis(100)),
             }

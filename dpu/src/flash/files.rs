@@ -31,7 +31,7 @@ pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<File> {
     let file = options.open(path).map_err(|error| match error.kind() {
         ErrorKind::ResourceBusy => anyhow!("it is mounted, or {IN_USE}"),
         ErrorKind::NotFound if !(may_create || is_among_devices) => {
-            anyhow!("it does not exist; --flash-size makes a file")
+            anyhow!(error).context("it does not exist; --flash-size makes a file")
         }
         _ => error.into(),
     })?;
@@ -39,6 +39,12 @@ pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<File> {
         tracing::warn!("{path:?} refuses O_DIRECT, so its blocks will also be in the page cache");
     }
     lock(file)
+}
+
+/// Whether `open` failed as it does for a drive that has died.
+pub(super) fn is_gone(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref().and_then(io::Error::raw_os_error);
+    matches!(code, Some(libc::ENOENT | libc::ENODEV | libc::ENXIO | libc::EIO | libc::EROFS))
 }
 
 pub(super) fn lock(file: File) -> anyhow::Result<File> {

@@ -48,11 +48,12 @@ impl Survey {
         Ok(survey)
     }
 
+    pub fn label(&self, device: usize) -> Option<&Label> {
+        if let Contents::Ours(label) = &self.found[device] { Some(label) } else { None }
+    }
+
     pub fn labels(&self) -> impl Iterator<Item = &Label> {
-        self.found.iter().filter_map(|contents| match contents {
-            Contents::Ours(label) => Some(label),
-            _ => None,
-        })
+        (0..self.found.len()).filter_map(|device| self.label(device))
     }
 
     /// Each device's label for this start, or `None` for one that cannot be read.
@@ -71,7 +72,6 @@ impl Survey {
             ensure!(!is_copy, "{} is a copy of another; leave one of them out", describe(name));
             labels.push(label);
         }
-        ensure!(labels.iter().any(Option::is_some), "no flash device can be read");
         Ok(labels)
     }
 
@@ -130,20 +130,21 @@ impl Survey {
         Ok(Some(Label { id: new_id()?, size, shards, start: 0 }))
     }
 
-    /// Writes one copy at a time, so that a power cut leaves one whole.
-    pub fn write(&mut self, device: usize, label: &Label) -> anyhow::Result<()> {
-        let is_new = self.labels().all(|old| old.id != label.id);
+    /// False if the device fails. It writes one copy at a time, so that a power cut leaves one whole.
+    pub fn write(&mut self, device: usize, label: &Label) -> anyhow::Result<bool> {
+        let (is_new, name) =
+            (self.labels().all(|old| old.id != label.id), describe(&self.devices.names[device]));
         if let Some(file) =
             self.devices.file(device).filter(|file| is_new && files::is_regular(file))
         {
-            files::allocate(file, label.size)?;
+            files::allocate(file, label.size).context(name.clone())?;
         }
         label.encode(self.io.memory().bytes_mut(0..PAGE));
-        for offset in Label::COPIES {
+        let written = Label::COPIES.into_iter().try_for_each(|offset| {
             self.io.run((device, IoKind::Write, offset), std::slice::from_ref(&(0..PAGE)))?;
-            self.io.run((device, IoKind::Flush, 0), &[])?;
-        }
-        Ok(())
+            self.io.run((device, IoKind::Flush, 0), &[])
+        });
+        Ok(written.inspect_err(|error| tracing::error!("cannot write to {name}: {error}")).is_ok())
     }
 
     fn examine(&mut self, device: usize) -> io::Result<Contents> {

@@ -44,11 +44,25 @@ pub struct Devices {
 }
 
 impl Devices {
-    /// Files that are missing are made, empty, if `may_create`.
+    /// Files that are missing are made, empty, if `may_create`. A device that is gone is left out,
+    /// unless it is the only one.
     pub fn files(paths: &[PathBuf], may_create: bool, io: Io) -> anyhow::Result<Self> {
-        let open = |path: &PathBuf| files::open(path, may_create).with_context(|| describe(path));
-        let files = paths.iter().map(open).collect::<Result<_, _>>()?;
-        Ok(Self { backend: Backend::Files(files, io), names: paths.into() })
+        let (mut files, mut names, mut gone) = (Vec::new(), Vec::new(), Vec::new());
+        for path in paths {
+            match files::open(path, may_create).with_context(|| describe(path)) {
+                Ok(file) => {
+                    files.push(file);
+                    names.push(path.clone());
+                }
+                Err(error) if files::is_gone(&error) => gone.push(error),
+                Err(error) => return Err(error),
+            }
+        }
+        if let Some(error) = gone.pop_if(|_| files.is_empty()) {
+            return Err(error);
+        }
+        gone.iter().for_each(|error| tracing::error!("starting without {error:#}"));
+        Ok(Self { backend: Backend::Files(files.into(), io), names: names.into() })
     }
 
     /// Starts SPDK from its JSON `config`. A process can do so once.

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -10,9 +11,10 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from .fio import Fio
 from .own import BareTcp, Kvdock
 from .valkey import Valkey
-from .work import GIB, KIB, MIB, CompareError, Setting, System, Work
+from .work import CORES, GIB, KIB, MIB, CompareError, Setting, System, Work
 
 BLOCK_SIZES = (64 * KIB, MIB, 8 * MIB)
 # One lucky trial must not pick the setting, so the leaders run again.
@@ -46,13 +48,28 @@ def measure(systems: list[System], work: Work, rounds: int, seconds: float) -> l
 
 
 def print_table(rows: list[Row]) -> None:
-    own = {row.work: row.value for row in rows if row.system == Kvdock.name}
-    print(f"{'work':<14}{'system':<14}{'GB/s':>6}{'min-max':>12}{'kvdock is':>11}  best setting")
+    own = {row.work: row.value for row in rows if row.system == rows[0].system}
+    print(f"{'work':<14}{'system':<17}{'GB/s':>6}{'min-max':>12}{'kvdock is':>11}  best setting")
     for row in rows:
         spread = f"{row.min / 1e9:.2f}-{row.max / 1e9:.2f}"
-        ratio = "" if row.system == Kvdock.name else f"{own[row.work] / row.value:.2f}x"
+        ratio = "" if row.system == rows[0].system else f"{own[row.work] / row.value:.2f}x"
         figures = f"{row.value / 1e9:>6.2f}{spread:>12}{ratio:>11}"
-        print(f"{row.work:<14}{row.system:<14}{figures}  {row.setting}")
+        print(f"{row.work:<14}{row.system:<17}{figures}  {row.setting}")
+
+
+def in_memory(stack: ExitStack, directory: Path) -> tuple[list[System], list[Work]]:
+    own = Kvdock(stack, directory / "node", "kvdock", [f"--memory={2 * GIB}"])
+    works = [Work(op, size, GIB) for size in BLOCK_SIZES for op in ("get", "put")]
+    return [own, Valkey(stack, directory), BareTcp()], works
+
+
+def on_flash(stack: ExitStack, directory: Path) -> tuple[list[System], list[Work]]:
+    working_set, file = 2 * GIB, directory / "flash"
+    fio = Fio(file, 2 * working_set)
+    flags = [f"--memory={working_set // 10}", f"--shards={CORES}", f"--flash={file}"]
+    flash = Kvdock(stack, directory / "on flash", "kvdock on flash", [*flags, "--flash-overwrite"])
+    memory = Kvdock(stack, directory / "node", "kvdock in DRAM", [f"--memory={2 * working_set}"])
+    return [flash, memory, fio], [Work("get", size, working_set) for size in BLOCK_SIZES]
 
 
 def main() -> None:
@@ -60,14 +77,20 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print a JSON array of rows")
     parser.add_argument("--rounds", type=int, default=5, help="measurements of each (default 5)")
     parser.add_argument("--seconds", type=float, default=2, help="length of each (default 2)")
+    parser.add_argument(
+        "--flash",
+        type=Path,
+        metavar="DIR",
+        help="compare loads from a 4 GiB file in DIR with fio, and with loads from DRAM",
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.seconds > 0:
         parser.error("--rounds and --seconds must be above zero")
-    works = [Work(op, size, GIB) for size in BLOCK_SIZES for op in ("get", "put")]
     rows = []
     with ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        systems: list[System] = [Kvdock(stack, directory, GIB), Valkey(stack, directory), BareTcp()]
+        parent = arguments.flash and Path(os.environ["KVDOCK_CALLER_DIR"], arguments.flash)
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        systems, works = (on_flash if parent else in_memory)(stack, directory)
         for work in works:
             rows += measure(systems, work, arguments.rounds, arguments.seconds)
     if arguments.json:

@@ -20,11 +20,11 @@ def _bytes_per_s(command: list[str], work: Work, seconds: float) -> float:
 
 
 class Kvdock:
-    name = "kvdock"
-
-    def __init__(self, stack: ExitStack, directory: Path, working_set: int) -> None:
+    def __init__(self, stack: ExitStack, directory: Path, name: str, flags: list[str]) -> None:
+        self.name = name
+        directory.mkdir()
         log = directory / "kvdockd.log"
-        command = ["kvdockd", "--listen=127.0.0.1:0", "--data-dir=.", f"--memory={2 * working_set}"]
+        command = ["kvdockd", "--listen=127.0.0.1:0", "--data-dir=.", *flags]
         ready = server(command, log, lambda: re.search(r"ready address=(.*)\n", log.read_text()))
         address = stack.enter_context(ready)[1]
         self._bench = ["kvdock", "bench", "--json", f"--server={address}"]

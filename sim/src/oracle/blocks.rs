@@ -25,6 +25,8 @@ struct History {
     landings: Vec<Landing>,
     /// The orders of each invalidation's first sending, and of the one that was answered.
     invalidations: Vec<(u64, u64)>,
+    /// Generations that were invalidated by name, and the order of the request.
+    withdrawn: Vec<(u64, u64)>,
 }
 
 #[derive(Debug, Default)]
@@ -32,8 +34,8 @@ pub struct Blocks {
     pub trusts_payloads: bool,
     histories: Map<(Scope, BlockKey), History>,
     commits: Set<u64>,
-    /// Generations and leases that have been given out.
-    tickets: Set<u64>,
+    /// Generations and leases that have been given out, and the order of their request.
+    issued: Map<u64, u64>,
     /// The checksum that each generation has been seen with.
     contents: Map<u64, u64>,
 }
@@ -70,12 +72,17 @@ impl Blocks {
         let mut bytes = blocks(items.iter().filter(|item| item.status == Status::Ok), payload);
         for (wanted, item) in asked.items.iter().zip(items) {
             let (op, is_ok) = (asked.head.op, item.status == Status::Ok);
-            if op == Op::Invalidate
-                && wanted.generation == 0
-                && (is_ok || item.status == Status::Absent)
-            {
+            if op == Op::Invalidate && (is_ok || item.status == Status::Absent) {
                 let history = self.histories.entry((scope, item.key)).or_default();
-                history.invalidations.push((asked.first_order, asked.order));
+                if wanted.generation == 0 {
+                    history.invalidations.push((asked.first_order, asked.order));
+                } else if self
+                    .issued
+                    .get(&wanted.generation)
+                    .is_some_and(|&at| at < asked.first_order)
+                {
+                    history.withdrawn.push((wanted.generation, asked.order));
+                }
             }
             if !is_ok {
                 continue;
@@ -85,7 +92,8 @@ impl Blocks {
                 _ => op == Op::Reserve || (op == Op::Lookup && asked.head.lease_ms > 0),
             };
             if is_new_ticket && !is_repeat {
-                let is_fresh = item.generation != 0 && self.tickets.insert(item.generation);
+                let is_fresh = item.generation != 0
+                    && self.issued.insert(item.generation, asked.order).is_none();
                 promise!("monotonic_ids", is_fresh, "generation {} came again", item.generation);
             }
             if matches!(op, Op::Put | Op::Get) {
@@ -123,6 +131,10 @@ impl Blocks {
         promise!("epoch_fence", !writes.is_empty(), "{item:?} was written across an epoch's end");
         writes.retain(|write| write.standing.1);
         promise!("credentials_retire", !writes.is_empty(), "{item:?} has a retired writer");
+        let mut withdrawn = history.iter().flat_map(|history| &history.withdrawn);
+        let is_withdrawn =
+            withdrawn.any(|&(named, at)| named == item.generation && at < asked.first_order);
+        promise!("whole_or_miss", !is_withdrawn, "{item:?} was served after its invalidation");
         let invalidations = history.iter().flat_map(|history| &history.invalidations);
         let earlier = invalidations.filter(|&&(_, answered)| answered < asked.first_order);
         let since = earlier.map(|&(first_sent, _)| first_sent).max().unwrap_or(0);

@@ -7,7 +7,7 @@ use super::Flash;
 use super::format::{ANCHOR, Anchor, ENTRIES_PER_PAGE, Summary};
 use super::index::Life;
 use super::io::Purpose;
-use super::log::Task;
+use super::log::{Carried, Task};
 use crate::Memory;
 
 /// Nothing stays unsealed for much longer than this.
@@ -72,6 +72,7 @@ impl Flash {
         let is_stopping = self.unswept.is_some() && self.queue.is_empty() && log.writes == 0;
         has_work
             && ((log.is_starting || is_stopping || waited >= SEAL_MS)
+                || (!log.unsealed_moves.is_empty() && log.moving == 0)
                 || (log.is_awaited && has_tombstones)
                 || (log.tail > log.anchor.serials.start && log.tail == log.scan)
                 || unsealed >= log.geometry.region().max(SEAL_BYTES))
@@ -166,7 +167,14 @@ impl Flash {
         }
         // Their place in the ring may soon be another page's.
         log.dirty_pages = log.dirty_pages.split_off(&(anchor.serials.start / ENTRIES_PER_PAGE));
+        let is_sealed = |(copy, _): &mut (u64, _)| *copy < anchor.serials.end;
+        let sealed: Vec<_> = log.unsealed_moves.extract_if(.., is_sealed).collect();
         log.anchor = anchor;
+        for (_, Carried { log_id, serial, .. }) in sealed {
+            if self.logs[log_id].is_live(serial, &self.index) {
+                self.pass_over(self.logs[log_id].place(serial));
+            }
+        }
         self.has_news = true;
     }
 }

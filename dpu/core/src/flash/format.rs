@@ -83,10 +83,16 @@ pub(crate) type Fingerprint = [u8; 16];
 
 /// It starts with the identity's digest, so that a model's records can be told from their summary.
 pub(crate) fn fingerprint(identity: &[u8; 32], key: &BlockKey) -> Fingerprint {
-    std::array::from_fn(|n| match n {
-        0..4 => identity[n],
-        _ => identity[n] ^ key.0[n] ^ key.0[n + 16],
-    })
+    let mix = |seed: &[u8; 8]| {
+        let words = key.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        let step = |state: u64, word: u64| {
+            (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+        };
+        words.chain([0]).fold(u64::from_le_bytes(*seed), step).to_le_bytes()
+    };
+    let (seeds, mut fingerprint) = (identity.as_chunks().0, [0; 16]);
+    fill(&mut fingerprint, &[&identity[..4], &mix(&seeds[1])[..4], &mix(&seeds[2])]);
+    fingerprint
 }
 
 pub(super) fn tenant_tag(name: &str) -> u64 {

@@ -46,6 +46,10 @@ impl Entry {
         Self { tenant, fingerprint, ..Self::default() }
     }
 
+    pub fn is_there(&self) -> bool {
+        matches!(self.life, Life::Writing | Life::Live)
+    }
+
     pub fn name(&self) -> Name {
         Name { tenant: self.tenant, fingerprint: self.fingerprint }
     }

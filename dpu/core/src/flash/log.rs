@@ -91,6 +91,8 @@ pub(super) struct Log {
     pub writes: usize,
     /// Moves that have been read.
     pub unwritten: VecDeque<Carried>,
+    /// Moves that have been written, by new serial. The original stays until the copy is sealed.
+    pub unsealed_moves: Vec<(u64, Carried)>,
     /// Room that is promised to moves into it.
     pub moving: u64,
     /// The size of a move out of it that waits for room.
@@ -132,6 +134,7 @@ impl Log {
             reads: 0,
             writes: 0,
             unwritten: VecDeque::new(),
+            unsealed_moves: Vec::new(),
             moving: 0,
             stalled_move: 0,
         }

@@ -53,8 +53,8 @@ pub struct FlashConfig {
     /// The most DRAM for the index.
     pub index_bytes: u64,
     pub bytes_per_day: Option<u64>,
-    /// Tenants whose records are buried at the start.
-    pub purged: Vec<TenantId>,
+    /// Names of tenants, present or past, whose records are buried at the start.
+    pub purged: Vec<String>,
     pub scoreboard: Scoreboard,
 }
 
@@ -119,7 +119,7 @@ pub(crate) struct Flash {
     wear: Wear,
     tenant_tags: Vec<u64>,
     tenants_by_tag: BTreeMap<u64, u16>,
-    purged: Vec<TenantId>,
+    purged_tags: Vec<u64>,
     counters: Vec<Counters>,
     summary_bytes_read: u64,
     dram_bytes: u64,
@@ -170,7 +170,7 @@ impl Flash {
             wear: Wear::new(flash.bytes_per_day, capacity),
             tenant_tags: tags.clone().collect(),
             tenants_by_tag: tags.zip(0..).collect(),
-            purged: flash.purged.clone(),
+            purged_tags: flash.purged.iter().map(|name| format::tenant_tag(name)).collect(),
             counters: vec![Counters::default(); config.tenants.len()],
             summary_bytes_read: 0,
             dram_bytes: config.memory.arena_bytes(),
@@ -198,9 +198,8 @@ impl Flash {
     /// Counts a use of a block, which may also be in DRAM. One that never got to flash, and has
     /// now shown its worth, is offered again.
     pub fn count_use(&mut self, name: Name, store: &mut Store, slot: Option<Slot>) {
-        let is_there = |entry: &Entry| matches!(entry.life, Life::Writing | Life::Live);
         let is_in_use = |entry: &Entry| self.logs[usize::from(entry.log_id)].is_in_use();
-        if let Some(place) = self.index.find(name, |entry| is_there(entry) && is_in_use(entry)) {
+        if let Some(place) = self.index.find(name, |entry| entry.is_there() && is_in_use(entry)) {
             let entry = &mut self.index[place];
             entry.standing = self.policy.reuse(entry.standing, record_bytes(entry.length));
         } else if let Some(slot) = slot
@@ -210,10 +209,14 @@ impl Flash {
         }
     }
 
+    /// Whether a record has a generation that `is_meant` picks, even on a device that is slow.
+    pub fn has(&self, name: Name, is_meant: impl Fn(u64) -> bool) -> bool {
+        self.index.find(name, |entry| entry.is_there() && is_meant(entry.generation)).is_some()
+    }
+
     /// Stops serving a block, and any write of it.
     pub fn kill_all(&mut self, name: Name) {
-        let is_there = |entry: &Entry| matches!(entry.life, Life::Writing | Life::Live);
-        while let Some(place) = self.index.find(name, is_there) {
+        while let Some(place) = self.index.find(name, Entry::is_there) {
             self.kill(place);
         }
     }

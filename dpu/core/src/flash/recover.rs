@@ -156,7 +156,11 @@ impl Flash {
         };
         let Summary { fingerprint, generation, position, length, .. } = summary;
         log.head = position + record_bytes(length);
-        let Some(&tenant) = self.tenants_by_tag.get(&summary.tenant) else {
+        let is_purged = self.purged_tags.contains(&summary.tenant);
+        if is_purged {
+            log.dirty_pages.insert(serial / ENTRIES_PER_PAGE);
+        }
+        let Some(&tenant) = self.tenants_by_tag.get(&summary.tenant).filter(|_| !is_purged) else {
             return self.index.insert(place, Entry { position, ..Entry::default() });
         };
         let name = Name { tenant, fingerprint };
@@ -168,9 +172,7 @@ impl Flash {
         self.index
             .insert(place, Entry { generation, position, standing, length, log_id, life, ..entry });
         self.make_live(place);
-        if self.purged.contains(&tenant.into()) {
-            self.kill(place);
-        } else if let Some(rival) = rival {
+        if let Some(rival) = rival {
             self.kill(if self.index[rival].generation > generation { place } else { rival });
         }
     }

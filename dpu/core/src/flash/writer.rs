@@ -6,8 +6,8 @@ use super::geometry::{LOGS_PER_DEVICE, old_log, siblings};
 use super::index::{Entry, Life, Name};
 use super::io::{IoKind, Purpose};
 use super::log::{Carried, Health, Log};
-use crate::Memory;
 use crate::store::{Saving, Slot, State, Store};
+use crate::{Memory, TenantId};
 
 /// A write is about this long at most, so that a read never queues behind much.
 const WRITE_BYTES: u64 = 4 << 20;
@@ -21,6 +21,8 @@ const BACKLOG_BYTES: u64 = 64 << 20;
 /// With no block this long in the queue, flash is keeping up and is worth waiting for.
 const PATIENCE_MS: u64 = 1000;
 
+/// Other devices take over from one whose I/O has been in flight for this long.
+const LAG_MS: u64 = 80;
 /// A device's logs take turns this often in a lap. Shorter turns would split chains between them.
 const TURNS: u128 = 16;
 /// The old log's load counts this much for a block that the policy remembers.
@@ -81,9 +83,15 @@ impl Flash {
         (self.is_hurried, self.has_news) = (true, true);
     }
 
-    /// Gives up on writing one block, so that its memory can be used. False if none is queued.
-    pub fn shed(&mut self, store: &mut Store) -> bool {
-        let Some(Queued { slot, .. }) = self.queue.pop_back() else { return false };
+    /// Gives up on writing one block, `only` of that tenant, so that its memory can be used. False
+    /// if none is queued.
+    pub fn shed(&mut self, store: &mut Store, only: Option<TenantId>) -> bool {
+        let will_do =
+            |queued: &Queued| only.is_none_or(|id| id == store[queued.slot].tenant.into());
+        let last = self.queue.iter().rposition(will_do);
+        let Some(Queued { slot, .. }) = last.and_then(|at| self.queue.remove(at)) else {
+            return false;
+        };
         self.counters[usize::from(store[slot].tenant)].skipped += 1;
         self.release(store, slot, Saving::No);
         true
@@ -170,9 +178,8 @@ impl Flash {
             let (place, is_written) = (log.place(serial), log.is_in_use());
             let source = &self.logs[carried.log_id];
             if carried.is_move && source.is_live(carried.serial, &self.index) {
-                let old = source.place(carried.serial);
-                self.index[place].standing = self.index[old].standing;
-                self.pass_over(old);
+                self.index[place].standing = self.index[source.place(carried.serial)].standing;
+                self.logs[log_id].unsealed_moves.push((serial, *carried));
             }
             if is_written && self.index[place].life == Life::Writing {
                 self.make_live(place);
@@ -211,12 +218,21 @@ impl Flash {
             let log = &self.logs[log_id];
             (u128::from(log.taken * percent / 100) << 32) / u128::from(log.geometry.bytes)
         };
-        // A busy device is passed over, but a busy log is waited for.
         let choice = |young| siblings(young).min_by_key(|&log_id| (load(log_id) * TURNS) >> 32);
-        let choices = (0..self.logs.len()).step_by(LOGS_PER_DEVICE).filter_map(choice);
-        let batches =
-            choices.filter(|&at| self.may_write(at)).map(|at| self.batch(at, self.promised(at)));
+        let fits = |&log_id: &usize| bytes <= self.logs[log_id].geometry.largest_record();
+        let choices = (0..self.logs.len()).step_by(LOGS_PER_DEVICE).filter(fits).filter_map(choice);
+        // A device that is merely busy is waited for, or a small one would fill before a large one.
+        let least = choices.clone().filter(|&log_id| !self.lags(log_id)).map(load).min();
+        let is_near =
+            |&log_id: &usize| least.is_none_or(|least| load(log_id) <= least + (1 << 32) / TURNS);
+        let ready = choices.filter(is_near).filter(|&log_id| self.may_write(log_id));
+        let batches = ready.map(|log_id| self.batch(log_id, self.promised(log_id)));
         batches.filter(|batch| self.takes(batch, bytes)).min_by_key(|batch| load(batch.log_id))
+    }
+
+    fn lags(&self, log_id: usize) -> bool {
+        let mut ios = siblings(log_id).flat_map(|log_id| self.in_flight_on(log_id));
+        self.logs[log_id].health != Health::Good || ios.any(|io| self.now - io.since > LAG_MS)
     }
 
     fn may_write(&self, log_id: usize) -> bool {

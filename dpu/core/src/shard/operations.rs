@@ -132,17 +132,16 @@ impl Operation<'_> {
     /// Also stops a write in progress, which may carry the very bytes being withdrawn.
     fn invalidate(&mut self, item: &Item) -> Result<(), Status> {
         let slot = self.store.find(self.namespace, &item.key);
-        let present = match slot {
-            Some(slot) => Some(self.store[slot].generation),
-            None => self.on_flash(item).map(|found| found.generation),
-        };
-        let is_named = present.is_some_and(|generation| names(item, generation));
+        let name = Name::of(self.store, self.namespace, &item.key);
+        let is_named = slot.is_some_and(|slot| names(item, self.store[slot].generation))
+            || self
+                .flash
+                .as_ref()
+                .is_some_and(|flash| flash.has(name, |generation| names(item, generation)));
         // A slower tier may have what this one knows nothing of.
         if is_named || item.generation == 0 {
             slot.into_iter().for_each(|slot| self.store.discard(slot));
-            if let Some(flash) = &mut self.flash {
-                flash.kill_all(Name::of(self.store, self.namespace, &item.key));
-            }
+            self.flash.iter_mut().for_each(|flash| flash.kill_all(name));
             self.outbox.forget(Address::of(self.store, self.namespace, item.key));
         }
         if is_named { Ok(()) } else { Err(Status::Absent) }

@@ -36,10 +36,10 @@ impl Shard {
         FrameError::check_limit("the payload's length", payload, limits.max_payload.into())?;
 
         let (session, tenant, session_position) = (session.id, session.tenant, handle.position);
-        if self.holds_back(tenant, &head, items) {
+        let origin = Origin { head, link, session, session_position, tenant };
+        if self.holds_back(&origin, items) {
             return Err(Rejected::Backpressure);
         }
-        let origin = Origin { head, link, session, session_position, tenant };
         let id = self.exchanges.open(origin, items).ok_or(Rejected::Backpressure)?;
         self.counters[tenant].received += items.len() as u64;
         if let Err(status) = self.run(id, items) {

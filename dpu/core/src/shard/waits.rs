@@ -1,9 +1,9 @@
 //! Requests that wait for a slower tier: before they are taken in, or before they are answered.
 
-use kvdock_proto::{Item, Op, RequestHead, Status};
+use kvdock_proto::{Item, Op, Status};
 
 use super::{Action, Shard};
-use crate::exchange::{Phase, Recording};
+use crate::exchange::{Origin, Phase, Recording};
 use crate::flash::Name;
 use crate::store::State;
 use crate::{ExchangeId, TenantId};
@@ -11,21 +11,25 @@ use crate::{ExchangeId, TenantId};
 impl Shard {
     /// Whether a request should come again later, when flash has freed memory for it. If flash is
     /// too slow for that, unwritten blocks make way.
-    pub(super) fn holds_back(
-        &mut self,
-        tenant: TenantId,
-        head: &RequestHead,
-        items: &[Item],
-    ) -> bool {
+    pub(super) fn holds_back(&mut self, origin: &Origin, items: &[Item]) -> bool {
+        let (Origin { head, tenant, .. }, store) = (*origin, &self.store);
         if head.op == Op::Invalidate {
             return self.outbox.is_behind();
         }
         let is_write = matches!(head.op, Op::Put | Op::Reserve);
-        if self.flash.is_none() || !(is_write || head.op == Op::Get) {
+        let namespace = self.sessions[origin.session_position].namespace(head.namespace);
+        let (Some(flash), Ok(namespace), true) =
+            (&self.flash, namespace, is_write || head.op == Op::Get)
+        else {
             return false;
-        }
-        let bytes = items.iter().map(|item| self.store.charge(item.length)).sum();
-        self.wants_patience(tenant, bytes, is_write)
+        };
+        // A write takes memory for a block that is nowhere, and a read for one on flash alone.
+        let takes_memory = |item: &&Item| {
+            store.find(namespace, &item.key).is_none()
+                && flash.find(Name::of(store, namespace, &item.key)).is_none() == is_write
+        };
+        let bytes = items.iter().filter(takes_memory).map(|item| store.charge(item.length)).sum();
+        bytes > 0 && self.wants_patience(tenant, bytes, is_write)
     }
 
     pub(super) fn wants_patience(&mut self, tenant: TenantId, bytes: u64, is_write: bool) -> bool {
@@ -35,7 +39,13 @@ impl Shard {
             flash.hurry();
             return true;
         }
-        while self.store.has_room(tenant, bytes) == Some(false) && flash.shed(&mut self.store) {}
+        while self.store.has_room(tenant, bytes) == Some(false) {
+            let account = self.store.account(tenant);
+            let only = (account.pinned() + bytes > account.cap).then_some(tenant);
+            if !flash.shed(&mut self.store, only) {
+                break;
+            }
+        }
         false
     }
 

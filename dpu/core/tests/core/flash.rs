@@ -60,17 +60,21 @@ fn a_record_that_is_not_the_one_asked_for_is_a_miss() {
     let [first, second, third] = [0, 1, 2].map(|name| disks.find(&small(name)));
     disks.images[0].copy_within(second..second + 4096, first);
     disks.rot(0, third + 4095);
-    // The index knows a key only by the two halves that are changed here.
-    let mut twin = small(3);
-    [5, 21].into_iter().for_each(|at| twin.item.key.0[at] ^= 1);
-    for block in [small(0), small(2), twin] {
+    // Whole trailers that differ in their identity, key, tenant, generation or length alone.
+    for (name, field) in (10..).zip([31, 63, 64, 72, 88]) {
+        let trailer = disks.find(&small(name)) + 4096 - 128;
+        let (body, crc) = disks.images[0][trailer..][..128].split_at_mut(124);
+        body[field] ^= 1;
+        crc.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+    }
+    for block in [0, 2, 10, 11, 12, 13, 14].map(small) {
         assert_eq!(disks.status(Op::Lookup, &block), Status::Ok);
         assert!(!disks.loads(&block));
         assert_eq!(disks.status(Op::Lookup, &block), Status::Absent);
     }
     disks.fails = |io| io.kind == IoKind::Read;
     assert!(!disks.loads(&small(4)));
-    assert_eq!((disks.stat("flash_bad_records"), disks.stat("flash_failed_logs")), (4, 0));
+    assert_eq!((disks.stat("flash_bad_records"), disks.stat("flash_failed_logs")), (8, 0));
     assert_eq!(disks.status(Op::Put, &small(0)), Status::Ok);
 }
 
@@ -237,7 +241,7 @@ fn a_failed_device_is_taken_out_and_its_blocks_are_not_durably_invalid_until_it_
     let invalidation = disks.offer(Op::Invalidate, &[small(lost)]).unwrap();
     assert!(disks.resume(&invalidation).is_none());
     disks.rig.shard.handle_retired(0);
-    assert_eq!(statuses(&disks.resume(&invalidation).unwrap()), [Status::Absent]);
+    assert_eq!(statuses(&disks.resume(&invalidation).unwrap()), [Status::Ok]);
 }
 
 #[test]
@@ -285,4 +289,69 @@ fn a_reader_that_leaves_while_it_waits_leaks_nothing() {
     assert_eq!(disks.rig.next_action(), None);
     disks.rig.assert_at_rest(0);
     assert_eq!((disks.stat("get.aborted"), disks.stat("get.absent")), (1, 1));
+}
+
+#[test]
+fn devices_fill_in_step_even_if_the_large_one_is_the_busier() {
+    let mut disks = Disks::new(with_flash(64, &[2000, 200]));
+    for name in 0..900 {
+        disks.holds = |io| io.device == 0;
+        disks.offer(Op::Put, &[small(name)]).iter().for_each(|put| drop(disks.resume(put)));
+        disks.settle();
+        if name % 30 == 29 {
+            disks.holds = |_| false;
+            disks.settle();
+        }
+    }
+    assert!(disks.stat("flash_blocks") > 450 && disks.stat("flash_evictions") == 0);
+}
+
+#[test]
+fn keys_that_are_not_hashes_are_told_apart() {
+    let mut disks = Disks::new(with_flash(16, &[2000]));
+    let keys = (0..32)
+        .map(|at| std::array::from_fn(|n| u8::from(n == at)))
+        .chain((0..=255).map(|n| [n; 32]));
+    for key in keys {
+        let mut block = small(0);
+        block.item.key.0 = key;
+        assert_eq!(disks.status(Op::Put, &block), Status::Ok);
+    }
+}
+
+#[test]
+fn a_generation_can_be_invalidated_on_a_slow_device() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    let named = small(0).with_generation(disks.run(Op::Put, &small(0)).item.generation);
+    disks.fill(1..50);
+    disks.pass(2000);
+    disks.holds = |io| io.kind == IoKind::Read;
+    let reading = disks.offer(Op::Get, &[blank(&small(1))]).unwrap();
+    disks.pass(1300);
+    disks.resume(&reading).unwrap();
+    assert_eq!(disks.status(Op::Invalidate, &named.with_generation(u64::MAX)), Status::Absent);
+    assert_eq!(disks.status(Op::Invalidate, &named), Status::Ok);
+    disks.holds = |_| false;
+    disks.pass(200);
+    assert_eq!(disks.present(0..2), [1]);
+}
+
+#[test]
+fn a_tenant_at_its_cap_waits_for_nothing_that_it_has_and_sheds_only_its_own() {
+    let mut config = with_flash(32, &[400]);
+    config.tenants[1].cap = u64::from(4 * PAGE);
+    let mut disks = Disks::new(config);
+    disks.holds = |io| io.kind == IoKind::Write;
+    let (other, capped) = (disks.host, disks.rig.connect(1));
+    disks.host = capped;
+    disks.fill(0..4);
+    assert!(disks.offer(Op::Put, &[small(4)]).is_err());
+    assert!(disks.loads(&small(0)) && !disks.loads(&small(9)));
+    disks.host = other;
+    disks.fill(10..12);
+    disks.pass(1500);
+    disks.fill(12..16);
+    disks.host = disks.rig.connect(1);
+    disks.status(Op::Put, &small(4));
+    assert_eq!(disks.stat("flash_skipped"), 0);
 }

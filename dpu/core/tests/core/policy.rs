@@ -121,6 +121,8 @@ fn blocks_seldom_outlive_an_earlier_one_of_their_chain() {
     }
     assert!(cache.0.stat(0, "evictions") > 100);
     // A block can push out the one just before it, if that is the lowest of all.
-    let stranded = |chain| cache.holds(chain).into_iter().skip_while(|&held| held).filter(|&held| held).count();
+    let stranded = |chain| {
+        cache.holds(chain).into_iter().skip_while(|&held| held).filter(|&held| held).count()
+    };
     assert!((0..70).map(stranded).sum::<usize>() <= 2);
 }

@@ -184,8 +184,10 @@ fn tenants_are_known_by_name_and_can_be_purged() {
     disks.config.tenants.swap(0, 1);
     disks.stop_and_start();
     assert_eq!(disks.present(0..110).len(), 100);
-    disks.config.flash.as_mut().unwrap().purged = vec![1];
+    disks.config.tenants[1].name = "someone else".into();
+    disks.config.flash.as_mut().unwrap().purged = vec!["a".into()];
     disks.cut_power();
+    disks.config.tenants[1].name = "a".into();
     disks.config.flash.as_mut().unwrap().purged.clear();
     disks.cut_power();
     assert_eq!(disks.present(0..110), []);
@@ -212,4 +214,23 @@ fn a_label_is_whole_or_says_why_not() {
     let crc = crc32fast::hash(&page[..4092]);
     page[4092..].copy_from_slice(&crc.to_le_bytes());
     assert_eq!(Label::decode(&page), Err(LabelError::Version(2)));
+}
+
+#[test]
+fn a_power_cut_loses_no_block_that_is_being_moved() {
+    let mut moved = 0;
+    for count in (150..260).step_by(10) {
+        let mut disks = Disks::new(with_flash(16, &[600]));
+        let block = |name| block_version(name, 9000, 0);
+        disks.run(Op::Put, &block(0));
+        disks.pass(1300);
+        for name in 1..count {
+            disks.run(Op::Put, &block(name));
+            assert!(disks.loads(&block(0)));
+        }
+        moved = disks.stat("flash_rewritten_bytes");
+        disks.cut_power();
+        assert!(disks.loads(&block(0)), "after {count} blocks");
+    }
+    assert!(moved > 0);
 }
