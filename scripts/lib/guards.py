@@ -127,15 +127,44 @@ GUARDS = [
         "found.filter(|_| false)",
     ),
     # Flash.
-    Guard("whole_or_miss", f"{FLASH}/reader.rs", "let found = trailer\n", "let found = trailer.map(|t| Trailer { tenant: expected.0, generation: expected.1, length: expected.2, identity: if is_move { t.identity } else { *store.namespaces.digest(block.namespace) }, key: if is_move { t.key } else { block.key }, ..t })\n"),
-    Guard("whole_or_miss", f"{CORE}/shard/waits.rs", "is_durable &= flash.bury(", "_ = flash.bury("),
-    Guard("whole_or_miss", f"{FLASH}/checkpoint.rs", "(entry.life == Life::Live).then", "(entry.generation != 0).then"),
-    Guard("warm_restart", f"{FLASH}/io.rs", "(IoKind::Flush, 0), Vec::new()", "(IoKind::Read, 0), Vec::new()"),
+    Guard(
+        "whole_or_miss",
+        f"{FLASH}/reader.rs",
+        "let found = trailer\n",
+        "let found = trailer.map(|t| Trailer { tenant: expected.0, generation: expected.1, length: expected.2, identity: if is_move { t.identity } else { *store.namespaces.digest(block.namespace) }, key: if is_move { t.key } else { block.key }, ..t })\n",
+    ),
+    Guard(
+        "whole_or_miss", f"{CORE}/shard/waits.rs", "is_durable &= flash.bury(", "_ = flash.bury("
+    ),
+    Guard(
+        "whole_or_miss",
+        f"{FLASH}/checkpoint.rs",
+        "(entry.life == Life::Live).then",
+        "(entry.generation != 0).then",
+    ),
+    Guard(
+        "warm_restart",
+        f"{FLASH}/io.rs",
+        "(IoKind::Flush, 0), Vec::new()",
+        "(IoKind::Read, 0), Vec::new()",
+    ),
     Guard("pins_hold", f"{FLASH}/writer.rs", "=> Some(position),", "=> None.or(Some(u64::MAX)),"),
     # The cold tier.
-    Guard("whole_or_miss", f"{CORE}/shard/tiers.rs", "forgotten != self.outbox.forgotten()", "false"),
-    Guard("whole_or_miss", "dpu/cold/src/load.rs", "tombstones.unwrap_or(Tombstones::All)", "Tombstones::Of(Default::default())"),
-    Guard("whole_or_miss", "dpu/cold/src/restore.rs", "if is_intact(&address, &(location.checksum, bytes.clone()))", "if true"),
+    Guard(
+        "whole_or_miss", f"{CORE}/shard/tiers.rs", "forgotten != self.outbox.forgotten()", "false"
+    ),
+    Guard(
+        "whole_or_miss",
+        "dpu/cold/src/load.rs",
+        "tombstones.unwrap_or(Tombstones::All)",
+        "Tombstones::Of(Default::default())",
+    ),
+    Guard(
+        "whole_or_miss",
+        "dpu/cold/src/restore.rs",
+        "if is_intact(&address, &(location.checksum, bytes.clone()))",
+        "if true",
+    ),
 ]
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from .fio import Fio
+from .fio import Fio, FioOnBusyCores
 from .own import BareTcp, Kvdock
 from .valkey import Valkey
 from .work import CORES, GIB, KIB, MIB, CompareError, Setting, System, Work
@@ -69,7 +69,9 @@ def on_flash(stack: ExitStack, directory: Path) -> tuple[list[System], list[Work
     flags = [f"--memory={working_set // 10}", f"--shards={CORES}", f"--flash={file}"]
     flash = Kvdock(stack, directory / "on flash", "kvdock on flash", [*flags, "--flash-overwrite"])
     memory = Kvdock(stack, directory / "node", "kvdock in DRAM", [f"--memory={2 * working_set}"])
-    return [flash, memory, fio], [Work("get", size, working_set) for size in BLOCK_SIZES]
+    return [flash, memory, fio, FioOnBusyCores(fio)], [
+        Work("get", size, working_set) for size in BLOCK_SIZES
+    ]
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +15,30 @@ class Fio:
 
     def __init__(self, file: Path, size: int) -> None:
         name = str(file).replace(":", r"\:")
-        self._command = ["fio", "--name=limit", f"--filename={name}", f"--size={size}", "--direct=1"]
+        self._command = [
+            "fio",
+            "--name=limit",
+            f"--filename={name}",
+            f"--size={size}",
+            "--direct=1",
+        ]
         self._command += ["--output-format=json", "--group_reporting"]
         # A file system answers reads of what was never written without asking the drive.
         subprocess.run([*self._command, "--rw=write", "--bs=4M"], check=True, capture_output=True)
 
     def settings(self, work: Work) -> list[Setting]:
         def measure(jobs: int, depth: int, seconds: float) -> float:
-            reads = ["--readonly", "--rw=randread", "--ioengine=io_uring", f"--bs={work.block_size}"]
+            reads = [
+                "--readonly",
+                "--rw=randread",
+                "--ioengine=io_uring",
+                f"--bs={work.block_size}",
+            ]
             load = [f"--numjobs={jobs}", f"--iodepth={depth}", "--randrepeat=0", "--time_based"]
             time = f"--runtime={round(seconds * 1000)}ms"
-            batches = [f"--iodepth_batch_{side}={depth // 4}" for side in ("submit", "complete_max")]
+            batches = [
+                f"--iodepth_batch_{side}={depth // 4}" for side in ("submit", "complete_max")
+            ]
             # Registered buffers in huge pages make it several times as fast.
             command = [*self._command, *reads, *load, *batches, "--fixedbufs", time]
             huge_pages = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -36,3 +50,22 @@ class Fio:
             for jobs in (1, CORES)
             for depth in (4, 16, 64)
         ]
+
+
+class FioOnBusyCores:
+    """Shows how much of a virtual drive's speed comes from cores that would otherwise be idle."""
+
+    name = "fio, cores busy"
+
+    def __init__(self, fio: Fio) -> None:
+        self._fio = fio
+
+    def settings(self, work: Work) -> list[Setting]:
+        def measure(setting: Setting, seconds: float) -> float:
+            spin = ["nice", "-n19", "sh", "-c", "while :; do :; done"]
+            with ExitStack() as stack:
+                for _ in range(CORES):
+                    stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
+                return setting.measure(seconds)
+
+        return [Setting(own.label, partial(measure, own)) for own in self._fio.settings(work)]

@@ -45,7 +45,9 @@ def spdk() -> str | None:
     if missing := program("pkg-config")():
         return missing
     is_absent = subprocess.run(["pkg-config", "--exists", "spdk_event_bdev"]).returncode
-    return "pkg-config finds no SPDK; add its lib/pkgconfig to PKG_CONFIG_PATH" if is_absent else None
+    return (
+        "pkg-config finds no SPDK; add its lib/pkgconfig to PKG_CONFIG_PATH" if is_absent else None
+    )
 
 
 def gpu() -> str | None:

@@ -8,7 +8,9 @@ from .needs import bluefield_3, gpu, io_uring, program, python_3_11, rdma_adapte
 
 TARGET = os.environ.get("CARGO_TARGET_DIR", "target")
 # Where scripts/lib/install.sh puts programs.
-TOOL_PATHS = [f"{TARGET}/{tools}/bin" for tools in ("python-tools", "actionlint", "cargo-tools", "minio")]
+TOOL_PATHS = [
+    f"{TARGET}/{tools}/bin" for tools in ("python-tools", "actionlint", "cargo-tools", "minio")
+]
 
 _TEST = "cargo test --locked --workspace --no-fail-fast"
 _SIM = '"$TARGET/release/kvdock-sim"'
@@ -79,7 +81,9 @@ _CPU = [
     ),
     Gate("runner-tests", "pytest scripts/tests", needs=(program("pytest"),)),
     *_RUST_TESTS,
-    Gate("s3-tests", f"{_TEST} --tests -- --ignored s3::", 20, (program("cargo"), program("minio"))),
+    Gate(
+        "s3-tests", f"{_TEST} --tests -- --ignored s3::", 20, (program("cargo"), program("minio"))
+    ),
     _cargo("doc-tests", f"{_TEST} --doc"),
     _RELEASE,
     Gate("simulator", f"{_SIM} run --seeds 1500 --require-coverage", after="build"),
@@ -109,7 +113,11 @@ PROFILES = {
         [
             _RELEASE,
             Gate("simulator", f"{_SIM} run --seeds 10000 --require-coverage", 30, after="build"),
-            _cargo("crashes", f"KVDOCK_CRASH_ROUNDS=200 {_TEST} --test system -- --nocapture crashes_", 30),
+            _cargo(
+                "crashes",
+                f"KVDOCK_CRASH_ROUNDS=200 {_TEST} --test system -- --nocapture crashes_",
+                30,
+            ),
             _cargo("guards", "python3 scripts/lib/guards.py", 60),
             Gate("fuzz", "scripts/lib/fuzz.sh", 30, (program("cargo-fuzz"),)),
         ],
@@ -117,7 +125,9 @@ PROFILES = {
     ),
     "spdk": Profile(
         [
-            _cargo("clippy", f"cargo clippy --locked {_WITH_SPDK} --all-targets -- --deny warnings"),
+            _cargo(
+                "clippy", f"cargo clippy --locked {_WITH_SPDK} --all-targets -- --deny warnings"
+            ),
             _cargo("tests", f"cargo test --locked {_WITH_SPDK} --test system -- spdk"),
         ],
         ("rust", "lint", "bindgen"),

@@ -291,7 +291,8 @@ impl Flash {
         let entry = Entry { position, log_id, life: Life::Writing, ..entry };
         self.index.insert(log.place(log.next), entry);
         (log.next, log.head) = (log.next + 1, position + bytes);
-        log.taken += bytes;
+        // With small records it is the index that sets the length of a lap.
+        log.taken += bytes.max(log.geometry.bytes / log.capacity());
         if log.taken > log.geometry.bytes {
             self.logs.iter_mut().for_each(|log| log.taken -= log.taken / 4);
         }

@@ -134,7 +134,7 @@ fn when_the_index_is_full_the_oldest_records_go() {
     disks.fill(0..1000);
     disks.pass(2000);
     assert!(disks.stat("flash_capacity_blocks") == 200 && disks.stat("flash_blocks") > 190);
-    assert!(disks.present(0..500).is_empty() && disks.present(910..1000).len() == 90);
+    assert!(disks.present(0..780).is_empty() && disks.present(820..1000).len() == 180);
 }
 
 #[test]
