@@ -61,6 +61,7 @@ fn start_logging(level: LevelFilter) {
         .with_target(false)
         // Reporting a closed stderr on stderr would panic.
         .log_internal_errors(false);
-    let filter = Targets::new().with_default(level).with_target(READY, LevelFilter::INFO);
+    // The S3 libraries would log each retry, and at finer levels what a server has echoed.
+    let filter = Targets::new().with_target("kvdock", level).with_target(READY, LevelFilter::INFO);
     tracing_subscriber::registry().with(lines).with(filter).init();
 }

@@ -1,11 +1,12 @@
 //! Remembers which flash devices and buckets have missed an invalidation. Such a tier could bring
 //! back a block that was withdrawn, so it is emptied when it is next attached.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, anyhow, ensure};
+use kvdock_core::flash::Label;
 use serde::{Deserialize, Serialize};
 
 use crate::data_dir::{read_if_there, write_durably};
@@ -18,6 +19,8 @@ struct Standings {
     version: u32,
     current: BTreeSet<String>,
     stale: BTreeSet<String>,
+    /// The last start that each flash device had here.
+    starts: BTreeMap<String, u32>,
 }
 
 #[derive(Debug)]
@@ -53,6 +56,22 @@ impl Ledger {
         self.tiers.lock().unwrap_or_else(PoisonError::into_inner).stale.contains(tier)
     }
 
+    /// Also true of an older copy of a device, such as a backup.
+    pub fn is_stale_flash(&self, label: &Label) -> bool {
+        let (tiers, name) =
+            (self.tiers.lock().unwrap_or_else(PoisonError::into_inner), flash_name(label));
+        tiers.stale.contains(&name)
+            || tiers.starts.get(&name).is_some_and(|&last| label.start < last)
+    }
+
+    pub fn record_start<'a>(
+        &self,
+        start: u32,
+        devices: impl Iterator<Item = &'a String>,
+    ) -> anyhow::Result<()> {
+        self.update(|tiers| tiers.starts.extend(devices.map(|name| (name.clone(), start))))
+    }
+
     /// These tiers are in use, and those that were `emptied` no longer hold anything stale.
     pub fn attach(&mut self, tiers: BTreeSet<String>, emptied: &[String]) -> anyhow::Result<()> {
         self.attached = tiers;
@@ -64,9 +83,10 @@ impl Ledger {
         })
     }
 
-    pub fn has_absent_tiers(&self) -> bool {
+    /// Those that an invalidation would make stale.
+    pub fn absent_tiers(&self) -> Vec<String> {
         let tiers = self.tiers.lock().unwrap_or_else(PoisonError::into_inner);
-        !tiers.current.is_subset(&self.attached)
+        tiers.current.difference(&self.attached).cloned().collect()
     }
 
     /// Makes every tier that is away stale.
@@ -100,6 +120,6 @@ impl Ledger {
     }
 }
 
-pub(crate) fn flash_name(label: &kvdock_core::flash::Label) -> String {
+pub(crate) fn flash_name(label: &Label) -> String {
     format!("flash {:032x}", u128::from_be_bytes(label.id))
 }

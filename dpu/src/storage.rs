@@ -36,8 +36,7 @@ impl Storage {
         let shards = layout::count_shards(config, found.first().map(|label| label.shards))?;
         let mut labels = Vec::new();
         if let (Some(survey), Some(settings)) = (&survey, &config.flash) {
-            let planned =
-                survey.plan(settings, shards, |label| ledger.is_stale(&flash_name(label)))?;
+            let planned = survey.plan(settings, shards, |label| ledger.is_stale_flash(label))?;
             labels.extend((0..).zip(planned).filter_map(|(device, label)| Some((device, label?))));
         }
         let mut template =
@@ -91,13 +90,24 @@ impl Storage {
             emptied.push(name);
         }
         ledger.attach(attached, &emptied)?;
-        if !config.purged.is_empty() {
+        ledger.record_start(start, in_use.iter().map(|device| &device.ledger_name))?;
+        for name in &config.purged {
+            let is_known = config.tenants.iter().any(|tenant| tenant.name == *name);
+            let note =
+                if is_known { "" } else { ", which is not in the config; check its spelling" };
+            tracing::warn!("purging tenant {name}{note}");
             ledger.record_invalidation()?;
+        }
+        let absent = ledger.absent_tiers();
+        for tier in &absent {
+            tracing::warn!(
+                "{tier} is away; after an invalidation or a `kvdock put`, it will come back empty"
+            );
         }
 
         let outer = match &config.cold {
             Some(cold) => Outer::Cold { keeps_all: cold.keep == Some(Keep::All) },
-            None if ledger.has_absent_tiers() => Outer::Absent,
+            None if !absent.is_empty() => Outer::Absent,
             None => Outer::Nothing,
         };
         let (ledger, mut ports) = (Arc::new(ledger), ports.into_iter());

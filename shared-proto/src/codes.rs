@@ -71,7 +71,7 @@ codes! {
         Exists = 2, "exists", "the block is already in the cache";
         Busy = 3, "busy", "another writer is storing this block";
         WrongLength = 4, "wrong_length", "the block has another length than the one asked for";
-        TooLarge = 5, "too_large", "the block is larger than a shard takes; split it or, if it is within 64 MiB, raise --memory or the cap, or lower --shards";
+        TooLarge = 5, "too_large", "the block is larger than a shard takes; split it or, if it is within 64 MiB, raise --memory, --flash-size or the cap, or lower --shards";
         Full = 6, "full", "the cache is full of blocks that are in use or guaranteed to other tenants; retry, or give the node more --memory";
         OverQuota = 7, "over_quota", "the tenant's cap leaves no room for the block; raise the cap in the node's config";
         OverBudget = 8, "over_budget", "the reply would pass the negotiated size; ask for fewer blocks at once";

@@ -242,6 +242,18 @@ mod s3 {
 
     #[test]
     #[ignore = "needs minio"]
+    fn the_same_url_at_another_endpoint_is_another_bucket() {
+        let [first, second] = [(); 2].map(|()| Minio::start());
+        let (mut node, blocks) = archived(&first, 3);
+        node.restart(&second.flag(""));
+        node.process.logged("is away");
+        node.cache().invalidate(&ids(&blocks));
+        node.restart(&first.flag(""));
+        assert_contains(&node.process.logged("cold tier ready"), "blocks=0");
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
     fn throttling_is_waited_out_and_no_credential_comes_from_elsewhere_or_is_logged() {
         let mut minio = Minio::start();
         let throttler = std::net::TcpListener::bind(fresh_address()).unwrap();
@@ -250,7 +262,7 @@ mod s3 {
         command.envs([("AWS_ACCESS_KEY_ID", "intruder"), ("AWS_SECRET_ACCESS_KEY", "intruder")]);
         let flags = format!("--log-level debug {}", minio.flag(""));
         let node = Node::start_with(command, tempfile::tempdir().unwrap(), &flags);
-        while !node.process.log().contains("(SlowDown)") {
+        while !node.process.log().contains("cannot list it: SlowDown") {
             let (mut socket, mut request) = (throttler.accept().unwrap().0, [0; 4096]);
             socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
             let length = socket.read(&mut request).unwrap();
@@ -275,7 +287,9 @@ mod s3 {
             let name = format!("default/{}", object.file_name().display());
             minio.put(&name, std::fs::read(object.path()).unwrap());
         }
-        std::fs::copy(golden("v1/journal"), dir.path().join("cold-8b372170")).unwrap();
+        let name = format!("s3://bucket/some/prefix at {}", minio.endpoint);
+        let journal = format!("cold-{:08x}", crc32fast::hash(name.as_bytes()));
+        std::fs::copy(golden("v1/journal"), dir.path().join(journal)).unwrap();
         let node = Node::start_in(dir, &minio.flag("retention = '500y'"));
         assert_contains(&node.process.logged("cold tier ready"), "blocks=2");
         for (name, text) in [("kept", "first\n"), ("replaced", "second\n")] {

@@ -181,7 +181,7 @@ fn what_is_not_its_own_is_erased_only_when_told() {
     for name in ["sparse", "short"] {
         let (before, flags) =
             (std::fs::read(node.path(name)).unwrap(), format!("--flash {name} --flash-size 64MiB"));
-        node.assert_refuses(&flags, "holds data that is not kvdock's, or pass --flash-overwrite");
+        node.assert_refuses(&flags, "name another, or pass --flash-overwrite");
         assert!(std::fs::read(node.path(name)).unwrap() == before);
         node.restart(&format!("{flags} --flash-overwrite"));
         node.stop();
@@ -257,6 +257,22 @@ fn a_device_that_fails_costs_its_own_blocks_alone() {
     node.restart("--flash small --flash large");
     node.process.logged("\"large\" starts empty");
     assert!(hits(&node.cache(), &blocks) <= 40);
+}
+
+#[test]
+fn a_backup_of_a_device_brings_no_invalidated_block_back() {
+    let flags = "--flash f --flash-size 8MiB";
+    let mut node = Node::start(flags);
+    let blocks = chain(&node.cache(), 1, 3, 1000);
+    assert_stores(&node.cache(), &blocks);
+    node.stop();
+    let backup = std::fs::read(node.path("f")).unwrap();
+    node.restart(flags);
+    node.cache().invalidate(&ids(&blocks));
+    node.stop();
+    std::fs::write(node.path("f"), backup).unwrap();
+    node.restart(flags);
+    assert_eq!(hits(&node.cache(), &blocks), 0);
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub(super) fn read(path: &Path) -> anyhow::Result<AwsCredential> {
         let mut is_default = true;
         text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim).find_map(|line| {
             if line.starts_with('[') {
-                is_default = line.eq_ignore_ascii_case("[default]");
+                is_default = line.to_ascii_lowercase().starts_with("[default]");
             }
             let (name, value) = line.trim_start_matches("export ").split_once('=')?;
             let value = value.trim().trim_matches(['"', '\'']);
@@ -33,7 +33,10 @@ pub(super) fn read(path: &Path) -> anyhow::Result<AwsCredential> {
         ensure!(value.iter().all(is_plain), "its {name} has a space or a character outside ASCII");
         Ok(value)
     };
-    let required = |name| checked(name)?.with_context(|| format!("it has no line `{name} = …`"));
+    let required = |name| {
+        checked(name)?
+            .with_context(|| format!("it has no line `{name} = …`, at its top or under [default]"))
+    };
     Ok(AwsCredential {
         key_id: required("aws_access_key_id")?,
         secret_key: required("aws_secret_access_key")?,

@@ -101,16 +101,11 @@ impl Bucket for S3 {
 fn other(error: &object_store::Error) -> BucketError {
     let text = error.to_string();
     let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-    let (mut cause, mut root): (String, &dyn std::error::Error) = (String::new(), error);
+    let mut root: &dyn std::error::Error = error;
     while let Some(source) = root.source() {
         root = source;
     }
-    let own = text.split('<').next().unwrap_or("").trim_end_matches([' ', ':', '\n']);
-    match code {
-        Some((code, _)) => cause = format!(" ({code})"),
-        None if !text.contains(&root.to_string()) => cause = format!(" ({root})"),
-        None => {}
-    }
-    let line = own.chars().take(400).chain(cause.chars().take(200));
-    BucketError::Other(line.map(|c| if c.is_control() { ' ' } else { c }).collect())
+    let cause = code.map_or_else(|| root.to_string(), |(code, _)| code.into());
+    let before_markup = cause.split('<').next().unwrap_or("").chars().take(300);
+    BucketError::Other(before_markup.map(|c| if c.is_control() { ' ' } else { c }).collect())
 }

@@ -28,7 +28,7 @@ pub struct Settings {
     /// Memory for blocks and their index, taken at start [default: 1GiB]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
-    /// Threads, each with its own part of the memory [default: one per core]
+    /// Threads, each with its own part of the memory [default: the flash's, or one per core and 144MiB]
     #[arg(long, value_name = "N")]
     pub shards: Option<u16>,
     /// A file or block device to keep blocks on, across restarts too. Repeat it for several

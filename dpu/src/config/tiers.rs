@@ -63,9 +63,10 @@ impl ColdSettings {
         Ok(region)
     }
 
-    /// It leaves the endpoint out, since a bucket can move.
+    /// The same name at another endpoint may be another bucket.
     pub(crate) fn ledger_name(&self) -> anyhow::Result<String> {
-        self.bucket_and_prefix().map(|(bucket, prefix)| format!("s3://{bucket}/{prefix}"))
+        let (bucket, prefix) = self.bucket_and_prefix()?;
+        Ok(format!("s3://{bucket}/{prefix} at {}", self.endpoint()?.unwrap_or("AWS")))
     }
 
     pub(crate) fn config(

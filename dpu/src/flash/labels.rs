@@ -90,33 +90,35 @@ impl Survey {
                 tracing::warn!("{name} starts empty, because its label is damaged");
                 None
             }
-            Contents::Foreign => Some("it holds data that is not kvdock's".into()),
+            Contents::Foreign => Some(
+                "it holds data that is not kvdock's, or has lost its first label; name another"
+                    .into(),
+            ),
             Contents::Newer(version) => Some(format!(
                 "it has format version {version}, and this kvdockd reads {VERSION}; run the newer one"
             )),
-            Contents::Ours(label) if label.shards != shards => {
-                Some(format!("it was formatted for {0} shards; use --shards {0}", label.shards))
-            }
+            Contents::Ours(label) if label.shards != shards => Some(format!(
+                "it was formatted for {0} shards; use --shards {0} with devices that all were",
+                label.shards
+            )),
             Contents::Ours(label) if settings.size.is_some_and(|size| size != label.size) => {
                 let size = size::format(label.size);
                 Some(format!("it was formatted with {size}; leave --flash-size out"))
             }
             Contents::Ours(label) if actual < label.size => Some(format!(
-                "it is smaller than the {} it was formatted with",
+                "it is smaller than the {} it was formatted with; restore it",
                 size::format(label.size)
             )),
             Contents::Ours(label) if is_stale(&label) => {
                 tracing::warn!(
-                    "{name} starts empty, because it failed or was away during an invalidation"
+                    "{name} starts empty, because it failed or was away during an invalidation, or is an old copy"
                 );
                 return Ok(Some(Label { id: new_id()?, ..label }));
             }
             Contents::Ours(label) => return Ok(Some(label)),
         };
-        match obstacle {
-            Some(obstacle) if !settings.overwrite => bail!("{obstacle}, or {OVERWRITE}"),
-            Some(_) => tracing::warn!("erasing {name}"),
-            None => {}
+        if let Some(obstacle) = obstacle.as_ref().filter(|_| !settings.overwrite) {
+            bail!("{obstacle}, or {OVERWRITE}");
         }
         let (size, least) = (settings.size.unwrap_or(actual), MIN_PER_SHARD * u64::from(shards));
         let (has, needs) = (size::format(size), size::format(least));
@@ -127,6 +129,7 @@ impl Survey {
             "it has only {}; lower --flash-size",
             size::format(actual)
         );
+        obstacle.inspect(|_| tracing::warn!("erasing {name}"));
         Ok(Some(Label { id: new_id()?, size, shards, start: 0 }))
     }
 

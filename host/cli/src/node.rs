@@ -74,7 +74,7 @@ impl Node {
     pub fn check_size(&self, bytes: u64) -> anyhow::Result<()> {
         let largest = self.largest_block();
         let remedy = if largest < kvdock_proto::MAX_BLOCK.into() {
-            "; give the node more --memory or fewer --shards, or the tenant a higher cap"
+            "; give the node more --memory and --flash-size or fewer --shards, or the tenant a higher cap"
         } else {
             ""
         };
