@@ -1,3 +1,4 @@
+mod accounts;
 mod disks;
 mod flash;
 mod memory;

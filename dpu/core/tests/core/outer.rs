@@ -84,3 +84,28 @@ fn notices_that_nobody_takes_are_bounded() {
     rig.shard.handle_forgotten(1);
     rig.begin(&mut host, Op::Invalidate, &blocks);
 }
+
+#[test]
+fn a_block_that_is_stored_again_after_its_eviction_counts_as_reused() {
+    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    rig.fill(&mut host, 0..40);
+    assert_eq!(notices(&mut rig), []);
+    rig.fill(&mut host, 3..4);
+    assert_eq!(notices(&mut rig), [Notice::Worthy(address(3), PAGE)]);
+}
+
+#[test]
+fn a_block_in_several_extents_is_restored_and_exported_whole() {
+    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    rig.fill(&mut host, 0..16);
+    let mut other = rig.connect(1);
+    [1, 3, 5]
+        .into_iter()
+        .for_each(|name| drop(rig.begin(&mut host, Op::Invalidate, &[block(name)])));
+    let [fits, too_long] = [3 * PAGE - 9, 8 * PAGE + 1].map(|length| block_version(20, length, 0));
+    for block in [&too_long, &fits] {
+        rig.shard.restore(&address(20), (block.item.checksum, &block.bytes), 3, &mut rig.arena);
+    }
+    assert_eq!(rig.load(&mut other, &fits), Err(Status::Absent));
+    assert_eq!(rig.shard.export(&address(20), &rig.arena), Some((fits.item.checksum, fits.bytes)));
+}

@@ -46,7 +46,7 @@ fn a_stop_saves_every_block_and_restarts_waste_no_room() {
     disks.fill(40..41);
     disks.pass(1500);
     disks.fill(41..55);
-    assert!(disks.stat("flash_skipped") > 0);
+    assert!(disks.stat("flash_skipped") > 0 && !disks.rig.shard.is_saved());
     disks.holds = |_| false;
     disks.stop_and_start();
     assert_eq!(disks.present(0..55).len(), 55);

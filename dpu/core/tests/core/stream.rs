@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
-use kvdock_core::LinkId;
+use kvdock_core::flash::IoKind;
 use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::{LinkId, Outer, ShardConfig};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
 use kvdock_proto::{CacheIdentity, Header, Item, Limits, Message, Op};
 use kvdock_proto::{RefusalCode, RequestHead, Status};
 
+use crate::disks::{small, with_flash};
 use crate::rig::{Block, PAGE, as_usize, block, block_version, config, token};
 
 const STALL_MS: u64 = 500;
@@ -21,24 +23,34 @@ struct Wire {
     to_host: Vec<u8>,
     rng: fastrand::Rng,
     next_id: u64,
+    budget_ms: u32,
 }
 
 impl Wire {
     fn new(seed: u64) -> Self {
-        let mut server = StreamServer::new(config(16), STALL_MS);
+        Self::with(config(16), seed)
+    }
+
+    fn with(config: ShardConfig, seed: u64) -> Self {
+        let arena = vec![0; config.driver_bytes().try_into().unwrap()];
+        let mut server = StreamServer::new(config, STALL_MS);
         server.handle_time(0);
+        let (rng, to_node, to_host) = (fastrand::Rng::with_seed(seed), VecDeque::new(), Vec::new());
+        let (link, next_id, budget_ms) = (LinkId(0), 0, 5000);
+        let mut wire = Self { server, arena, link, to_node, to_host, rng, next_id, budget_ms };
+        wire.connect();
+        wire
+    }
+
+    fn connect(&mut self) {
         let [mut hello, mut challenge, mut proof] = [const { Vec::new() }; 3];
         let mut host = HostHandshake::start(token(0), 0, Limits::WIDEST, None, [1; 32], &mut hello);
         let node = NodeHandshake::start(&hello, [2; 32], &mut challenge).unwrap();
         host.handle_frame(&challenge, &mut proof).unwrap();
-        let link = server.admit(node.finish(&proof, |_| Some(token(0))).unwrap()).unwrap();
-        let (arena, rng) = (vec![0; 16 * PAGE as usize], fastrand::Rng::with_seed(seed));
-        let (to_node, to_host) = (VecDeque::new(), Vec::new());
-        let mut wire = Self { server, arena, link, to_node, to_host, rng, next_id: 0 };
-        wire.queue(&Message::Register(0, Box::new(CacheIdentity::opaque("a", "model"))));
-        wire.pump();
-        host.handle_frame(&std::mem::take(&mut wire.to_host), &mut Vec::new()).unwrap().unwrap();
-        wire
+        self.link = self.server.admit(node.finish(&proof, |_| Some(token(0))).unwrap()).unwrap();
+        self.queue(&Message::Register(0, Box::new(CacheIdentity::opaque("a", "model"))));
+        self.pump();
+        host.handle_frame(&std::mem::take(&mut self.to_host), &mut Vec::new()).unwrap().unwrap();
     }
 
     fn queue(&mut self, message: &Message<'_>) {
@@ -49,7 +61,7 @@ impl Wire {
 
     fn request(&mut self, op: Op, blocks: &[Block]) {
         self.next_id += 1;
-        let (id, floor, epoch, budget_ms) = (self.next_id, 1, 1, 5000);
+        let (id, floor, epoch, budget_ms) = (self.next_id, 1, 1, self.budget_ms);
         let (lease_ms, namespace, defer_commit) = (0, 0, false);
         let head =
             RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
@@ -107,6 +119,15 @@ impl Wire {
         Message::decode(&frame, &mut items).unwrap();
         let payload = self.to_host.drain(..Header::decode(&frame).unwrap().payload_len() as usize);
         (items.iter().map(|item| item.status).collect(), payload.collect())
+    }
+
+    /// Ends all flash I/O. Reads bring nothing, so they miss.
+    fn run_flash(&mut self) {
+        self.server.with_shard(|shard| {
+            while let Some(io) = shard.poll_flash(&mut self.arena) {
+                shard.handle_flash_end(io.id, io.kind != IoKind::Read, &mut self.arena);
+            }
+        });
     }
 
     fn close(&mut self) -> Option<RefusalCode> {
@@ -186,4 +207,139 @@ fn damage_anywhere_in_a_frame_ends_the_connection_without_a_reply() {
         wire.server.handle_hang_up(wire.link);
         assert!(wire.close().is_some() && wire.to_host.is_empty(), "seed {seed}");
     }
+}
+
+#[test]
+fn a_stall_is_counted_from_the_last_progress() {
+    let mut wire = Wire::new(0);
+    (1..=20).for_each(|tick| wire.server.handle_time(tick * 100));
+    wire.request(Op::Put, &[block(1)]);
+    wire.to_node.pop_back();
+    wire.pump();
+    (21..=25).for_each(|tick| wire.server.handle_time(tick * 100));
+    assert_eq!(wire.server.want(wire.link), Want::Read);
+    wire.server.handle_time(2650);
+    assert_eq!(wire.close(), Some(RefusalCode::Stalled));
+}
+
+#[test]
+fn a_host_that_leaves_between_requests_has_done_no_wrong() {
+    for says_goodbye in [true, false] {
+        let mut wire = Wire::new(0);
+        wire.queue(&Message::StatsQuery { id: 1 });
+        wire.pump();
+        assert!(matches!(
+            Message::decode(&wire.to_host, &mut Vec::new()),
+            Ok(Message::Stats { .. })
+        ));
+        if says_goodbye {
+            wire.queue(&Message::Goodbye);
+            wire.pump();
+        } else {
+            wire.server.handle_hang_up(wire.link);
+        }
+        assert!(wire.server.has_connections() && wire.close().is_none());
+        assert!(!wire.server.has_connections());
+        assert!(
+            wire.server.shard().stats(0).contains(&("sessions".into(), u64::from(!says_goodbye)))
+        );
+    }
+}
+
+#[test]
+fn an_abort_can_tell_only_a_host_that_is_not_being_sent_to() {
+    for is_replying in [true, false] {
+        let mut wire = Wire::new(0);
+        wire.request(Op::Get, &[block(1)]);
+        while is_replying && wire.server.want(wire.link) == Want::Read {
+            wire.trickle();
+        }
+        wire.server.abort();
+        let closed = wire.server.close(wire.link);
+        assert_eq!(closed.refusal, Some(RefusalCode::ShuttingDown.into()));
+        assert_eq!((closed.can_tell_host, wire.server.poll_woken()), (!is_replying, None));
+    }
+}
+
+#[test]
+fn a_wait_for_a_slower_tier_is_no_stall_and_ends_with_a_reply() {
+    for is_closed_meanwhile in [false, true] {
+        let mut wire =
+            Wire::with(ShardConfig { outer: Outer::Absent, max_exchanges: 1, ..config(16) }, 0);
+        wire.request(Op::Invalidate, &[block(1)]);
+        wire.pump();
+        (1..=10).for_each(|tick| wire.server.handle_time(tick * 100));
+        wire.server.resume(wire.link, &wire.arena);
+        assert_eq!((wire.server.want(wire.link), wire.server.poll_woken()), (Want::Wait, None));
+        assert!(!wire.server.is_held_back(wire.link));
+        wire.server.with_shard(|shard| shard.handle_forgotten(1));
+        assert_eq!(wire.server.poll_woken(), Some(wire.link));
+        if is_closed_meanwhile {
+            wire.server.close(wire.link);
+            // Its one exchange must be free again.
+            wire.connect();
+            wire.request(Op::Lookup, &[block(1)]);
+        } else {
+            wire.server.resume(wire.link, &wire.arena);
+        }
+        wire.pump();
+        assert_eq!(wire.reply().0, [Status::Absent]);
+    }
+}
+
+/// A put that waits for flash to take the blocks before it.
+fn held_back(budget_ms: u32) -> Wire {
+    let mut wire = Wire::with(with_flash(16, &[400]), 0);
+    wire.run_flash();
+    wire.request(Op::Put, &[0, 1, 2, 3, 4].map(small));
+    wire.budget_ms = budget_ms;
+    wire.request(Op::Put, &[small(5)]);
+    wire.pump();
+    wire.reply();
+    assert!(wire.server.is_held_back(wire.link) && wire.server.want(wire.link) == Want::Wait);
+    wire
+}
+
+#[test]
+fn a_request_that_is_held_back_is_offered_again_until_its_time_is_up() {
+    let mut wire = held_back(5000);
+    wire.run_flash();
+    assert_eq!(wire.server.poll_woken(), None);
+    wire.server.retry_held_back();
+    assert_eq!(wire.server.poll_woken(), Some(wire.link));
+    wire.server.resume(wire.link, &wire.arena);
+    wire.pump();
+    assert_eq!(wire.reply().0, [Status::Ok]);
+
+    let mut wire = held_back(200);
+    for (now, want) in [(100, Want::Wait), (200, Want::Wait), (350, Want::Close)] {
+        wire.server.handle_time(now);
+        assert_eq!(wire.server.poll_woken(), Some(wire.link));
+        wire.server.resume(wire.link, &wire.arena);
+        assert_eq!(wire.server.want(wire.link), want);
+    }
+    assert_eq!(wire.server.close(wire.link).refusal, Some(RefusalCode::TimedOut.into()));
+
+    let mut wire = held_back(200);
+    wire.server.close(wire.link);
+    wire.server.retry_held_back();
+    assert_eq!(wire.server.poll_woken(), None);
+}
+
+#[test]
+fn a_connection_that_closes_as_its_wait_ends_leaks_no_pin() {
+    let mut wire = Wire::with(with_flash(16, &[400]), 0);
+    for name in 0..30 {
+        wire.run_flash();
+        wire.server.handle_time(name * 100);
+        wire.request(Op::Put, &[small(name)]);
+        wire.pump();
+    }
+    wire.server.handle_time(3000);
+    wire.request(Op::Get, &[small(0), small(29)]);
+    wire.pump();
+    wire.run_flash();
+    assert_eq!(wire.server.poll_woken(), Some(wire.link));
+    wire.server.abort();
+    wire.close();
 }
