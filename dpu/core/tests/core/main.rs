@@ -9,4 +9,5 @@ mod policy;
 mod promises;
 mod restart;
 mod rig;
+mod room;
 mod stream;
