@@ -204,7 +204,8 @@ def main() -> None:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(name, copy / name)
     unnoticed = 0
-    for guard in GUARDS:
+    # Arguments pick the guards whose file has one of them in its name.
+    for guard in (g for g in GUARDS if any(part in g.file for part in sys.argv[1:] or [""])):
         file, source = copy / guard.file, Path(guard.file).read_text()
         file.write_text(source.replace(guard.code, guard.without))
         broken = broken_promises(copy)

@@ -3,6 +3,7 @@
 //! The device is in memory and keeps summaries alone, so a start's time leaves its reads out.
 
 use std::collections::HashMap;
+use std::process::Command;
 use std::time::Instant;
 
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE};
@@ -108,39 +109,48 @@ fn resident_bytes() -> u64 {
     line.split_whitespace().next().unwrap().parse::<u64>().unwrap() * 1024
 }
 
+/// Each size has a process of its own, since the allocator keeps what an earlier one freed.
 fn main() {
+    if let Some(entries) = std::env::args().nth(1).and_then(|number| number.parse().ok()) {
+        return measure(entries);
+    }
     println!(
         "   entries  bytes each  lookup ns (least to most)  summary bytes each  start ns each"
     );
-    for entries in [1_000_000, 3_000_000, 10_000_000] {
-        let mut device = Device::new();
-        let mut node = Node::start(entries, &mut device);
-        // Twice over, so that the history is in use too.
-        for first in (0..2 * entries / BATCH).map(|batch| batch * BATCH) {
-            node.run(Op::Put, &items(first..first + BATCH));
-            node.run_flash(&mut device);
-        }
-        node.shard.save_all();
-        node.run_flash(&mut device);
-        let with_index = resident_bytes();
-        drop(node);
-        let each = (with_index - resident_bytes()) as f64 / entries as f64;
-
-        let started = Instant::now();
-        let mut node = Node::start(entries, &mut device);
-        let (start, (blocks, read)) = (started.elapsed(), node.shard.recovered());
-        let recent = 2 * entries - entries * 8 / 10..2 * entries - BATCH;
-        let mut round = || {
-            let names = (0..LOOKUP_BATCHES * BATCH).map(|_| fastrand::u64(recent.clone()));
-            let (items, started) = (items(names), Instant::now());
-            let hits: usize = items.chunks(256).map(|items| node.run(Op::Lookup, items)).sum();
-            assert_eq!(hits, items.len());
-            started.elapsed().as_nanos() / items.len() as u128
-        };
-        let mut times = [(); 5].map(|()| round());
-        times.sort_unstable();
-        let lookup = format!("{} ({} to {})", times[2], times[0], times[4]);
-        let (read, start) = (read / blocks, start.as_nanos() / u128::from(blocks));
-        println!("{entries:>10}  {each:>10.1}  {lookup:>25}  {read:>18}  {start:>13}");
+    for entries in ["1000000", "3000000", "10000000"] {
+        let child = Command::new(std::env::current_exe().unwrap()).arg(entries).status();
+        assert!(child.unwrap().success());
     }
+}
+
+fn measure(entries: u64) {
+    let mut device = Device::new();
+    let mut node = Node::start(entries, &mut device);
+    // Twice over, so that the history is in use too.
+    for first in (0..2 * entries / BATCH).map(|batch| batch * BATCH) {
+        node.run(Op::Put, &items(first..first + BATCH));
+        node.run_flash(&mut device);
+    }
+    node.shard.save_all();
+    node.run_flash(&mut device);
+    let with_index = resident_bytes() - node.arena_bytes;
+    drop(node);
+    let each = (with_index - resident_bytes()) as f64 / entries as f64;
+
+    let started = Instant::now();
+    let mut node = Node::start(entries, &mut device);
+    let (start, (blocks, read)) = (started.elapsed(), node.shard.recovered());
+    let recent = 2 * entries - entries * 8 / 10..2 * entries - BATCH;
+    let mut round = || {
+        let names = (0..LOOKUP_BATCHES * BATCH).map(|_| fastrand::u64(recent.clone()));
+        let (items, started) = (items(names), Instant::now());
+        let hits: usize = items.chunks(256).map(|items| node.run(Op::Lookup, items)).sum();
+        assert_eq!(hits, items.len());
+        started.elapsed().as_nanos() / items.len() as u128
+    };
+    let mut times = [(); 5].map(|()| round());
+    times.sort_unstable();
+    let lookup = format!("{} ({} to {})", times[2], times[0], times[4]);
+    let (read, start) = (read / blocks, start.as_nanos() / u128::from(blocks));
+    println!("{entries:>10}  {each:>10.1}  {lookup:>25}  {read:>18}  {start:>13}");
 }

@@ -109,3 +109,11 @@ fn a_block_in_several_extents_is_restored_and_exported_whole() {
     assert_eq!(rig.load(&mut other, &fits), Err(Status::Absent));
     assert_eq!(rig.shard.export(&address(20), &rig.arena), Some((fits.item.checksum, fits.bytes)));
 }
+
+#[test]
+fn a_block_that_is_being_written_is_not_asked_of_the_cold_tier() {
+    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    rig.begin(&mut host, Op::Put, &[block(1)]);
+    let lookup = rig.begin(&mut host, Op::Lookup, &[block(1)]);
+    assert!(matches!(lookup.action, Action::Reply(_)) && notices(&mut rig).is_empty());
+}
