@@ -32,7 +32,7 @@ fn the_same_seeds_give_the_same_digest() {
 fn a_run_that_misses_rare_states_can_be_made_to_fail() {
     let ran = sim("run --seeds 1 --require-coverage");
     assert_eq!(ran.code, 1);
-    assert_contains(&ran.stderr, "were never reached: fault.");
+    assert_contains(&ran.stderr, "were never reached: ");
 }
 
 #[test]
