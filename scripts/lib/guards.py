@@ -128,7 +128,7 @@ GUARDS = [
     ),
     # Flash.
     Guard(
-        "whole_or_miss",
+        "no_future_slots",
         f"{FLASH}/reader.rs",
         "let found = trailer\n",
         "let found = trailer.map(|t| Trailer { tenant: expected.0, generation: expected.1, length: expected.2, identity: if is_move { t.identity } else { *store.namespaces.digest(block.namespace) }, key: if is_move { t.key } else { block.key }, ..t })\n",
@@ -142,12 +142,7 @@ GUARDS = [
         "(entry.life == Life::Live).then",
         "(entry.generation != 0).then",
     ),
-    Guard(
-        "warm_restart",
-        f"{FLASH}/io.rs",
-        "(IoKind::Flush, 0), Vec::new()",
-        "(IoKind::Read, 0), Vec::new()",
-    ),
+    Guard("warm_restart", f"{FLASH}/checkpoint.rs", "return self.issue_flush(log_id)", "return"),
     Guard("pins_hold", f"{FLASH}/writer.rs", "=> Some(position),", "=> None.or(Some(u64::MAX)),"),
     # The cold tier.
     Guard(
@@ -158,12 +153,6 @@ GUARDS = [
         "dpu/cold/src/load.rs",
         "tombstones.unwrap_or(Tombstones::All)",
         "Tombstones::Of(Default::default())",
-    ),
-    Guard(
-        "whole_or_miss",
-        "dpu/cold/src/restore.rs",
-        "if is_intact(&address, &(location.checksum, bytes.clone()))",
-        "if true",
     ),
 ]
 

@@ -5,12 +5,14 @@ use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail, ensure};
 use kvdock_proto::size;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
+const BUSY_WAIT: Duration = Duration::from_secs(3);
 const IN_USE: &str = "another kvdockd is using it, or it is listed twice";
 
 /// Makes the file if it is missing and `may_create`.
@@ -28,7 +30,8 @@ pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<File> {
     options.read(true).write(true).create(may_create && !is_among_devices);
     // The kernel then refuses a device that is mounted, or is part of an array.
     options.mode(0o600).custom_flags(if is_device { libc::O_EXCL } else { 0 });
-    let file = options.open(path).map_err(|error| match error.kind() {
+    let opened = while_busy(|| options.open(path), |error| error.kind() == ErrorKind::ResourceBusy);
+    let file = opened.map_err(|error| match error.kind() {
         ErrorKind::ResourceBusy => anyhow!("it is mounted, or {IN_USE}"),
         ErrorKind::NotFound if !(may_create || is_among_devices) => {
             anyhow!(error).context("it does not exist; --flash-size makes a file")
@@ -48,10 +51,23 @@ pub(super) fn is_gone(error: &anyhow::Error) -> bool {
 }
 
 pub(super) fn lock(file: File) -> anyhow::Result<File> {
-    match file.try_lock() {
+    match while_busy(|| file.try_lock(), |error| matches!(error, TryLockError::WouldBlock)) {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => bail!(IN_USE),
         Err(TryLockError::Error(error)) => Err(error.into()),
+    }
+}
+
+/// A node that was killed holds its devices until the kernel has ended its I/O.
+fn while_busy<T, E>(attempt: impl Fn() -> Result<T, E>, is_busy: fn(&E) -> bool) -> Result<T, E> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Err(error) if is_busy(&error) && started.elapsed() < BUSY_WAIT => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            outcome => return outcome,
+        }
     }
 }
 

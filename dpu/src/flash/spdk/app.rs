@@ -109,7 +109,7 @@ fn run(mut setup: Setup, report: &Sender<anyhow::Result<Vec<Bdev>>>, stopped: &R
     descriptors.into_iter().for_each(|descriptor| unsafe { sys::spdk_bdev_close(descriptor) });
     // SAFETY: this is the app thread, and `wait` keeps the argument alive until the callback.
     let _ =
-        wait(&thread, &mut |_, result| unsafe { sys::spdk_subsystem_fini(Some(finished), result) });
+        wait(thread, &mut |_, result| unsafe { sys::spdk_subsystem_fini(Some(finished), result) });
 }
 
 /// The app thread lives as long as the process, as SPDK's libraries expect.
