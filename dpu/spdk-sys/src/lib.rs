@@ -13,6 +13,7 @@ mod bindings {
 }
 
 /// The default options. `None` if this release cannot do without huge pages, and would have to.
+#[allow(clippy::field_reassign_with_default)] // Only some releases have the fields.
 pub fn env_options(has_huge_pages: bool) -> Option<spdk_env_opts> {
     let mut options = spdk_env_opts::default();
     #[cfg(has_opts_size)]
