@@ -75,14 +75,18 @@ impl DataDir {
     }
 }
 
+pub(crate) fn check_version(found: u32, known: u32) -> anyhow::Result<()> {
+    ensure!(
+        found == known,
+        "it has format version {found}, and this kvdockd reads {known}; run the newer kvdockd"
+    );
+    Ok(())
+}
+
 fn parse_starts(bytes: &[u8]) -> anyhow::Result<u32> {
     let damaged = || anyhow!("it is damaged; delete it, and restart every host of this node");
     let state: State = toml::from_slice(bytes).map_err(|_| damaged())?;
-    ensure!(
-        state.version == STATE_VERSION,
-        "it has format version {}, and this kvdockd reads {STATE_VERSION}; run the newer kvdockd",
-        state.version
-    );
+    check_version(state.version, STATE_VERSION)?;
     state.starts.ok_or_else(damaged)
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use kvdock_core::flash::Label;
 use serde::{Deserialize, Serialize};
 
-use crate::data_dir::{read_if_there, write_durably};
+use crate::data_dir::{check_version, read_if_there, write_durably};
 
 const VERSION: u32 = 1;
 
@@ -41,11 +41,7 @@ impl Ledger {
                 || anyhow!("it is damaged; delete it, and erase the flash and the bucket");
             let tiers: Standings = toml::from_slice(&bytes).map_err(|_| damaged())?;
             ensure!(tiers.version > 0, damaged());
-            ensure!(
-                tiers.version == VERSION,
-                "it has format version {}, and this kvdockd reads {VERSION}; run the newer kvdockd",
-                tiers.version
-            );
+            check_version(tiers.version, VERSION)?;
             Ok(tiers)
         };
         let tiers = Mutex::new(read().with_context(|| format!("node state {path:?}"))?);

@@ -157,7 +157,7 @@ impl Flash {
         self.has_news = true;
         for log_id in 0..self.logs.len() {
             let late = |limit, only_reads: bool| {
-                siblings(log_id).flat_map(|log_id| self.in_flight_on(log_id)).any(|io| {
+                self.in_flight_on_device(log_id).any(|io| {
                     let is_read = matches!(io.purpose, Purpose::Record { .. });
                     self.now - io.since > limit && (is_read || !only_reads)
                 })
@@ -182,6 +182,11 @@ impl Flash {
 
     pub(super) fn in_flight_on(&self, log_id: usize) -> impl Iterator<Item = &InFlight> {
         self.in_flight.iter().map(|(_, io)| io).filter(move |io| io.log_id == log_id)
+    }
+
+    /// On any log of the same device.
+    pub(super) fn in_flight_on_device(&self, log_id: usize) -> impl Iterator<Item = &InFlight> {
+        siblings(log_id).flat_map(|log_id| self.in_flight_on(log_id))
     }
 
     /// What is in flight keeps its memory until it ends, if it ever does.

@@ -167,6 +167,10 @@ impl Log {
         self.places.len() as u64
     }
 
+    pub fn has_free_entry(&self) -> bool {
+        self.next - self.anchor.serials.start < self.capacity()
+    }
+
     #[allow(clippy::cast_possible_truncation)] // The remainder is below a `usize`.
     pub fn place(&self, serial: u64) -> usize {
         self.places.start + (serial % self.capacity()) as usize

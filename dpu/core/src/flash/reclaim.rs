@@ -60,8 +60,7 @@ impl Flash {
         if is_wanted {
             let target = &self.logs[old_log(log_id)];
             let end = target.geometry.place(target.head + target.moving, bytes) + bytes;
-            let has_entry = target.next - target.anchor.serials.start < target.capacity();
-            let has_room = has_entry && end <= self.limit(old_log(log_id));
+            let has_room = target.has_free_entry() && end <= self.limit(old_log(log_id));
             let has_memory = target.moving == 0 || target.moving + bytes <= self.dram_bytes / 16;
             // An old log cannot wait for room that only this very record's going would make.
             let may_wait = log_id != old_log(log_id) || serial > log.anchor.serials.start;

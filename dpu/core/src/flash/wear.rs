@@ -17,8 +17,8 @@ pub(super) struct Wear {
 
 impl Wear {
     pub fn new(bytes_per_day: Option<u64>, capacity: u64) -> Self {
-        let budget = u128::from(bytes_per_day.unwrap_or(0) / BURST_DIVISOR) * DAY_MS;
-        Self { bytes_per_day, budget, upkeep: (0, (capacity / 4).into()) }
+        let unfilled = Self { bytes_per_day, budget: 0, upkeep: (0, (capacity / 4).into()) };
+        Self { budget: unfilled.burst(), ..unfilled }
     }
 
     pub fn pass(&mut self, ms: u64) {

@@ -65,7 +65,7 @@ impl Flash {
     pub fn is_keeping_up(&self) -> bool {
         let is_recent = |since: u64| self.now - since <= PATIENCE_MS;
         let is_prompt = |log_id: usize| {
-            let mut ios = siblings(log_id).flat_map(|log_id| self.in_flight_on(log_id));
+            let mut ios = self.in_flight_on_device(log_id);
             self.logs[log_id].is_in_use() && ios.all(|io| is_recent(io.since))
         };
         match self.queue.front() {
@@ -231,7 +231,7 @@ impl Flash {
     }
 
     fn lags(&self, log_id: usize) -> bool {
-        let mut ios = siblings(log_id).flat_map(|log_id| self.in_flight_on(log_id));
+        let mut ios = self.in_flight_on_device(log_id);
         self.logs[log_id].health != Health::Good || ios.any(|io| self.now - io.since > LAG_MS)
     }
 
@@ -254,7 +254,7 @@ impl Flash {
         let is_short = batch.bytes + bytes <= WRITE_BYTES.min(self.dram_bytes / 16);
         (batch.carried.is_empty() || (follows_on && is_short))
             && (position + bytes <= batch.limit && bytes <= log.geometry.largest_record())
-            && log.next - log.anchor.serials.start < log.capacity()
+            && log.has_free_entry()
     }
 
     fn add_new(&mut self, batch: &mut Batch, slot: Slot, store: &Store, memory: &mut impl Memory) {
