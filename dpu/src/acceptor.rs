@@ -171,7 +171,9 @@ impl Acceptor {
             End::Proved(host) => {
                 peer.caller.credential =
                     Some((host.token().tenant().into(), host.hello().credential));
-                match self.deliver(Arrival { peer, host: *host, attach }) {
+                let is_operator =
+                    self.terms.gate.lock().operators.contains(&host.hello().credential);
+                match self.deliver(Arrival { peer, host: *host, is_operator, attach }) {
                     Ok(()) => return,
                     Err((peer, cause)) => (peer, cause.into()),
                 }

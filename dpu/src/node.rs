@@ -91,6 +91,9 @@ impl Node {
         if let Some(reason) = reports.iter().find_map(|report| report.no_uring.as_ref()) {
             tracing::warn!("using epoll, because io_uring is not usable: {reason}");
         }
+        if let Some(reason) = reports.iter().find_map(|report| report.no_lender.as_ref()) {
+            tracing::warn!("copying every payload, because vmsplice is not usable: {reason}");
+        }
         let all = |has: fn(&WorkerReport) -> bool| reports.iter().all(has);
         tracing::info!(
             version = %env!("CARGO_PKG_VERSION"),

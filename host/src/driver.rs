@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_proto::Op;
+use kvdock_proto::{LOAN_GRACE_MS, Op};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::completion::{Completion, Ticket};
@@ -98,7 +98,13 @@ impl Driver {
             }
         }
         while let Some((id, call)) = self.router.poll_finished() {
-            let report = call.into_report();
+            // This thread has been stopped for so long that the node has taken back what it lent.
+            let lapse = call.deadline.saturating_add(Duration::from_millis(LOAN_GRACE_MS));
+            let report = if call.ask.op() == Some(Op::Get) && self.clock.elapsed() >= lapse {
+                Report::failed(call.items.len(), Error::TimedOut)
+            } else {
+                call.into_report()
+            };
             if let Some((ticket, watch)) = self.tickets.remove(&id) {
                 ticket.complete(if watch.is_spoiled() { spoiled(report) } else { report });
             }

@@ -24,6 +24,7 @@ const PLACES: u8 = 16;
 const ROUTES_QUERY: u8 = 17;
 const ROUTES: u8 = 18;
 const TEXT: u8 = 19;
+const RECEIPT: u8 = 20;
 
 const REPLY_HEAD_LEN: usize = 33;
 const ITEM_LEN: usize = 62;
@@ -81,6 +82,7 @@ impl<'a> Message<'a> {
             Self::RoutesQuery { .. } => ROUTES_QUERY,
             Self::Routes { .. } => ROUTES,
             Self::Text(_) => TEXT,
+            Self::Receipt { .. } => RECEIPT,
         }
     }
 
@@ -108,6 +110,7 @@ impl<'a> Message<'a> {
                 items.iter().for_each(|item| item.put(out));
             }
             Self::StatsQuery { id } | Self::RoutesQuery { id } => id.put(out),
+            Self::Receipt { floor } => floor.put(out),
             Self::Routes { session, id, routes } => {
                 session.put(out);
                 id.put(out);
@@ -182,6 +185,7 @@ impl<'a> Message<'a> {
                 routes: Wire::take(body)?,
             },
             TEXT => Self::Text(std::mem::take(body)),
+            RECEIPT => Self::Receipt { floor: Wire::take(body)? },
             code => return Err(FrameError::UnknownCode { what: "message", code }),
         })
     }

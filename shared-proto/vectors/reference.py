@@ -132,6 +132,7 @@ def frames(key: bytes, checksum: int) -> dict[str, bytes]:
         "reply": frame(9, got + item + b"\0" + item + b"\1", 5),
         "stats_query": frame(10, struct.pack("<Q", 23)),
         "stats": frame(11, struct.pack("<QQ", 9, 23) + sized(b"blocks") + struct.pack("<Q", 42)),
+        "receipt": frame(20, struct.pack("<Q", 24)),
         "link_query": frame(12, b""),
         "offers": frame(13, b"\1" + sized(b"@kvdock") + b"\3" + sized(b"")),
         "attach": attach,

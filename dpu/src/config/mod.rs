@@ -25,7 +25,7 @@ pub(crate) use self::settings::read_toml;
 pub use self::settings::{Settings, TenantSettings};
 pub use self::tiers::ColdSettings;
 pub(crate) use self::tiers::FlashSettings;
-pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time};
+pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time, ZeroCopy};
 use crate::machine;
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -48,6 +48,7 @@ pub struct Config {
     pub(crate) cores: Vec<usize>,
     pub(crate) links: LinkSettings,
     pub(crate) io: Io,
+    pub(crate) zero_copy: ZeroCopy,
     pub(crate) max_connections: usize,
     pub(crate) stall_timeout: Duration,
     pub(crate) drain_timeout: Duration,
@@ -97,6 +98,7 @@ impl Config {
                 .map(|name| tenant_name(name))
                 .collect::<Result<_, _>>()?,
             io: settings.io.unwrap_or(Io::Auto),
+            zero_copy: settings.zero_copy.unwrap_or(ZeroCopy::Operators),
             max_connections,
             stall_timeout,
             drain_timeout: time(settings.drain_timeout, 5),

@@ -70,6 +70,27 @@ impl FromStr for Io {
     }
 }
 
+/// Whose loads over TCP are sent without a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ZeroCopy {
+    Operators,
+    All,
+    Off,
+}
+
+impl FromStr for ZeroCopy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "operators" => Ok(Self::Operators),
+            "all" => Ok(Self::All),
+            "off" => Ok(Self::Off),
+            _ => Err(format!("{text:?} does not say for whom; use operators, all or off")),
+        }
+    }
+}
+
 /// Which blocks go to the cold tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
@@ -177,4 +198,4 @@ macro_rules! deserialize_from_text {
         }
     )*};
 }
-deserialize_from_text!(Size, Time, LogLevel, Io, Keep, LinkName, Cores, Address);
+deserialize_from_text!(Size, Time, LogLevel, Io, ZeroCopy, Keep, LinkName, Cores, Address);

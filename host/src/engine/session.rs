@@ -14,6 +14,9 @@ use crate::{Error, Outcome, Stats};
 const PUT_BYTES: u64 = 512 << 10;
 /// A get pins its blocks and holds up the connection until all of it is sent.
 const GET_BYTES: u64 = 4 << 20;
+/// The node hears that a reply is read only behind the requests that have been sent, and lent
+/// blocks stay pinned until then.
+const GET_BYTES_AHEAD: u64 = 8 << 20;
 /// Where the node copies, a reply is verified while it copies the next.
 const DIRECT_GET_BYTES: u64 = 512 << 10;
 
@@ -29,6 +32,7 @@ struct Request {
     id: u64,
     part: Part,
     is_mutation: bool,
+    bytes_to_get: u64,
 }
 
 #[derive(Debug, Default)]
@@ -110,9 +114,16 @@ impl Session {
         self.requests.iter().map(|request| &request.part).chain(&self.queue)
     }
 
+    /// The lowest id that is still unanswered, or the next.
+    pub fn floor(&self) -> u64 {
+        self.requests.front().map_or(self.next_id, |oldest| oldest.id)
+    }
+
     pub fn can_send(&self) -> bool {
-        let unanswered = self.requests.front().map_or(0, |oldest| self.next_id - oldest.id);
-        let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into());
+        let unanswered = self.next_id - self.floor();
+        let asked = || self.requests.iter().map(|request| request.bytes_to_get).sum::<u64>();
+        let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into())
+            && (unanswered < 2 || asked() < GET_BYTES_AHEAD);
         self.sent < self.requests.len() || (has_room && !self.queue.is_empty())
     }
 
@@ -128,7 +139,7 @@ impl Session {
     /// Emits the request of [`Self::next_part`], after any registration that it needs.
     pub fn send<P>(&mut self, calls: &Calls<P>, now: Duration, mut emit: impl FnMut(&Message<'_>)) {
         let Some(terms) = self.terms else { return };
-        let (floor, id) = (self.requests[0].id, self.requests[self.sent].id);
+        let (floor, id) = (self.floor(), self.requests[self.sent].id);
         let call = &calls[self.requests[self.sent].part.call];
         if let &Ask::Blocks { op, ref keys, lease_ms, defer_commit } = &call.ask {
             let (epoch, namespace) = (terms.epoch, self.slot_for(keys, &mut emit));
@@ -160,8 +171,15 @@ impl Session {
             call.parts += 1;
             self.queue.push_front(rest);
         }
+        let wanted = blocks.iter().take_while(|_| call.ask.op() == Some(Op::Get));
+        let bytes_to_get = wanted.map(|&block| u64::from(call.items[block].length)).sum();
         let part = Part { call: id, blocks };
-        self.requests.push_back(Request { id: self.next_id, part, is_mutation: false });
+        self.requests.push_back(Request {
+            id: self.next_id,
+            part,
+            is_mutation: false,
+            bytes_to_get,
+        });
         self.next_id += 1;
     }
 

@@ -104,6 +104,7 @@ fn messages_match_the_published_bytes() {
     for (name, message) in [
         ("refusal", Message::Refusal(refusal)),
         ("goodbye", Message::Goodbye),
+        ("receipt", Message::Receipt { floor: 24 }),
         ("register", Message::Register(5, Box::new(identity()))),
         ("request", Message::Request(request, &items[..1])),
         ("reply", Message::Reply(reply, &items)),

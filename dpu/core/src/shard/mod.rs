@@ -1,5 +1,6 @@
 //! The shard's state, the actions that it emits, and its sense of time.
 
+mod loans;
 mod operations;
 mod requests;
 mod sessions;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
+use self::loans::Loan;
 pub use self::requests::Rejected;
 pub use self::stats::Usage;
 pub use self::tenants::{Denial, Fate};
@@ -64,6 +66,7 @@ pub struct Shard {
     flash: Option<Flash>,
     outbox: Outbox,
     holds: Holds,
+    loans: Vec<Loan>,
     sessions: Slab<Session>,
     exchanges: Exchanges,
     waiting: Vec<ExchangeId>,
@@ -86,6 +89,7 @@ impl Shard {
             flash: config.flash.as_ref().map(|flash| Flash::new(&config, flash)),
             outbox: Outbox::new(config.outer, config.tenants.len()),
             holds: Holds::new(&config),
+            loans: Vec::new(),
             sessions: Slab::new(),
             exchanges: Exchanges::new(config.max_exchanges, config.tenants.len()),
             routes: None,
@@ -137,6 +141,7 @@ impl Shard {
             self.counters[hold.tenant].lapsed_holds += u64::from(lapsed);
             lapsed
         });
+        self.end_lapsed_loans();
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
         if let Some(flash) = &mut self.flash {
             flash.check_devices(&mut self.store);

@@ -1,0 +1,73 @@
+//! Blocks whose own memory a driver has handed to the kernel, in place of a copy.
+//!
+//! The kernel reads that memory until the host has the bytes, which is long after the write has
+//! ended. So a loan pins its blocks until the host says so, hangs up, or has stopped waiting.
+
+use kvdock_proto::LOAN_GRACE_MS;
+
+use super::Shard;
+use crate::store::{ChainEnd, Slot};
+use crate::{ExchangeId, SessionHandle};
+
+const MAX_LOANS: usize = 256;
+/// Loans pin at most this fraction of what their tenant may hold.
+const SHARE_DIVISOR: u64 = 8;
+
+#[derive(Debug)]
+pub(super) struct Loan {
+    session: u64,
+    request: u64,
+    lapses_at: u64,
+    bytes: u64,
+    /// Each with its depth, and what the session had moved before them.
+    blocks: Vec<(Slot, u32)>,
+    chain: Option<ChainEnd>,
+}
+
+impl Shard {
+    /// Pins the blocks of a get that is about to be sent, if it has `least` bytes and there is
+    /// room. If not, the driver must copy them.
+    pub(crate) fn lend(&mut self, id: ExchangeId, least: u64) -> bool {
+        let exchange = &self.exchanges[id];
+        let (origin, bytes) = (exchange.origin, exchange.transfer_bytes());
+        let room = self.store.account(origin.tenant).cap / SHARE_DIVISOR;
+        let lent = || self.loans.iter().map(|loan| loan.bytes).sum::<u64>();
+        if bytes < least || self.loans.len() == MAX_LOANS || lent() + bytes > room {
+            return false;
+        }
+        let pinned = exchange.pins.iter().zip(&exchange.items);
+        let blocks: Vec<_> = pinned.filter_map(|(&pin, item)| Some((pin?, item.depth))).collect();
+        blocks.iter().for_each(|&(slot, _)| self.store.pin(slot));
+        self.counters[origin.tenant].bytes_lent += bytes;
+        self.loans.push(Loan {
+            session: origin.session,
+            request: origin.head.id,
+            lapses_at: self.now + u64::from(origin.head.budget_ms) + LOAN_GRACE_MS,
+            bytes,
+            blocks,
+            chain: self.sessions[origin.session_position].chain,
+        });
+        true
+    }
+
+    /// The host reads no more of the replies below `floor`.
+    pub(crate) fn handle_receipt(&mut self, handle: SessionHandle, floor: u64) {
+        if let Some(session) = self.session(handle).map(|(session, _)| session.id) {
+            self.end_loans(|loan| loan.session == session && loan.request < floor);
+        }
+    }
+
+    /// A host takes nothing from a reply that it reads so late.
+    pub(super) fn end_lapsed_loans(&mut self) {
+        let now = self.now;
+        self.end_loans(|loan| loan.lapses_at < now);
+    }
+
+    fn end_loans(&mut self, is_over: impl Fn(&Loan) -> bool) {
+        for Loan { blocks, mut chain, .. } in self.loans.extract_if(.., |loan| is_over(loan)) {
+            for (slot, depth) in blocks {
+                self.store.unpin_in_chain(slot, depth, self.now, &mut chain);
+            }
+        }
+    }
+}
