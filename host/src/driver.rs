@@ -17,6 +17,10 @@ use crate::{Error, Options, Report};
 
 /// A lookup is answered in about the time that a sleep and a wake would add, so it is polled for.
 const POLLED_FOR: Duration = Duration::from_micros(150);
+/// A poll that lasts this long has lost its core to other work. A sleeper would have been woken
+/// ahead of that work, so there is no polling for a while.
+const CROWDED_OUT: Duration = Duration::from_millis(1);
+const POLLING_PAUSE: Duration = Duration::from_secs(1);
 
 /// What other threads have for a driver.
 #[derive(Debug)]
@@ -33,12 +37,14 @@ pub(crate) struct Driver {
     tickets: BTreeMap<CallId, (Ticket, Watch)>,
     clock: Instant,
     polls_until: Duration,
+    polls_from: Duration,
 }
 
 impl Driver {
     pub fn new(options: &Options, clock: Instant) -> Box<Self> {
         let router = Router::new(options.token.clone(), options.seeds(), options.connect_timeout);
-        Box::new(Self { router, tickets: BTreeMap::new(), clock, polls_until: Duration::ZERO })
+        let (tickets, polls_until, polls_from) = Default::default();
+        Box::new(Self { router, tickets, clock, polls_until, polls_from })
     }
 
     /// Whether it has nothing to do until the next call.
@@ -60,7 +66,8 @@ impl Driver {
         for mail in mail {
             match mail {
                 Mail::Call(call, ticket) => {
-                    if call.ask.op() == Some(Op::Lookup) {
+                    if call.ask.op() == Some(Op::Lookup) && self.clock.elapsed() >= self.polls_from
+                    {
                         self.polls_until = self.clock.elapsed() + POLLED_FOR;
                     }
                     let watch = Watch::new(&call.pieces);
@@ -134,6 +141,9 @@ impl Driver {
             while is_quiet_for(Duration::ZERO) && self.clock.elapsed() < self.polls_until {
                 // The node may be waiting for this very core.
                 std::thread::yield_now();
+            }
+            if self.clock.elapsed() >= self.polls_until + CROWDED_OUT {
+                self.polls_from = self.clock.elapsed() + POLLING_PAUSE;
             }
         }
         let mut found = polled.iter().map(PollFd::revents).collect::<Vec<_>>().into_iter();

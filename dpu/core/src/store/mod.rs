@@ -394,7 +394,10 @@ impl Store {
     }
 
     fn hash(&self, namespace: NamespaceId, key: &BlockKey) -> u64 {
-        self.hasher.hash_one((namespace, key))
+        // As integers, which the hasher takes in far fewer steps than a slice.
+        let halves = key.0.as_chunks().0;
+        let [low, high] = [0, 1].map(|half| u128::from_le_bytes(halves[half]));
+        self.hasher.hash_one((namespace, low, high))
     }
 }
 
