@@ -2,6 +2,7 @@
 
 mod direct;
 mod fleet;
+mod loans;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;

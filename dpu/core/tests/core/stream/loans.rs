@@ -1,0 +1,96 @@
+//! Payloads that the driver sends by reference.
+
+use super::*;
+
+const BUDGET_MS: u32 = 200;
+const BYTES: u64 = PAGE as u64;
+
+/// It holds blocks 1 to 3, and has room to lend two.
+fn lending() -> Wire {
+    let mut wire = Wire::new(0);
+    wire.budget_ms = BUDGET_MS;
+    wire.server.offer_loans(wire.link, BYTES);
+    wire.request(Op::Put, &[block(1), block(2), block(3)]);
+    wire.pump();
+    wire.reply();
+    wire
+}
+
+impl Wire {
+    fn stat(&mut self, name: &str) -> u64 {
+        let stats = self.server.with_shard(|shard| shard.stats(0));
+        stats.into_iter().find(|(own, _)| own == name).unwrap().1
+    }
+
+    fn give_receipt(&mut self, floor: u64) {
+        self.queue(&Message::Receipt { floor });
+        self.pump();
+    }
+
+    /// Gives how many pages are pinned once the reply is out.
+    fn borrow(&mut self, block: Block) -> u64 {
+        self.request(Op::Get, std::slice::from_ref(&block));
+        self.pump();
+        assert_eq!(self.reply(), (vec![Status::Ok], block.bytes));
+        self.stat("pinned_bytes") / BYTES
+    }
+}
+
+#[test]
+fn loans_start_with_the_first_receipt_and_are_bounded() {
+    let mut wire = lending();
+    assert_eq!(wire.borrow(block(1)), 0);
+    wire.give_receipt(3);
+    assert_eq!([1, 2, 3].map(|number| wire.borrow(block(number))), [1, 2, 2]);
+    assert_eq!(wire.stat("bytes_lent"), 2 * BYTES);
+    for (floor, pinned) in [(3, 2), (4, 1), (5, 0)] {
+        wire.give_receipt(floor);
+        assert_eq!(wire.stat("pinned_bytes"), pinned * BYTES);
+    }
+    let short = block_version(4, PAGE - 1, 0);
+    wire.request(Op::Put, std::slice::from_ref(&short));
+    wire.pump();
+    wire.reply();
+    assert_eq!(wire.borrow(short), 0);
+}
+
+#[test]
+fn a_lent_block_outlasts_its_invalidation_and_the_connection() {
+    let mut wire = lending();
+    wire.give_receipt(1);
+    wire.borrow(block(1));
+    wire.server.drain();
+    wire.server.handle_hang_up(wire.link);
+    wire.server.close(wire.link);
+    assert_eq!(wire.stat("pinned_bytes"), BYTES);
+
+    let mut wire = lending();
+    wire.give_receipt(1);
+    wire.borrow(block(1));
+    wire.request(Op::Invalidate, &[block(1)]);
+    (10..50).for_each(|number| wire.request(Op::Put, &[block(number)]));
+    wire.pump();
+    assert!(wire.arena.chunks(block(1).bytes.len()).any(|page| page == block(1).bytes));
+}
+
+#[test]
+fn a_loan_ends_when_the_host_leaves_or_has_given_up() {
+    let lapse = u64::from(BUDGET_MS) + kvdock_proto::LOAN_GRACE_MS;
+    let endings: [&dyn Fn(&mut Wire); 3] = [
+        &|wire| wire.server.handle_hang_up(wire.link),
+        &|wire| {
+            wire.queue(&Message::Goodbye);
+            wire.pump();
+        },
+        &|wire| (lapse..lapse + 200).for_each(|now| wire.server.handle_time(now)),
+    ];
+    for end in endings {
+        let mut wire = lending();
+        wire.give_receipt(1);
+        wire.borrow(block(1));
+        (0..=lapse).for_each(|now| wire.server.handle_time(now));
+        assert_eq!(wire.stat("pinned_bytes"), BYTES);
+        end(&mut wire);
+        assert_eq!(wire.stat("pinned_bytes"), 0);
+    }
+}
