@@ -87,8 +87,14 @@ def contender(
     return Contender(system, role, language, cache(clients))
 
 
-def node(site: Site, working_set: int) -> Servers:
-    return cache(lambda: [servers.kvdock(site, room_for(working_set))])
+def node(site: Site, working_set: int, *flags: str) -> Servers:
+    return cache(lambda: [servers.kvdock(site, room_for(working_set), *flags)])
+
+
+def copying(site: Site, working_set: int) -> Contender:
+    """What a tenant gets that may not borrow the node's pages."""
+    started = node(site, working_set, "--zero-copy=off")
+    return contender(site, "kvdock, copying", "context", "native", started, "kvdock")
 
 
 def _text_peers(
