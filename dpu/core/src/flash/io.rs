@@ -57,6 +57,7 @@ pub(super) enum Purpose {
 pub(super) struct InFlight {
     pub log_id: usize,
     pub purpose: Purpose,
+    bytes: u64,
     pub since: u64,
 }
 
@@ -69,12 +70,16 @@ impl Flash {
         purpose: Purpose,
     ) {
         let log = &mut self.logs[log_id];
+        let bytes = pieces.iter().map(|piece| piece.end - piece.start).sum();
         match purpose {
-            Purpose::Record { .. } => log.reads += 1,
+            Purpose::Record { .. } => {
+                log.reads += 1;
+                log.reading_bytes += bytes;
+            }
             Purpose::Records { .. } => log.writes += 1,
             Purpose::TaskRead(_) | Purpose::TaskWrite => log.task_ios += 1,
         }
-        let id = IoId(self.in_flight.insert(InFlight { log_id, purpose, since: self.now }));
+        let id = IoId(self.in_flight.insert(InFlight { log_id, purpose, bytes, since: self.now }));
         self.unpolled.push_back(FlashIo {
             id,
             device: log_id / LOGS_PER_DEVICE,
@@ -126,7 +131,7 @@ impl Flash {
         store: &mut Store,
         memory: &mut impl Memory,
     ) {
-        let InFlight { log_id, purpose, .. } = self.in_flight.remove(id.0);
+        let InFlight { log_id, purpose, bytes, .. } = self.in_flight.remove(id.0);
         let is_write = matches!(purpose, Purpose::Records { .. } | Purpose::TaskWrite);
         if is_write && !is_done {
             self.fail(log_id, store);
@@ -135,6 +140,7 @@ impl Flash {
         match purpose {
             Purpose::Record { carried, .. } => {
                 log.reads -= 1;
+                log.reading_bytes -= bytes;
                 self.end_read(carried, is_done, store, memory);
             }
             Purpose::Records { first, carried } => {

@@ -88,6 +88,7 @@ pub(super) struct Log {
 
     pub unread: VecDeque<Carried>,
     pub reads: usize,
+    pub reading_bytes: u64,
     pub writes: usize,
     /// Moves that have been read.
     pub unwritten: VecDeque<Carried>,
@@ -132,6 +133,7 @@ impl Log {
             holdings: vec![Holding::default(); tenants],
             unread: VecDeque::new(),
             reads: 0,
+            reading_bytes: 0,
             writes: 0,
             unwritten: VecDeque::new(),
             unsealed_moves: Vec::new(),

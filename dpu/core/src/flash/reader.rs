@@ -14,6 +14,9 @@ use crate::store::{Slot, State, Store};
 
 /// Reads in flight on one log.
 const DEPTH: usize = 64;
+/// No read starts while so much is in flight on its log. Deeper queues tend to complete all at
+/// once, and the drive then stands idle while the replies are sent.
+const BYTES_IN_FLIGHT: u64 = 2 << 20;
 
 impl Flash {
     /// Starts to bring a block into DRAM, and gives the caller a pin on it.
@@ -39,6 +42,7 @@ impl Flash {
 
     pub(super) fn read(&mut self, log_id: usize, store: &mut Store) {
         while self.logs[log_id].reads < DEPTH
+            && self.logs[log_id].reading_bytes < BYTES_IN_FLIGHT
             && let Some(carried) = self.logs[log_id].unread.pop_front()
         {
             let log = &self.logs[log_id];

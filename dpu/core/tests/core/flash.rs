@@ -32,6 +32,22 @@ fn a_block_that_left_dram_comes_back_in_one_read() {
 }
 
 #[test]
+fn large_reads_take_turns() {
+    let mut disks = Disks::new(with_flash(8192, &[20_000]));
+    let blocks: Vec<_> = (0..12).map(|name| block_version(name, 1 << 20, 0)).collect();
+    blocks.iter().for_each(|block| _ = disks.run(Op::Put, block));
+    disks.stop_and_start();
+    disks.offer(Op::Get, &blocks.iter().map(blank).collect::<Vec<_>>()).unwrap();
+    let rig = &mut disks.rig;
+    let started: Vec<_> = std::iter::from_fn(|| rig.shard.poll_flash(&mut rig.arena)).collect();
+    // Two on each of the device's logs.
+    assert_eq!(started.iter().map(|io| io.kind).collect::<Vec<_>>(), [IoKind::Read; 4]);
+    rig.shard.handle_flash_end(started[0].id, false, &mut rig.arena);
+    let next = std::iter::from_fn(|| rig.shard.poll_flash(&mut rig.arena));
+    assert_eq!(next.filter(|io| io.kind == IoKind::Read).count(), 1);
+}
+
+#[test]
 fn small_blocks_are_written_together_and_in_sequence() {
     let mut disks = Disks::new(with_flash(8192, &[20_000]));
     disks.asked.clear();
