@@ -105,9 +105,8 @@ impl Driver {
             }
         }
         while let Some((id, call)) = self.router.poll_finished() {
-            // This thread has been stopped for so long that the node has taken back what it lent.
-            let lapse = call.deadline.saturating_add(Duration::from_millis(LOAN_GRACE_MS));
-            let report = if call.ask.op() == Some(Op::Get) && self.clock.elapsed() >= lapse {
+            let is_get = call.ask.op() == Some(Op::Get);
+            let report = if is_get && has_lapsed(call.deadline, self.clock) {
                 Report::failed(call.items.len(), Error::TimedOut)
             } else {
                 call.into_report()
@@ -121,8 +120,8 @@ impl Driver {
     /// Waits for a socket, the doorbell, the next deadline or `until`, and moves what bytes it can.
     pub fn wait(&mut self, doorbell: &Doorbell, until: Duration) {
         const LONGEST: Duration = Duration::from_secs(3600);
-        let until = self.router.next_deadline().unwrap_or_default().min(until);
-        let mut timeout = until.saturating_sub(self.clock.elapsed()).min(LONGEST);
+        let deadline = self.router.next_deadline().unwrap_or_default();
+        let mut timeout = deadline.min(until).saturating_sub(self.clock.elapsed()).min(LONGEST);
         let mut engines: Vec<_> = self.router.engines().map(|(.., engine)| engine).collect();
         for (_, socket, wants_write) in engines.iter_mut().flat_map(|engine| engine.streams_mut()) {
             if socket.arm(wants_write) {
@@ -150,6 +149,10 @@ impl Driver {
         if found.next().is_some_and(|rung| !rung.is_empty()) {
             doorbell.clear();
         }
+        // What has arrived may no longer be the blocks. The next turn drops it unread.
+        if has_lapsed(deadline, self.clock) {
+            return;
+        }
         for engine in engines {
             let streams = engine.streams_mut();
             let news: Vec<_> =
@@ -168,6 +171,11 @@ impl Driver {
     pub fn close(self) {
         self.router.close();
     }
+}
+
+/// Whether this thread has been stopped for so long that the node has taken back what it lent.
+fn has_lapsed(deadline: Duration, clock: Instant) -> bool {
+    clock.elapsed() >= deadline.saturating_add(Duration::from_millis(LOAN_GRACE_MS))
 }
 
 /// A late copy may land on a block after that has been verified.

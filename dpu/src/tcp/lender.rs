@@ -28,8 +28,11 @@ impl Lender {
     pub fn new() -> io::Result<Self> {
         static PROBE: [u8; 1] = [0];
         let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        // A smaller pipe only takes more calls.
-        let _ = fcntl_setpipe_size(&inlet, MAX_BYTES);
+        // Through a smaller pipe it is slower than a copy.
+        fcntl_setpipe_size(&inlet, MAX_BYTES).map_err(|error| {
+            let advice = "raise fs.pipe-max-size or fs.pipe-user-pages-soft";
+            io::Error::other(format!("its pipe cannot grow to 1 MiB ({error}); {advice}"))
+        })?;
         let lender =
             Self { outlet, inlet, nowhere: File::options().write(true).open("/dev/null")? };
         let probe = libc::iovec { iov_base: PROBE.as_ptr().cast_mut().cast(), iov_len: 1 };

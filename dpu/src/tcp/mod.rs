@@ -190,14 +190,16 @@ impl Sockets {
             // SAFETY: the segments are valid, and the core keeps a lent payload as it is.
             match unsafe { lender.send(link.peer.socket.as_fd(), transfer, frame_len) } {
                 Ok(0) => transfer.shorten(WAITING_BYTES),
-                result => {
-                    if let Err(error) = &result {
-                        tracing::warn!("copying every payload from now on: {error}");
-                        self.lender = None;
-                    }
-                    // What was sent is unknown after a failure, so that ends the connection.
-                    let result = result.map_err(io::Error::other);
-                    self.completions.push_back(Completion { link: id, result });
+                Ok(sent) => {
+                    self.completions.push_back(Completion { link: id, result: Ok(sent) });
+                    return Ok(());
+                }
+                Err(error) => {
+                    tracing::warn!("copying every payload from now on: {error}");
+                    self.lender = None;
+                    // What was sent is unknown. The host has not left, so its loans stay.
+                    server.handle_link_failure(id, error.to_string());
+                    self.completions.push_back(Completion { link: id, result: Ok(0) });
                     return Ok(());
                 }
             }

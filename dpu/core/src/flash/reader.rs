@@ -7,14 +7,14 @@ use super::format::{Trailer, fingerprint, record_bytes};
 use super::geometry::old_log;
 use super::index::Name;
 use super::io::{IoKind, Purpose};
-use super::log::Carried;
+use super::log::{Carried, Log};
 use crate::Memory;
 use crate::namespaces::NamespaceId;
 use crate::store::{Slot, State, Store};
 
 /// Reads in flight on one log.
 const DEPTH: usize = 64;
-/// No read starts while so much is in flight on its log. Deeper queues tend to complete all at
+/// No third read starts while so much is in flight on its log. Deeper queues tend to complete all at
 /// once, and the drive then stands idle while the replies are sent.
 const BYTES_IN_FLIGHT: u64 = 2 << 20;
 
@@ -41,8 +41,9 @@ impl Flash {
     }
 
     pub(super) fn read(&mut self, log_id: usize, store: &mut Store) {
-        while self.logs[log_id].reads < DEPTH
-            && self.logs[log_id].reading_bytes < BYTES_IN_FLIGHT
+        let has_room =
+            |log: &Log| log.reads < 2 || (log.reads < DEPTH && log.reading_bytes < BYTES_IN_FLIGHT);
+        while has_room(&self.logs[log_id])
             && let Some(carried) = self.logs[log_id].unread.pop_front()
         {
             let log = &self.logs[log_id];

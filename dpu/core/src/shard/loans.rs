@@ -7,10 +7,10 @@ use kvdock_proto::LOAN_GRACE_MS;
 
 use super::Shard;
 use crate::store::{ChainEnd, Slot};
-use crate::{ExchangeId, SessionHandle};
+use crate::{ExchangeId, SessionHandle, TenantId};
 
 const MAX_LOANS: usize = 256;
-/// Loans pin at most this fraction of what their tenant may hold.
+/// Loans pin at most this fraction of their tenant's cap, and of what is not guaranteed to others.
 const SHARE_DIVISOR: u64 = 8;
 
 #[derive(Debug)]
@@ -18,7 +18,8 @@ pub(super) struct Loan {
     session: u64,
     request: u64,
     lapses_at: u64,
-    bytes: u64,
+    tenant: TenantId,
+    charge: u64,
     /// Each with its depth, and what the session had moved before them.
     blocks: Vec<(Slot, u32)>,
     chain: Option<ChainEnd>,
@@ -30,24 +31,40 @@ impl Shard {
     pub(crate) fn lend(&mut self, id: ExchangeId, least: u64) -> bool {
         let exchange = &self.exchanges[id];
         let (origin, bytes) = (exchange.origin, exchange.transfer_bytes());
-        let room = self.store.account(origin.tenant).cap / SHARE_DIVISOR;
-        let lent = || self.loans.iter().map(|loan| loan.bytes).sum::<u64>();
-        if bytes < least || self.loans.len() == MAX_LOANS || lent() + bytes > room {
+        // Its host relies on a loan for the whole budget, so that cannot be cut short.
+        let is_brief = origin.head.budget_ms <= self.config.max_hold_ms;
+        if bytes < least || !is_brief || self.loans.len() == MAX_LOANS {
             return false;
         }
         let pinned = exchange.pins.iter().zip(&exchange.items);
         let blocks: Vec<_> = pinned.filter_map(|(&pin, item)| Some((pin?, item.depth))).collect();
+        let charge =
+            blocks.iter().map(|&(slot, _)| self.store.charge(self.store[slot].length)).sum();
+        if !self.has_room_to_lend(origin.tenant, charge) {
+            return false;
+        }
         blocks.iter().for_each(|&(slot, _)| self.store.pin(slot));
         self.counters[origin.tenant].bytes_lent += bytes;
         self.loans.push(Loan {
             session: origin.session,
             request: origin.head.id,
             lapses_at: self.now + u64::from(origin.head.budget_ms) + LOAN_GRACE_MS,
-            bytes,
+            tenant: origin.tenant,
+            charge,
             blocks,
             chain: self.sessions[origin.session_position].chain,
         });
         true
+    }
+
+    fn has_room_to_lend(&self, tenant: TenantId, charge: u64) -> bool {
+        let (mut own, mut all) = (charge, charge);
+        for loan in &self.loans {
+            own += if loan.tenant == tenant { loan.charge } else { 0 };
+            all += loan.charge;
+        }
+        own <= self.store.account(tenant).cap / SHARE_DIVISOR
+            && all <= self.store.not_guaranteed_to_others(tenant) / SHARE_DIVISOR
     }
 
     /// The host reads no more of the replies below `floor`.

@@ -7,7 +7,11 @@ const BYTES: u64 = PAGE as u64;
 
 /// It holds blocks 1 to 3, and has room to lend two.
 fn lending() -> Wire {
-    let mut wire = Wire::new(0);
+    lending_with(config(16))
+}
+
+fn lending_with(config: ShardConfig) -> Wire {
+    let mut wire = Wire::with(config, 0);
     wire.budget_ms = BUDGET_MS;
     wire.server.offer_loans(wire.link, BYTES);
     wire.request(Op::Put, &[block(1), block(2), block(3)]);
@@ -52,6 +56,30 @@ fn loans_start_with_the_first_receipt_and_are_bounded() {
     wire.pump();
     wire.reply();
     assert_eq!(wire.borrow(short), 0);
+}
+
+#[test]
+fn loans_keep_within_caps_guarantees_and_the_longest_hold() {
+    type Edit = fn(&mut ShardConfig);
+    let edits: [(Edit, u64); 3] = [
+        (|config| config.tenants[0].cap = 8 * BYTES, 1),
+        (|config| config.tenants[1].guaranteed = 8 * BYTES, 1),
+        (|config| config.max_hold_ms = BUDGET_MS - 1, 0),
+    ];
+    for (edit, most) in edits {
+        let mut config = config(16);
+        edit(&mut config);
+        let mut wire = lending_with(config);
+        wire.give_receipt(1);
+        assert_eq!([1, 2].map(|number| wire.borrow(block(number))), [most; 2]);
+    }
+
+    // Each takes a page, however small it is.
+    let (mut wire, tiny) = (lending(), [4, 5, 6].map(|number| block_version(number, 1500, 0)));
+    wire.give_receipt(1);
+    [Op::Put, Op::Get].into_iter().for_each(|op| wire.request(op, &tiny));
+    wire.pump();
+    assert_eq!(["bytes_served", "bytes_lent"].map(|name| wire.stat(name)), [4500, 0]);
 }
 
 #[test]
