@@ -10,18 +10,37 @@ use crate::store::{ChainEnd, Slot};
 use crate::{ExchangeId, SessionHandle, TenantId};
 
 const MAX_LOANS: usize = 256;
+const MAX_LENT_BLOCKS: usize = 16 * 1024;
 /// Loans pin at most this fraction of their tenant's cap, and of what is not guaranteed to others.
 const SHARE_DIVISOR: u64 = 8;
 
+/// Both lists have all their room from the start, so lending allocates nothing.
 #[derive(Debug)]
-pub(super) struct Loan {
+pub(super) struct Loans {
+    open: Vec<Loan>,
+    /// Each with its depth, in the order of the loans.
+    blocks: Vec<(Slot, u32)>,
+}
+
+impl Loans {
+    pub(super) fn new() -> Self {
+        Self { open: Vec::with_capacity(MAX_LOANS), blocks: Vec::with_capacity(MAX_LENT_BLOCKS) }
+    }
+
+    fn can_list(&self, blocks: usize) -> bool {
+        self.open.len() < MAX_LOANS && self.blocks.len() + blocks <= MAX_LENT_BLOCKS
+    }
+}
+
+#[derive(Debug)]
+struct Loan {
     session: u64,
     request: u64,
     lapses_at: u64,
     tenant: TenantId,
     charge: u64,
-    /// Each with its depth, and what the session had moved before them.
-    blocks: Vec<(Slot, u32)>,
+    blocks: usize,
+    /// What the session had moved before its blocks.
     chain: Option<ChainEnd>,
 }
 
@@ -33,25 +52,26 @@ impl Shard {
         let (origin, bytes) = (exchange.origin, exchange.transfer_bytes());
         // Its host relies on a loan for the whole budget, so that cannot be cut short.
         let is_brief = origin.head.budget_ms <= self.config.max_hold_ms;
-        if bytes < least || !is_brief || self.loans.len() == MAX_LOANS {
+        if bytes < least || !is_brief {
             return false;
         }
         let pinned = exchange.pins.iter().zip(&exchange.items);
-        let blocks: Vec<_> = pinned.filter_map(|(&pin, item)| Some((pin?, item.depth))).collect();
+        let blocks = pinned.filter_map(|(&pin, item)| Some((pin?, item.depth)));
+        let count = blocks.clone().count();
         let charge =
-            blocks.iter().map(|&(slot, _)| self.store.charge(self.store[slot].length)).sum();
-        if !self.has_room_to_lend(origin.tenant, charge) {
+            blocks.clone().map(|(slot, _)| self.store.charge(self.store[slot].length)).sum();
+        if !self.loans.can_list(count) || !self.has_room_to_lend(origin.tenant, charge) {
             return false;
         }
-        blocks.iter().for_each(|&(slot, _)| self.store.pin(slot));
+        self.loans.blocks.extend(blocks.inspect(|&(slot, _)| self.store.pin(slot)));
         self.counters[origin.tenant].bytes_lent += bytes;
-        self.loans.push(Loan {
+        self.loans.open.push(Loan {
             session: origin.session,
             request: origin.head.id,
             lapses_at: self.now + u64::from(origin.head.budget_ms) + LOAN_GRACE_MS,
             tenant: origin.tenant,
             charge,
-            blocks,
+            blocks: count,
             chain: self.sessions[origin.session_position].chain,
         });
         true
@@ -59,7 +79,7 @@ impl Shard {
 
     fn has_room_to_lend(&self, tenant: TenantId, charge: u64) -> bool {
         let (mut own, mut all) = (charge, charge);
-        for loan in &self.loans {
+        for loan in &self.loans.open {
             own += if loan.tenant == tenant { loan.charge } else { 0 };
             all += loan.charge;
         }
@@ -81,10 +101,17 @@ impl Shard {
     }
 
     fn end_loans(&mut self, is_over: impl Fn(&Loan) -> bool) {
-        for Loan { blocks, mut chain, .. } in self.loans.extract_if(.., |loan| is_over(loan)) {
-            for (slot, depth) in blocks {
-                self.store.unpin_in_chain(slot, depth, self.now, &mut chain);
+        let Loans { open, blocks } = &mut self.loans;
+        let mut first = 0;
+        open.retain_mut(|loan| {
+            if !is_over(loan) {
+                first += loan.blocks;
+                return true;
             }
-        }
+            for (slot, depth) in blocks.drain(first..first + loan.blocks) {
+                self.store.unpin_in_chain(slot, depth, self.now, &mut loan.chain);
+            }
+            false
+        });
     }
 }

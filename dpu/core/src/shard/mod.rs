@@ -16,7 +16,7 @@ use std::sync::Arc;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
-use self::loans::Loan;
+use self::loans::Loans;
 pub use self::requests::Rejected;
 pub use self::stats::Usage;
 pub use self::tenants::{Denial, Fate};
@@ -66,7 +66,7 @@ pub struct Shard {
     flash: Option<Flash>,
     outbox: Outbox,
     holds: Holds,
-    loans: Vec<Loan>,
+    loans: Loans,
     sessions: Slab<Session>,
     exchanges: Exchanges,
     waiting: Vec<ExchangeId>,
@@ -89,7 +89,7 @@ impl Shard {
             flash: config.flash.as_ref().map(|flash| Flash::new(&config, flash)),
             outbox: Outbox::new(config.outer, config.tenants.len()),
             holds: Holds::new(&config),
-            loans: Vec::new(),
+            loans: Loans::new(),
             sessions: Slab::new(),
             exchanges: Exchanges::new(config.max_exchanges, config.tenants.len()),
             routes: None,

@@ -122,3 +122,22 @@ fn a_loan_ends_when_the_host_leaves_or_has_given_up() {
         assert_eq!(wire.stat("pinned_bytes"), 0);
     }
 }
+
+#[test]
+fn a_later_loan_that_ends_first_frees_only_its_own_block() {
+    let mut wire = lending();
+    wire.give_receipt(1);
+    wire.budget_ms = 4 * BUDGET_MS;
+    wire.borrow(block(1));
+    wire.budget_ms = BUDGET_MS;
+    assert_eq!(wire.borrow(block(2)), 2);
+    let lapse = u64::from(BUDGET_MS) + kvdock_proto::LOAN_GRACE_MS;
+    (0..lapse + 200).for_each(|now| wire.server.handle_time(now));
+    assert_eq!(wire.stat("pinned_bytes"), BYTES);
+
+    wire.request(Op::Invalidate, &[block(1), block(2)]);
+    (10..50).for_each(|number| wire.request(Op::Put, &[block(number)]));
+    wire.pump();
+    let is_kept = |number| wire.arena.chunks(PAGE as usize).any(|page| page == block(number).bytes);
+    assert_eq!([1, 2].map(is_kept), [true, false]);
+}
