@@ -103,6 +103,7 @@ impl Node {
             memory = size::format(config.memory),
             largest_block = size::format(largest_block.into()),
             reserved_huge_pages = all(|report| report.has_reserved_pages),
+            zero_copy = %config.zero_copy.name(),
             open_files,
             ?token_file,
             "started"

@@ -117,6 +117,7 @@ fn a_mistake_in_the_settings_is_named() {
         ("shards = 1\nmemroy = \"1GiB\"\n".into(), "line 2: unknown field `memroy`"),
         ("\nmemory = \"lots\"".into(), "line 2: \"lots\" is not a size"),
         ("memory = 1GiB".into(), "line 1"),
+        ("zero_copy = false".into(), "use operators, all or off"),
         ("stall_timeout = 10".into(), "write it like 500ms or 10s"),
         ("[tenant]\nname = \"a\"".into(), "write [[tenant]] and [[node]] with two brackets"),
         ("#".repeat(2 << 20), "larger than 1 MiB"),

@@ -251,12 +251,13 @@ fn a_reply_that_waits_in_the_socket_outlives_its_block(flags: &str) {
 }
 
 fn only_hosts_that_may_borrow_are_lent_to(flags: &str) {
-    for (setting, wanted) in [
-        ("", [true, false, false]),
-        ("--zero-copy ALL", [true; 3]),
-        ("--zero-copy off", [false; 3]),
+    for (setting, logged, wanted) in [
+        ("", "zero_copy=operators", [true, false, false]),
+        ("--zero-copy ALL", "zero_copy=all", [true; 3]),
+        ("--zero-copy off", "zero_copy=off", [false; 3]),
     ] {
         let node = Node::start(&format!("{flags} --shards 1 {setting}"));
+        node.process.logged(logged);
         node.ask("tenant add default -o plain");
         node.ask("tenant add search -o other --rights read,write,admin");
         let borrows = ["token", "plain", "other"].map(|file| {

@@ -85,8 +85,8 @@ pub struct Settings {
     /// auto, io_uring or epoll [default: auto]
     #[arg(long, value_name = "DRIVER")]
     pub io: Option<Io>,
-    /// Whose loads over TCP are sent without a copy: operators, all or off. A hostile host can then
-    /// see other tenants' blocks [default: operators]
+    /// Whose loads over TCP without TLS are sent without a copy: off, operators or all. With all, a
+    /// hostile host can see other tenants' blocks [default: operators]
     #[arg(long, value_name = "WHO")]
     pub zero_copy: Option<ZeroCopy>,
     /// Connections to each shard [default: 1024]

@@ -78,16 +78,24 @@ pub enum ZeroCopy {
     Off,
 }
 
+impl ZeroCopy {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Operators => "operators",
+            Self::All => "all",
+            Self::Off => "off",
+        }
+    }
+}
+
 impl FromStr for ZeroCopy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "operators" => Ok(Self::Operators),
-            "all" => Ok(Self::All),
-            "off" => Ok(Self::Off),
-            _ => Err(format!("{text:?} does not say for whom; use operators, all or off")),
-        }
+        [Self::Operators, Self::All, Self::Off]
+            .into_iter()
+            .find(|who| who.name().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| format!("{text:?} does not say for whom; use operators, all or off"))
     }
 }
 
@@ -170,7 +178,7 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     })
 }
 
-/// Takes a string or a whole number as text.
+/// Takes a string, a whole number or a boolean as text, so that each type says what it accepts.
 struct Text;
 
 impl Visitor<'_> for Text {
@@ -186,6 +194,10 @@ impl Visitor<'_> for Text {
 
     fn visit_i64<E>(self, number: i64) -> Result<String, E> {
         Ok(number.to_string())
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<String, E> {
+        Ok(value.to_string())
     }
 }
 
