@@ -7,7 +7,7 @@ from typing import Any
 from vllm.lora.utils import get_adapter_absolute_path
 
 from .. import content_id
-from ._files import Files
+from .._model.files import Files
 from ._messages import AdapterFiles
 from ._settings import logger
 

@@ -12,7 +12,7 @@ import vllm
 from huggingface_hub import try_to_load_from_cache
 
 from .. import content_id
-from ._files import Files
+from .._model.files import Files
 from ._messages import Scope
 from ._settings import Settings, logger
 from ._support import UnsupportedError
