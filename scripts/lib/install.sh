@@ -53,6 +53,11 @@ make_python_engines() {
   pip_into "$1" --no-warn-conflicts -r "$1/requirements.txt" meteorjson pytest==9.* sortedcontainers
 }
 
+# What a whole SGLang server imports beyond python-engines, for PYTHONPATH.
+make_python_sglang() {
+  pip_into "$TARGET/python-engines" --no-deps --target "$1" gguf
+}
+
 make_actionlint() {
   conda "$1" actionlint
 }
@@ -154,6 +159,10 @@ for tools in "$@"; do
   python-engines)
     command -v micromamba >/dev/null || fail "vLLM's CPU build needs micromamba; install it"
     environment python-engines make_python_engines
+    ;;
+  python-sglang)
+    [ -x "$TARGET/python-engines/bin/python" ] || fail "install python-engines before python-sglang"
+    environment python-sglang make_python_sglang
     ;;
   aarch64)
     need gcc-aarch64-linux-gnu aarch64-linux-gnu-gcc --version
