@@ -97,6 +97,18 @@ impl Namespace {
         self.start(self.call_on(Op::Invalidate, ids), ())
     }
 
+    /// Reserves a byte under each id, so that a lookup of it says "busy" until `lease` has passed.
+    /// Connectors tell each other in this way of blocks that are on their way. It is not stable.
+    #[doc(hidden)]
+    pub fn start_reserve(&self, ids: &[BlockId], lease: Duration) -> Pending<()> {
+        let mut call = self.call_on(Op::Reserve, ids);
+        call.items.iter_mut().for_each(|item| item.length = 1);
+        if let Ask::Blocks { lease_ms, .. } = &mut call.ask {
+            *lease_ms = lease.as_millis().try_into().unwrap_or(u32::MAX);
+        }
+        self.start(call, ())
+    }
+
     pub(crate) fn call(&self, op: Op, blocks: usize) -> Call<Lent> {
         let mut call =
             Call::new(Ask::blocks(op, self.keys.clone()), self.lanes.deadline(self.timeout));

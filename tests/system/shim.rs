@@ -34,6 +34,20 @@ fn a_lookup_gives_the_longest_prefix() {
 }
 
 #[test]
+fn a_reserved_key_is_busy_until_its_lease_lapses_and_leaves_nothing_behind() {
+    let node = Node::start("");
+    let (cache, other) = (node.cache(), node.cache());
+    let keys = ids(&chain(&cache, 1, 2, 100));
+    cache.start_reserve(&keys[..1], std::time::Duration::from_secs(60)).wait();
+    assert_eq!(other.lookup(&keys).outcomes(), [Outcome::Refused(Status::Busy), Outcome::Absent]);
+    assert_eq!(other.lookup(&keys).prefix(), 0);
+
+    let (report, ()) = cache.start_reserve(&keys[1..], std::time::Duration::from_millis(1)).wait();
+    assert_eq!(report.outcomes(), [Outcome::Done]);
+    wait_until("the lease lapses", || other.lookup(&keys[1..]).outcomes() == [Outcome::Absent]);
+}
+
+#[test]
 fn a_lookup_of_256_blocks_is_one_round_trip() {
     let node = Node::start("--shards 4");
     let proxy = Proxy::before(&node);

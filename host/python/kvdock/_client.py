@@ -127,6 +127,10 @@ class Namespace:
     def start_invalidate(self, keys: Iterable[Key]) -> Transfer:
         return Transfer(self._native.get().start_invalidate(keys))
 
+    def _start_reserve(self, keys: Iterable[Key], lease_ms: int) -> Transfer:
+        """A lookup of these keys says "busy" until the lease has passed."""
+        return Transfer(self._native.get().start_reserve(keys, lease_ms))
+
 
 def _encoded(names: Sequence[str | bytes]) -> list[bytes]:
     if isinstance(names, str | bytes):

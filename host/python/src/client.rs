@@ -140,6 +140,11 @@ impl Namespace {
         Ok(Transfer::new(self.0.get()?.start_invalidate(&self.ids(ids)?)))
     }
 
+    fn start_reserve(&self, ids: &Bound<'_, PyAny>, lease_ms: u64) -> PyResult<Transfer> {
+        let lease = std::time::Duration::from_millis(lease_ms);
+        Ok(Transfer::new(self.0.get()?.start_reserve(&self.ids(ids)?, lease)))
+    }
+
     fn start_store(&self, ids: &Bound<'_, PyAny>, blocks: &Bound<'_, PyAny>) -> PyResult<Transfer> {
         Ok(Transfer::new(self.0.get()?.start_store(self.pair::<false>(ids, blocks)?)))
     }

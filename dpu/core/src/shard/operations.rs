@@ -47,8 +47,12 @@ impl Operation<'_> {
     }
 
     fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
-        let Found { generation, length } = self.locate(item)?.0;
-        (item.generation, item.length) = (generation, length);
+        let (found, _) = self.locate(item).map_err(|miss| {
+            let slot = self.store.find(self.namespace, &item.key);
+            let is_reserved = slot.is_some_and(|slot| self.store[slot].state == State::Reserved);
+            if is_reserved { Status::Busy } else { miss }
+        })?;
+        (item.generation, item.length) = (found.generation, found.length);
         Ok(())
     }
 

@@ -22,6 +22,7 @@ fn the_first_commit_wins() {
 fn a_deferred_put_is_visible_from_its_commit() {
     let (mut rig, mut host) = Rig::with_host(config(8));
     let reserved = block(1).with_generation(rig.run(&mut host, Op::Reserve, &block(1)).generation);
+    assert_eq!(rig.status(&mut host, Op::Lookup, &block(1)), Status::Busy);
     assert_eq!(rig.status(&mut host, Op::Commit, &reserved), Status::NotWritten);
     let deferred = RequestHead { defer_commit: true, ..host.head(Op::Put) };
     let written = rig.send(&host, deferred, &[reserved.clone(), block(2)]);
