@@ -1,87 +1,126 @@
 """vLLM's connector interface, handed on to the scheduler's half or a worker's half."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
-
-from ._messages import Handshake, Step, StepResult
-from ._metrics import PrometheusMetrics, Stats
+from ._insides import release
+from ._insides.engine import Engine
+from ._insides.interface import KVConnectorBase_V1, KVConnectorRole, SupportsHMA, register
+from ._messages import Step, StepResult, Timing
+from ._metrics import PrometheusMetrics, Stats, Tally
 from ._scheduler import Scheduler
-from ._settings import Settings
-from ._support import check_engine
+from ._settings import Settings, logger
+from ._support import Reason, UnsupportedError
 from ._worker import Worker
 
 
 class KvdockConnector(KVConnectorBase_V1, SupportsHMA):
     """Loads cached prefixes from a kvdock node, and saves the blocks that the engine computes.
 
-    Every load is asynchronous. After a failed synchronous one vLLM would compute on garbage, and
-    that would be saved under valid keys.
+    Every load is asynchronous, since after a failed synchronous one vLLM computes on garbage. If
+    the engine cannot be cached for, there is no scheduler's half, and workers get no jobs.
     """
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        settings = Settings.of(vllm_config.kv_transfer_config)
-        check_engine(vllm_config, kv_cache_config)
-        # By default vLLM fails a request whose load fails.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        self._half: Scheduler | Worker
+        self._settings = Settings.of(self._kv_transfer_config.kv_connector_extra_config or {})
+        self._tally = Tally()
+        self._scheduler: Scheduler | None = None
+        self._worker: Worker | None = None
+        self._engine: Engine | None = None
+        self._refusal: Reason | None = None
+        # What the metric last said.
+        self._told: tuple[Reason | None] | None = None
+        self._has_stepped = False
         if role == KVConnectorRole.SCHEDULER:
-            self._half = self._scheduler = Scheduler(vllm_config, kv_cache_config, settings)
+            with self._or_off():
+                release.check()
+                self._engine = Engine()
+                self._engine.recompute_failed_loads()
         else:
-            self._half = self._worker = Worker(vllm_config, kv_cache_config, settings)
+            self._worker = Worker(vllm_config, kv_cache_config, self._settings, self._tally)
+
+    @contextlib.contextmanager
+    def _or_off(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            refusal = UnsupportedError.of(error)
+            if self._settings.require_cache:
+                raise ValueError(f"kvdock is required, but {refusal}") from error
+            self._refusal = refusal.reason
+            logger.warning("kvdock is off: %s", refusal, exc_info=refusal.reason == "error")
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
+
     def get_kv_connector_stats(self) -> Stats | None:
-        return self._half.tally.take()
+        reason = self._scheduler.why_off() if self._scheduler else self._refusal
+        if not self._worker and self._told != (reason,):
+            self._told = (reason,)
+            self._tally.set_off(reason)
+        return self._tally.take()
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(
-        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
-    ) -> PrometheusMetrics:
-        return PrometheusMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    def build_prom_metrics(cls, *arguments: Any, **keywords: Any) -> PrometheusMetrics:
+        return PrometheusMetrics(*arguments, **keywords)
 
     def shutdown(self) -> None:
-        self._half.shutdown()
+        if half := self._scheduler or self._worker:
+            half.shutdown()
 
     # The scheduler's half.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.bind(kv_cache_manager)
+        if self._engine and not self._refusal:
+            with self._or_off():
+                self._scheduler = Scheduler(
+                    self._vllm_config,
+                    self._kv_cache_config,
+                    kv_cache_manager,
+                    self._engine,
+                    self._settings,
+                    self._tally,
+                )
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        self._scheduler.meet_workers(list(metadata.values()))
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """What arrives here is another connector's."""
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.track(request)
+        if self._scheduler:
+            self._scheduler.add(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
+        scheduler = self._scheduler
+        tokens = scheduler.loadable_tokens(request, num_computed_tokens) if scheduler else 0
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request, blocks, num_external_tokens)
+        if self._scheduler:
+            self._scheduler.admit(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._scheduler.plan_step(scheduler_output)
+        self._has_stepped = True
+        if self._scheduler:
+            return self._scheduler.plan_step(scheduler_output)
+        return Step(Timing(0, 0), [], [])
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.end_step(connector_output.kv_connector_worker_meta)
+        if self._scheduler:
+            self._scheduler.end_step(connector_output)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -90,48 +129,57 @@ class KvdockConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, None]:
         # A save holds its own references to its blocks, so the request need not wait.
-        self._scheduler.finish(request, block_ids)
+        if self._scheduler:
+            self._scheduler.finish(request, block_ids)
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.saves.are_pending()
+        # A cache that is off asks for one step, which carries the reason to the metric.
+        return self._scheduler.has_pending_saves() if self._scheduler else not self._has_stepped
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.saves.will_free_blocks()
+        return bool(self._scheduler and self._scheduler.will_free_blocks())
 
     def reset_cache(self) -> bool:
-        return self._scheduler.start_private_epoch()
+        """Blocks are named by their weights, so none goes stale."""
+        return True
 
     # A worker's half.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._worker.register(kv_caches)
-
-    def get_handshake_metadata(self) -> Handshake:
-        return self._worker.handshake()
+        self._own_worker.register(kv_caches)
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._worker.begin_step(connector_metadata)
+        self._own_worker.begin_step(connector_metadata)
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads()
+    def start_load_kv(self, forward_context: Any, **_: Any) -> None:
+        self._own_worker.start_jobs()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load has ended."""
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """Blocks are saved whole, once the step has computed every layer."""
+    def save_kv_layer(self, *_: Any, **__: Any) -> None:
+        """Blocks are saved whole."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_saves()
+        """A step's blocks are saved in a later step, once vLLM has accepted its output."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        finished, failed = self._worker.take_loads()
-        return KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
+        results = super().get_transfer_results(finished_req_ids)
+        results.finished_recving, results.failed_recving = self._own_worker.take_loads()
+        return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_failed_blocks()
+        return self._own_worker.take_failed_blocks()
 
     def build_connector_worker_meta(self) -> StepResult | None:
-        return self._worker.take_result()
+        return self._own_worker.take_result()
+
+    @property
+    def _own_worker(self) -> Worker:
+        assert self._worker, "vLLM called a worker's method on the scheduler's connector"
+        return self._worker
+
+
+register(KvdockConnector)

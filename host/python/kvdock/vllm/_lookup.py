@@ -1,92 +1,162 @@
 """Finds out, away from the scheduler's thread, which of a request's blocks the node has."""
 
 import dataclasses
+import functools
 import itertools
-import math
-from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
+from .. import BlockId, Namespace, Transfer
 from ._adapters import AdapterCatalog
+from ._insides.request import Request
+from ._layout import Group, Layout
 from ._messages import AdapterFiles, Part, Scope
 from ._names import BlockNames
 from ._settings import Connection
 
 _MAX_BLOCKS = 65_536
+# A save is announced at its end, and at every so many boundaries. A lookup asks after as many.
+_NOTICE_STRIDE = 8
+_NOTICE_MILLISECONDS = 2000
 
 
 @dataclass(frozen=True)
-class Group:
-    """A cache group, as the scheduler sees it."""
+class Finder:
+    """What all searches share."""
 
-    tokens_per_block: int
-    # How many leading tokens the group no longer needs once so many are computed.
-    skipped_tokens: Callable[[int], int]
-    # Its blocks hold a state at one point, and not a stretch of tokens.
-    is_recurrent: bool
-
-    def needed(self, start: int, end: int) -> range:
-        """The blocks that take a request from `start` computed tokens to `end`."""
-        first = max(start, self.skipped_tokens(end))
-        return range(first // self.tokens_per_block, end // self.tokens_per_block)
+    layout: Layout
+    parts: list[Part]
+    connection: Connection
+    adapters: AdapterCatalog
+    threads: ThreadPoolExecutor
 
 
-@dataclass
 class Found:
-    scope: Scope
-    adapter: AdapterFiles | None
-    # For each group and block: how many blocks up to that one are cached on every rank.
-    streaks: list[list[int]]
+    def __init__(self, layout: Layout, cached: list[list[bool]]) -> None:
+        self._layout = layout
+        # For each group and block: how many blocks up to that one are cached on every rank.
+        self._streaks = [
+            list(itertools.accumulate(flags, lambda streak, flag: streak + 1 if flag else 0))
+            for flags in cached
+        ]
+        # For each group, the boundary beyond which it has nothing.
+        self.frontiers = [
+            layout.boundary((bytes(flags).rfind(1) + 1) * group.tokens_per_block)
+            for group, flags in zip(layout.groups, cached, strict=True)
+        ]
+        # The boundary that another engine has announced it is saving up to.
+        self.announced = 0
+        self.longest_hit = functools.lru_cache(4)(self._longest_hit)
 
-    def longest_hit(self, groups: list[Group], start: int, limit: int) -> int:
+    def _longest_hit(self, start: int, limit: int) -> int:
         """The most tokens, up to `limit`, that loads can bring a request to from `start`."""
 
         def is_cached(blocks: range, streaks: list[int]) -> bool:
-            return not blocks or (
-                blocks.stop <= len(streaks) and streaks[blocks[-1]] >= len(blocks)
-            )
+            return not blocks or streaks[blocks[-1]] >= len(blocks)
 
-        step = alignment(groups)
-        for end in range(limit // step * step, start, -step):
-            needs = (group.needed(start, end) for group in groups)
-            if all(map(is_cached, needs, self.streaks)):
+        last = self._layout.boundary(min(limit, max(self.frontiers)))
+        for end in range(last, start, -self._layout.alignment):
+            needs = (group.needed(start, end) for group in self._layout.groups)
+            if all(map(is_cached, needs, self._streaks)):
                 return end
         return start
 
 
-def alignment(groups: list[Group]) -> int:
-    return math.lcm(*(group.tokens_per_block for group in groups))
+class Search:
+    """One request's blocks: their names, their adapter, and which of them are cached."""
 
+    def __init__(self, finder: Finder, scope: Scope, request: Request, may_load: bool) -> None:
+        self._finder, self._request, self.base_scope = finder, request, scope
+        self._names = BlockNames(request, finder.layout.lookahead)
+        self._chains: dict[Part, list[BlockId]] = {}
+        limit = finder.layout.longest_hit(request.length) if may_load else 0
+        most = min(group.tokens_per_block for group in finder.layout.groups) * _MAX_BLOCKS
+        self._limit = min(limit, finder.layout.boundary(most))
+        self._cached = [[False] * (self._limit // g.tokens_per_block) for g in finder.layout.groups]
+        # With the adapter. It stays `None` if the request must not use the cache at all.
+        self.scope: Scope | None = None
+        self.adapter: AdapterFiles | None = None
+        self.found: Found | None = None
+        self.start()
 
-class Finder:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._adapters = AdapterCatalog()
-        self.parts: list[Part] = []
+    def start(self) -> None:
+        """Asks for the blocks that have not been found so far."""
+        self.lookup: Future[None] = self._finder.threads.submit(self._run)
 
-    def find(
-        self, scope: Scope, lora: Any, names: BlockNames, tokens: int, groups: list[Group]
-    ) -> Found | None:
-        """`None` if the request must not use the cache at all."""
-        files = None
-        if lora:
-            if not (adapter := self._adapters.identify(lora)):
-                return None
-            scope, files = dataclasses.replace(scope, adapter=adapter[0]), adapter[1]
-        counts = [min(tokens // group.tokens_per_block, _MAX_BLOCKS) for group in groups]
-        lookups = []
-        for part in self.parts:
-            if not (cache := self._connection.namespace(part.identity(scope))):
-                return None
-            ids = cache.named_chain(names.first(counts[part.group], part.tokens_per_block))
-            lookups.append((part.group, cache.start_lookup(ids)))
-        cached = [[True] * count for count in counts]
-        for group, lookup in lookups:
-            report = lookup.wait()
-            self._connection.warn(report.error)
-            cached[group] = list(map(bool.__and__, cached[group], report.ok))
-        return Found(scope, files, [_streaks(flags) for flags in cached])
+    def names(self, group: Group | Part, count: int) -> list[bytes]:
+        return self._names.first(count, group.tokens_per_block)
 
+    def announce(self, start: int, end: int) -> Transfer | None:
+        """Tells other engines that the blocks between two boundaries are on their way."""
+        step = self._finder.layout.alignment
+        stride = _NOTICE_STRIDE * step
+        boundaries = [*range(start // stride * stride + stride, end, stride), end]
+        if not (cache := self._cache(self._finder.parts[0])):
+            return None
+        return cache._start_reserve(self._notices(cache, boundaries), _NOTICE_MILLISECONDS)
 
-def _streaks(flags: list[bool]) -> list[int]:
-    return list(itertools.accumulate(flags, lambda streak, flag: streak + 1 if flag else 0))
+    def _run(self) -> None:
+        try:
+            if self.scope or self._name_adapter():
+                self._look_up()
+        except Exception as error:
+            self._finder.connection.warn(f"a lookup failed: {error!r}")
+
+    def _name_adapter(self) -> bool:
+        if not self._request.lora:
+            self.scope = self.base_scope
+        elif identified := self._finder.adapters.identify(self._request.lora):
+            adapter, self.adapter = identified
+            self.scope = dataclasses.replace(self.base_scope, adapter=adapter)
+        return self.scope is not None
+
+    def _look_up(self) -> None:
+        layout, lookups = self._finder.layout, []
+        for group, cached in zip(layout.groups, self._cached, strict=True):
+            missing = [at for at in layout.useful(group, 0, self._limit) if not cached[at]]
+            transfers = []
+            for part in (part for part in self._finder.parts if part.group == group.number):
+                if not (cache := self._cache(part)):
+                    return
+                chain = self._chain(part, cache, len(cached))
+                transfers.append(cache.start_lookup([chain[at] for at in missing]))
+            lookups.append((cached, missing, transfers))
+        for cached, missing, transfers in lookups:
+            reports = [transfer.wait() for transfer in transfers]
+            for report in reports:
+                self._finder.connection.warn(report.error)
+            for at, *flags in zip(missing, *(report.ok for report in reports), strict=True):
+                cached[at] = all(flags)
+        found = Found(layout, self._cached)
+        found.announced = self.found.announced if self.found else 0
+        # The hit so far is good even if the node now falls silent.
+        self.found = found
+        if found.announced <= (hit := found.longest_hit(0, self._limit)):
+            found.announced = self._ask_for_notices(hit, max(found.frontiers))
+
+    def _ask_for_notices(self, hit: int, frontier: int) -> int:
+        step = self._finder.layout.alignment
+        near = {at + n * step for at in (hit, frontier) for n in range(_NOTICE_STRIDE + 1)}
+        boundaries = sorted(at for at in near if hit < at <= self._limit)
+        if not boundaries or not (cache := self._cache(self._finder.parts[0])):
+            return 0
+        outcomes = cache.lookup(self._notices(cache, boundaries)).outcomes
+        pairs = zip(boundaries, outcomes, strict=True)
+        return max((at for at, outcome in pairs if outcome == "busy"), default=0)
+
+    def _notices(self, cache: Namespace, boundaries: list[int]) -> list[BlockId]:
+        """A notice is a reservation of a key that follows the boundary's last block."""
+        part = self._finder.parts[0]
+        chain = self._chain(part, cache, boundaries[-1] // part.tokens_per_block)
+        parents = (chain[at // part.tokens_per_block - 1] for at in boundaries)
+        return [cache.named_chain([b"notice"], parent)[0] for parent in parents]
+
+    def _cache(self, part: Part) -> Namespace | None:
+        return self._finder.connection.namespace(part.identity(self.scope)) if self.scope else None
+
+    def _chain(self, part: Part, cache: Namespace, count: int) -> list[BlockId]:
+        chain = self._chains.get(part, [])
+        if len(chain) < count:
+            names = self.names(part, count)[len(chain) :]
+            chain = self._chains[part] = chain + cache.named_chain(names, *chain[-1:])
+        return chain

@@ -3,12 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
-
 from .. import CacheIdentity, Share
 
 
@@ -48,11 +42,6 @@ class Part:
         )
 
 
-@dataclass
-class Handshake(KVConnectorHandshakeMetadata):
-    parts: list[Part]
-
-
 @dataclass(frozen=True)
 class AdapterFiles:
     """Which files a LoRA id stood for when its content was hashed."""
@@ -90,28 +79,26 @@ class Timing:
 
 
 @dataclass
-class Step(KVConnectorMetadata):
-    epoch: int
+class Step:
     timing: Timing
     loads: list[Job]
     saves: list[Job]
 
 
 @dataclass
-class StepResult(KVConnectorWorkerMetadata):
+class StepResult:
     # The step's own, sent back so that the scheduler can time it.
     timing: Timing | None = None
     # How many workers have let go of each save's blocks.
     saved: Counter[str] = field(default_factory=Counter)
     # Bytes and seconds of each load.
     loads: list[tuple[int, float]] = field(default_factory=list)
-    # The epochs in which a worker has found its weights changed.
-    spoiled_epochs: set[int] = field(default_factory=set)
+    has_new_weights: bool = False
 
     def aggregate(self, other: "StepResult") -> "StepResult":
         return StepResult(
             self.timing or other.timing,
             self.saved + other.saved,
             self.loads + other.loads,
-            self.spoiled_epochs | other.spoiled_epochs,
+            self.has_new_weights or other.has_new_weights,
         )

@@ -5,10 +5,8 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
+from ._insides.interface import KVConnectorPromMetrics, KVConnectorStats
+from ._support import REASONS, Reason
 
 _COUNTERS = {
     "hit_tokens": "Prompt tokens that were found in kvdock, beyond the engine's own cache.",
@@ -20,12 +18,16 @@ _COUNTERS = {
     "unsaved_blocks": "Blocks that the node did not take, on each rank.",
 }
 _LOAD_SECONDS = "load_seconds"
+_OFF = "off"
 _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10]
 
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`data` has a number for each counter that has moved, and a list of load times."""
+    """`data` has a number for each counter that has moved, and a list of load times.
+
+    Whenever the cache goes off or on, a list gets the reason, or an empty one.
+    """
 
     data: dict[str, Any]
 
@@ -62,6 +64,10 @@ class Tally:
         with self._lock:
             self._stats.aggregate(Stats({_LOAD_SECONDS: [seconds]}))
 
+    def set_off(self, reason: Reason | None) -> None:
+        with self._lock:
+            self._stats.aggregate(Stats({_OFF: [reason or ""]}))
+
     def take(self) -> Stats | None:
         with self._lock:
             stats, self._stats = self._stats, Stats({})
@@ -83,6 +89,16 @@ class PrometheusMetrics(KVConnectorPromMetrics):
             buckets=_BUCKETS,
             labelnames=labelnames,
         )
+        off = self._gauge_cls(
+            name=f"vllm:kvdock_{_OFF}",
+            documentation="1 while the cache is off for this reason. The log has the details.",
+            multiprocess_mode="mostrecent",
+            labelnames=[*labelnames, "reason"],
+        )
+        self._off = {
+            engine: {reason: off.labels(*values, reason) for reason in REASONS}
+            for engine, values in labelvalues.items()
+        }
         self._by_engine = {
             engine: {name: metric.labels(*values) for name, metric in metrics.items()}
             for engine, values in labelvalues.items()
@@ -94,3 +110,6 @@ class PrometheusMetrics(KVConnectorPromMetrics):
             metrics[name].inc(transfer_stats_data.get(name, 0))
         for seconds in transfer_stats_data.get(_LOAD_SECONDS, []):
             metrics[_LOAD_SECONDS].observe(seconds)
+        for latest in transfer_stats_data.get(_OFF, [])[-1:]:
+            for reason, gauge in self._off[engine_idx].items():
+                gauge.set(reason == latest)

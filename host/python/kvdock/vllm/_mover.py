@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from .. import BlockId, Namespace, Report, Transfer
-from ._messages import Job, Part
+from ._messages import Job
 from ._metrics import Tally
 from ._pages import Pages
+from ._parts import Holding
 from ._settings import Connection, logger
 from ._staging import Staging
 
@@ -38,12 +39,10 @@ class _Batch:
 class _Mover:
     """Runs jobs one after another, each with several transfers under way."""
 
-    def __init__(
-        self, groups: dict[int, tuple[Part, Pages]], connection: Connection, tally: Tally
-    ) -> None:
+    def __init__(self, groups: dict[int, Holding], connection: Connection, tally: Tally) -> None:
         self._groups, self._connection, self._tally = groups, connection, tally
         self._has_overrun = False
-        self._staging = Staging([pages for _, pages in groups.values()])
+        self._staging = Staging([holding.pages for holding in groups.values()])
         self._thread = ThreadPoolExecutor(1, "kvdock-mover", self._staging.enter_thread)
 
     def submit(self, job: Job, is_allowed: Callable[[], bool]) -> Future[Moved]:
@@ -62,7 +61,7 @@ class _Mover:
             self._staging.reclaim()
             mark.synchronize()
             started = time.monotonic()
-            with torch.inference_mode():
+            with torch.inference_mode(), self._staging.side_stream():
                 if not (is_stale and self._drops_stale_jobs()) and is_allowed():
                     self._move(job, started + job.seconds, moved, under_way)
                     moved.seconds = time.monotonic() - started
@@ -107,12 +106,12 @@ class _Mover:
 
     def _batches(self, job: Job) -> Iterator[_Batch]:
         for run in job.runs:
-            if run.group in self._groups:
-                part, pages = self._groups[run.group]
-                if not (cache := self._connection.namespace(part.identity(job.scope))):
+            if holding := self._groups.get(run.group):
+                pages = holding.pages
+                if not (cache := self._connection.namespace(holding.part.identity(job.scope))):
                     return
                 chain = cache.named_chain(run.names)
-                positions = self._select(cache, chain, list(run.blocks))
+                positions = self._select(holding, cache, chain, list(run.blocks))
                 capacity = self._staging.capacity(pages)
                 for first in range(0, len(positions), capacity):
                     some = positions[first : first + capacity]
@@ -123,7 +122,9 @@ class _Mover:
     def _drops_stale_jobs(self) -> bool:
         return True
 
-    def _select(self, cache: Namespace, chain: list[BlockId], positions: list[int]) -> list[int]:
+    def _select(
+        self, holding: Holding, cache: Namespace, chain: list[BlockId], positions: list[int]
+    ) -> list[int]:
         return positions
 
     def _await(self, transfer: Transfer, deadline: float) -> Report:
@@ -161,11 +162,28 @@ class Loader(_Mover):
 
 
 class Saver(_Mover):
-    # Which of how many ranks with the same bytes this is. They take turns.
-    replica = (0, 1)
+    def _batches(self, job: Job) -> Iterator[_Batch]:
+        # vLLM looks for NaNs only if it is asked to.
+        own = [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
+        if any(self._has_nans(holding, list(run.blocks.values())) for holding, run in own):
+            self._connection.warn("the model computed NaNs, which are not saved")
+            self._tally.add(unsaved_blocks=sum(len(run.blocks) for _, run in own))
+            return iter(())
+        return super()._batches(job)
 
-    def _select(self, cache: Namespace, chain: list[BlockId], positions: list[int]) -> list[int]:
-        own = [at for at in positions if at % self.replica[1] == self.replica[0]]
+    def _has_nans(self, holding: Holding, block_ids: list[int]) -> bool:
+        layer, most = holding.last_plain, self._staging.capacity(holding.pages)
+        return layer is not None and any(
+            layer[block_ids[first : first + most]].isnan().any()
+            for first in range(0, len(block_ids), most)
+        )
+
+    def _select(
+        self, holding: Holding, cache: Namespace, chain: list[BlockId], positions: list[int]
+    ) -> list[int]:
+        # Ranks with the same bytes take turns.
+        turn, replicas = holding.replica
+        own = [at for at in positions if at % replicas == turn]
         report = cache.lookup([chain[at] for at in own])
         self._connection.warn(report.error)
         self._tally.add(unsaved_blocks=report.outcomes.count("failed"))

@@ -1,64 +1,148 @@
-"""Keeps the engine from reusing a block while a worker may still be reading it for a save."""
+"""Holds blocks from the step that fills them until every worker has saved them."""
 
 import itertools
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from vllm.v1.core.kv_cache_utils import get_block_hash
+from .. import Transfer
+from ._attempts import Attempt
+from ._insides.cache import Pool
+from ._insides.request import Checkpoint
+from ._layout import Group, Layout
+from ._lookup import Search
+from ._messages import Job, Run
 
-from ._messages import Job
+# Generated tokens are saved this many at a time, and the rest when the request ends.
+_DECODE_SAVE_TOKENS = 256
+
+
+class _Block(NamedTuple):
+    group: Group
+    position: int
+    id: int
+
+    @property
+    def end(self) -> int:
+        return (self.position + 1) * self.group.tokens_per_block
+
+
+@dataclass
+class _Held:
+    """An attempt's blocks that have not been sent."""
+
+    # The boundaries up to which its blocks have been held, and sent.
+    held_to: int
+    sent_to: int
+    blocks: list[_Block] = field(default_factory=list)
+    # Recurrent states that a request ended with. vLLM decides whether it keeps them as it frees.
+    last_states: list[_Block] = field(default_factory=list)
 
 
 class Saves:
-    """A save references its blocks as a request does, so it outlives a preemption or an abort."""
+    """A block is held as a request holds it, so it outlives a preemption, an abort or a window."""
 
-    def __init__(self) -> None:
-        self.block_pool: Any = None
-        self.workers = 0
+    def __init__(self, pool: Pool, layout: Layout, workers: int, seconds: float) -> None:
+        self._pool, self._layout, self._workers, self._seconds = pool, layout, workers, seconds
+        self._recurrent = {group.number: group for group in layout.groups if group.is_recurrent}
+        self._held: dict[Attempt, _Held] = {}
         self._numbers = itertools.count()
-        self._unsent: list[Job] = []
-        self._blocks: dict[str, list[Any]] = {}
+        self._unstarted: list[Job] = []
+        self._sent: dict[str, list[int]] = {}
         self._reports: Counter[str] = Counter()
 
-    def new_name(self) -> str:
-        return str(next(self._numbers))
+    def hold_step(self, attempt: Attempt, search: Search, checkpoints: list[Checkpoint]) -> None:
+        """Holds what the request's scheduled steps complete."""
+        if not (held := self._held.get(attempt)):
+            cached = search.found.longest_hit(0, attempt.start or 0) if search.found else 0
+            held = self._held[attempt] = _Held(cached, cached)
+        blocks, end = [], self._layout.boundary(attempt.scheduled)
+        if end > held.held_to:
+            tables = self._pool.tables(attempt.request)
+            for group in (group for group in self._layout.groups if not group.is_recurrent):
+                positions = self._layout.useful(group, held.held_to, end)
+                blocks += [_Block(group, at, tables[group.number][at]) for at in positions]
+            held.held_to = end
+        # A recurrent state is overwritten as tokens pass, so vLLM says which ones it keeps.
+        for number, block_id, tokens in checkpoints:
+            is_kept = self._pool.caches(block_id, attempt.request, tokens)
+            if is_kept and tokens == self._layout.boundary(tokens):
+                group = self._recurrent[number]
+                blocks.append(_Block(group, tokens // group.tokens_per_block - 1, block_id))
+        held.blocks += self._hold(blocks)
 
-    def add(self, job: Job) -> None:
-        ids = (block_id for run in job.runs for block_id in run.blocks.values())
-        self._blocks[job.name] = [self.block_pool.blocks[block_id] for block_id in ids]
-        self.block_pool.touch(self._blocks[job.name])
-        self._unsent.append(job)
+    def hold_last_states(self, attempt: Attempt, tables: tuple[list[int], ...]) -> None:
+        if (held := self._held.get(attempt)) and (end := held.held_to):
+            for number, group in self._recurrent.items():
+                last = range(
+                    max(end // group.tokens_per_block - 2, 0), end // group.tokens_per_block
+                )
+                blocks = [_Block(group, at, block) for at, block in enumerate(tables[number])]
+                held.last_states += self._hold([one for one in blocks if one.position in last])
 
-    def take_unsent(self) -> list[Job]:
-        jobs, self._unsent = self._unsent, []
+    def _hold(self, blocks: list[_Block]) -> list[_Block]:
+        real = [block for block in blocks if block.id != self._pool.null_block]
+        self._pool.hold(block.id for block in real)
+        return real
+
+    def send(self, attempt: Attempt, is_last: bool) -> Transfer | None:
+        """Makes a job of the held blocks that vLLM has accepted, and gives its announcement."""
+        held, search, request = self._held.get(attempt), attempt.search, attempt.request
+        if not held or not search or not search.scope or attempt.is_spoiled:
+            return None
+        # A draft of several modules writes its last positions again in later steps.
+        final = attempt.accepted - max(self._layout.lookahead - 1, 0)
+        end = min(self._layout.boundary(final), self._layout.longest_hit(request.length))
+        is_urgent = is_last or request.has_stop_strings or held.sent_to < request.prompt_length
+        if not is_urgent and end - held.sent_to < _DECODE_SAVE_TOKENS:
+            return None
+        kept = [one for one in held.last_states if self._pool.caches(one.id, request, one.end)]
+        held.last_states = [one for one in held.last_states if one not in kept]
+        blocks = [block for block in held.blocks + kept if block.end <= end]
+        held.blocks = [block for block in held.blocks + kept if block.end > end]
+        if not blocks:
+            return None
+        runs = []
+        for group in self._layout.groups:
+            if own := {block.position: block.id for block in blocks if block.group is group}:
+                runs.append(Run(group.number, search.names(group, max(own) + 1), own))
+        name = str(next(self._numbers))
+        self._sent[name] = [block.id for block in blocks]
+        self._unstarted.append(Job(name, search.scope, search.adapter, runs, self._seconds))
+        start, held.sent_to = held.sent_to, max(held.sent_to, end)
+        if not self._recurrent:
+            return search.announce(start, end)
+        # Only a checkpoint makes a hit, so nothing else is worth waiting for.
+        last = max((block.end for block in blocks if block.group.is_recurrent), default=0)
+        return search.announce(last, last) if last and last == self._layout.boundary(last) else None
+
+    def drop(self, attempt: Attempt) -> None:
+        if held := self._held.pop(attempt, None):
+            self._pool.release([block.id for block in held.blocks + held.last_states])
+
+    def drop_all(self) -> None:
+        for attempt in list(self._held):
+            self.drop(attempt)
+
+    def take_unstarted(self) -> list[Job]:
+        jobs, self._unstarted = self._unstarted, []
         return jobs
 
     def record(self, reports: Counter[str]) -> None:
-        self._reports.update(reports)
-        for name in reports:
-            if self._reports[name] == self.workers:
+        for name in reports.keys() & self._sent.keys():
+            self._reports[name] += reports[name]
+            if self._reports[name] == self._workers:
                 del self._reports[name]
-                # The pool reuses first what it is given first, and a tail is worth least.
-                self.block_pool.free_blocks(reversed(self._blocks.pop(name)))
+                self._pool.release(self._sent.pop(name))
 
-    def still_holds(self, block_id: int, request: Any, tokens: int) -> bool:
-        """Whether vLLM's own cache has this block as the request's, up to `tokens`."""
-        label = self.block_pool.blocks[block_id].block_hash
-        hashes = request.block_hashes[: tokens // self.block_pool.hash_block_size]
-        return label is not None and get_block_hash(label) in hashes[-1:]
-
-    def forget_unwritten(self, request: Any, computed_tokens: int) -> None:
-        """vLLM caches a block as it schedules it, and can then preempt its request in that step.
-
-        A later local hit on such a block would be saved, and spread to every engine.
-        """
-        unwritten = set(request.block_hashes[computed_tokens // self.block_pool.hash_block_size :])
-        cached = (block for block in self.block_pool.blocks if block.block_hash is not None)
-        ids = {block.block_id for block in cached if get_block_hash(block.block_hash) in unwritten}
-        self.block_pool.evict_blocks(ids)
+    def record_all(self) -> None:
+        """Every worker has ended every job, though steps may still bring word of some."""
+        self.record(Counter({name: self._workers - self._reports[name] for name in self._sent}))
 
     def are_pending(self) -> bool:
-        return bool(self._blocks)
+        return bool(self._sent)
 
     def will_free_blocks(self) -> bool:
-        return any(block.ref_cnt == 1 for blocks in self._blocks.values() for block in blocks)
+        preempted = (held.blocks for attempt, held in self._held.items() if attempt.is_preempted)
+        ids = itertools.chain(*self._sent.values(), (one.id for own in preempted for one in own))
+        return any(map(self._pool.has_one_holder, ids))

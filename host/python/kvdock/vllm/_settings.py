@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
+import logging
 import time
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vllm.logger import init_logger
-
 from .. import CacheIdentity, Client, Error, Namespace
 
 # vLLM shows only the loggers under its own name.
-logger = init_logger("vllm.kvdock")
+logger = logging.getLogger("vllm.kvdock")
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class Settings:
     timeout: float = 5.0
     lookup_timeout: float = 0.5
     skip_slow_loads: bool = True
+    require_cache: bool = False
 
     @classmethod
-    def of(cls, transfer_config: Any) -> "Settings":
-        given: dict[str, Any] = transfer_config.kv_connector_extra_config or {}
+    def of(cls, given: dict[str, Any]) -> "Settings":
         kinds = {field.name: field.type for field in fields(cls)}
         for name, value in given.items():
             if name not in kinds:

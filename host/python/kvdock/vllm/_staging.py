@@ -46,6 +46,9 @@ class Staging:
         if limit := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None):
             limit(1)
 
+    def side_stream(self) -> Any:
+        return self._backend.stream(self._stream)
+
     def capacity(self, pages: Pages) -> int:
         return self._size // pages.row_bytes
 
@@ -54,14 +57,14 @@ class Staging:
 
     def copy_out(self, pages: Pages, block_ids: list[int], slot: int) -> None:
         host, near = self._rows(pages, slot, len(block_ids))
-        with self._backend.stream(self._stream):
+        with self.side_stream():
             pages.gather(block_ids, near)
             # A copy that is not marked non-blocking waits for this stream, and no other.
             host.copy_(near)
 
     def copy_in(self, pages: Pages, block_ids: list[int], slot: int) -> None:
         host, near = self._rows(pages, slot, len(block_ids))
-        with self._backend.stream(self._stream):
+        with self.side_stream():
             near.copy_(host, non_blocking=True)
             pages.scatter(block_ids, near)
             self.mark().synchronize()

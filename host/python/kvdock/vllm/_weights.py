@@ -1,79 +1,100 @@
-"""Notices when a worker's weights are replaced. vLLM does not tell a connector."""
+"""Gives the weights that an engine has now a name, through updates, resets and sleep."""
 
-import functools
-import inspect
-import re
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
-import torch
-
-from ._support import UnsupportedError
-
-_SAMPLES_PER_TENSOR = 2048
-
-
-def find_model_runner() -> Any:
-    """The runner that is calling the connector, which is given no reference to it."""
-    frame = inspect.currentframe()
-    while frame:
-        if hasattr(owner := frame.f_locals.get("self"), "get_model"):
-            return owner
-        frame = frame.f_back
-    raise UnsupportedError("for a model runner whose weights it cannot watch; use vLLM's own")
+from .. import content_id
+from .._model.source import private_weights
+from ._insides.engine import Engine
+from ._messages import Scope
+from ._settings import logger
+from ._watch import watch_of
 
 
-class WeightWatch:
-    """Every update that vLLM makes calls one of two methods. A sample catches other writes."""
+class Weights:
+    """The workers audit their weights after anything that may have written to them.
 
-    def __init__(self, runner: Any) -> None:
-        model = runner.get_model()
-        kinds: dict[str, list[tuple[Any, str]]] = {}
-        for path, module in model.named_modules():
-            for name, _ in module.named_parameters(recurse=False):
-                kinds.setdefault(re.sub(r"\d+", "", f"{path}.{name}"), []).append((module, name))
-        # Each kind of tensor in its first and last layer keeps the check to a few kernels.
-        self._watched = [same[end] for same in kinds.values() for end in (0, -1)[: len(same)]]
-        self._notice_calls(model, "load_weights")
-        # The runner calls this whenever its base weights have been replaced.
-        self._notice_calls(runner, "reset_lora_state")
-        self.accept()
+    The engine's own cache may hold KV of the weights from before a change. So after a change there
+    is no name until that cache has been cleared.
+    """
 
-    def _notice_calls(self, owner: Any, name: str) -> None:
-        method = getattr(owner, name)
+    def __init__(self, engine: Engine, scope: Scope) -> None:
+        self._engine, self._first_scope = engine, scope
+        self._first_fingerprint = self._fingerprint = self._audit()
+        self._version = engine.weight_version
+        self._scope = scope
+        self._is_in_doubt = self._is_mixed = False
+        self._is_cache_clear = True
+        # The encoder's cache has outputs of other weights, and vLLM clears it apart.
+        self.are_media_stale = False
+        self._is_encoder_clear = True
+        engine.on_foreign_call(self.doubt)
+        engine.on_encoder_reset(self._note_encoder_reset)
 
-        @functools.wraps(method)
-        def call_and_notice(*arguments: Any, **keywords: Any) -> Any:
-            self.has_changed = True
-            return method(*arguments, **keywords)
+    @property
+    def scope(self) -> Scope | None:
+        """As of the last `check`, and `None` while the engine mixes KV of several weights."""
+        return None if self._is_mixed else self._scope
 
-        setattr(owner, name, call_and_notice)
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._is_in_doubt
 
-    def accept(self) -> None:
-        """Takes the present weights as the right ones."""
-        self._accepted = self._sample()
-        self.has_changed = False
+    def doubt(self) -> None:
+        self._is_in_doubt = True
 
-    def start_check(self) -> Callable[[], bool]:
-        """Samples now. The result tells whether all is well, once the device has got this far."""
-        accepted, sample = self._accepted, self._sample()
+    def check(self) -> None:
+        """Call it before the engine computes or loads, when it is sure to be awake."""
+        fingerprint, version = self._fingerprint, self._engine.weight_version
+        if self._is_in_doubt:
+            fingerprint, self._is_in_doubt = self._audit(), False
+        if fingerprint != self._fingerprint:
+            self.are_media_stale |= not self._is_encoder_clear
+            self._mix()
+        elif version == self._version:
+            return
+        self._fingerprint, self._version = fingerprint, version
+        self._scope = dataclasses.replace(self._first_scope, weights=self._name())
 
-        def is_unchanged() -> bool:
-            if not torch.equal(accepted, sample):
-                self.has_changed = True
-            return not self.has_changed
+    def note_write(self) -> None:
+        """A worker's sample has changed. That is news only if no audit was due."""
+        if not self._is_in_doubt:
+            self._mix()
+            self.doubt()
 
-        return is_unchanged
+    def note_use(self) -> None:
+        self._is_cache_clear = self._is_encoder_clear = False
 
-    def _sample(self) -> Any:
-        samples = []
-        for module, name in self._watched:
-            tensor = getattr(module, name, None)
-            # Kernels keep some weights transposed, and others out of sight altogether.
-            if isinstance(tensor, torch.Tensor) and type(tensor.data) is torch.Tensor:
-                dense = tensor.data.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
-                if dense.numel() and dense.is_contiguous():
-                    flat = dense.view(-1).view(torch.uint8)
-                    # An odd step meets every byte of an element in turn.
-                    samples.append(flat[:: flat.numel() // _SAMPLES_PER_TENSOR | 1])
-        return torch.cat([sample.to(samples[0].device, non_blocking=True) for sample in samples])
+    def note_reset(self) -> None:
+        self._is_cache_clear, self._is_mixed = True, False
+        self.doubt()
+
+    def _note_encoder_reset(self) -> None:
+        self._is_encoder_clear, self.are_media_stale = True, False
+
+    def _mix(self) -> None:
+        if not self._is_cache_clear and not self._is_mixed:
+            self._is_mixed = True
+            logger.warning("the weights have changed, so kvdock is off until reset_prefix_cache()")
+
+    def _name(self) -> str:
+        if self._fingerprint == self._first_fingerprint:
+            name = self._first_scope.weights
+        elif self._version:
+            # With the fingerprint, a version that is given to two updates still names two things.
+            name = content_id([self._first_scope.weights, self._version, self._fingerprint])
+        else:
+            logger.warning(
+                "kvdock shares no blocks of these new weights with other engines, until "
+                "update_weight_version() names them"
+            )
+            return private_weights()
+        logger.info("kvdock now caches for weights %s", name)
+        return name
+
+    def _audit(self) -> list[str]:
+        return self._engine.on_workers(_audit)
+
+
+def _audit(worker: Any) -> str:
+    return watch_of(worker).audit()

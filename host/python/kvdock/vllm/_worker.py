@@ -1,19 +1,22 @@
 """A worker's half: starts the scheduler's jobs, and reports on them."""
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
 from ._adapters import LoadedAdapters
-from ._messages import Handshake, Job, Step, StepResult
+from ._insides.engine import Engine
+from ._insides.worker import Runner, layers_of
+from ._layout import Layout
+from ._messages import Job, Part, Step, StepResult
 from ._metrics import Tally
 from ._mover import Loader, Moved, Saver
-from ._parts import parts_of, replica_of
+from ._parts import Holding
 from ._settings import Connection, Settings
-from ._support import can_resume_anywhere
-from ._weights import WeightWatch, find_model_runner
+from ._watch import watch_of
 
 # With nothing to compute, vLLM polls by running empty steps, which compete with the transfer for
 # the GIL. Each waits so long for a job instead, and that is all that a new request can lose.
@@ -21,59 +24,89 @@ _IDLE_WAIT_SECONDS = 0.005
 
 Running = list[tuple[Job, Future[Moved]]]
 
+# A `MultiConnector` may have several of ours, each with its own node.
+_WORKERS = weakref.WeakValueDictionary[Settings, "Worker"]()
+
+
+def meet(engine: Engine, settings: Settings, layout: Layout, keeps: bool) -> list[list[Part]]:
+    """From the scheduler: starts every worker, and gives the parts of each.
+
+    vLLM's handshake would not do, since before 0.35 a `MultiConnector` carries only one child's.
+    """
+    sizes = {group.number: group.tokens_per_block for group in layout.groups}
+    return engine.on_workers(_meet, settings, sizes, layout.lookahead, keeps)
+
+
+def _meet(worker: Any, settings: Settings, *arguments: Any) -> list[Part]:
+    return _WORKERS[settings].start(worker, *arguments)
+
+
+def save(engine: Engine, settings: Settings, jobs: list[Job], waits: bool) -> None:
+    """From the scheduler: starts jobs without a step, and perhaps waits for every save."""
+    engine.on_workers(_save, settings, jobs, waits)
+
+
+def _save(_: Any, settings: Settings, jobs: list[Job], waits: bool) -> None:
+    _WORKERS[settings].save(jobs, waits)
+
 
 class Worker:
-    def __init__(self, config: Any, kv_cache_config: Any, settings: Settings) -> None:
-        self.tally = Tally()
-        self._config, self._kv_cache_config = config, kv_cache_config
-        self._connection = Connection(settings, settings.timeout)
-        self._can_keep_a_prefix = can_resume_anywhere(kv_cache_config)
+    """It does nothing until the scheduler has started it, which it does not if the cache is off."""
+
+    def __init__(self, config: Any, kv_cache_config: Any, settings: Settings, tally: Tally) -> None:
+        self._tally = tally
+        self._config, self._kv_cache_config, self._settings = config, kv_cache_config, settings
         self._movers: list[Loader | Saver] = []
-        self._epoch = 0
-        self._unstarted_loads: list[Job] = []
-        self._unstarted_saves: list[Job] = []
+        self._step: Step | None = None
         self._loads: Running = []
         self._saves: Running = []
         self._failed_blocks: set[int] = set()
         self._result = StepResult()
+        _WORKERS[settings] = self
 
     def register(self, tensors: dict[str, Any]) -> None:
-        runner = find_model_runner()
-        self._weights, self._adapters = WeightWatch(runner), LoadedAdapters(runner)
-        self._groups = parts_of(self._config, self._kv_cache_config, tensors)
-        self._loader = Loader(self._groups, self._connection, self.tally)
-        self._saver = Saver(self._groups, self._connection, self.tally)
-        self._saver.replica = replica_of(self._kv_cache_config)
-        self._movers = [self._loader, self._saver]
+        self._tensors = tensors
 
-    def handshake(self) -> Handshake:
-        return Handshake([part for part, _ in self._groups.values()])
+    def start(
+        self, worker: Any, block_sizes: dict[int, int], lookahead: int, can_keep_a_prefix: bool
+    ) -> list[Part]:
+        self._can_keep_a_prefix = can_keep_a_prefix
+        self._watch, self._adapters = watch_of(worker), LoadedAdapters(Runner(worker))
+        layers = layers_of(self._config, self._kv_cache_config, self._tensors, list(block_sizes))
+        self._groups = {
+            group: Holding.of(group, block_sizes[group], lookahead, own)
+            for group, own in layers.items()
+        }
+        connection = Connection(self._settings, self._settings.timeout)
+        self._loader = Loader(self._groups, connection, self._tally)
+        self._saver = Saver(self._groups, connection, self._tally)
+        self._movers = [self._loader, self._saver]
+        return [holding.part for holding in self._groups.values()]
 
     def begin_step(self, step: Step) -> None:
-        # An update may follow the reset that announces it, but not the first work after that.
-        if step.epoch != self._epoch and (step.timing.tokens or step.loads):
-            self._epoch = step.epoch
-            self._weights.accept()
-        self._unstarted_loads += step.loads
-        self._unstarted_saves += step.saves
+        self._step = step
         self._result.timing = step.timing if step.timing.tokens else None
 
-    def start_loads(self) -> None:
-        self._loads += self._start(self._loader, self._unstarted_loads)
+    def start_jobs(self) -> None:
+        step, self._step = self._step, None
+        if step and (step.loads or step.saves):
+            is_unchanged = self._watch.start_check()
+            self._loads += self._submit(self._loader, step.loads, is_unchanged)
+            self._saves += self._submit(self._saver, step.saves, is_unchanged)
 
-    def start_saves(self) -> None:
-        self._saves += self._start(self._saver, self._unstarted_saves)
+    def save(self, jobs: list[Job], waits: bool) -> None:
+        if jobs:
+            self._saves += self._submit(self._saver, jobs, self._watch.start_check())
+        if waits:
+            wait([future for _, future in self._saves])
 
-    def _start(self, mover: Loader | Saver, jobs: list[Job]) -> Running:
-        if not jobs:
-            return []
-        is_allowed = functools.partial(self._is_allowed, self._weights.start_check())
-        started = [(job, mover.submit(job, functools.partial(is_allowed, job))) for job in jobs]
-        jobs.clear()
-        return started
+    def _submit(
+        self, mover: Loader | Saver, jobs: list[Job], are_weights_unchanged: Callable[[], bool]
+    ) -> Running:
+        def is_allowed(job: Job) -> bool:
+            return are_weights_unchanged() and self._adapters.agree_with(job.adapter)
 
-    def _is_allowed(self, are_weights_unchanged: Callable[[], bool], job: Job) -> bool:
-        return are_weights_unchanged() and self._adapters.agree_with(job.adapter)
+        return [(job, mover.submit(job, functools.partial(is_allowed, job))) for job in jobs]
 
     def take_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended, and those of them that must start from nothing."""
@@ -90,11 +123,11 @@ class Worker:
                 self._failed_blocks |= missing
             elif missing:
                 failed.add(job.name)
-            self.tally.add(loaded_bytes=moved.size, failed_loads=bool(missing))
+            self._tally.add(loaded_bytes=moved.size, failed_loads=bool(missing))
             # A block that was simply gone says nothing about speed.
             if moved.seconds and (not missing or moved.seconds >= job.seconds / 2):
                 self._result.loads.append((moved.size, moved.seconds))
-                self.tally.add_load_time(moved.seconds)
+                self._tally.add_load_time(moved.seconds)
         return ended, failed
 
     def take_failed_blocks(self) -> set[int]:
@@ -104,8 +137,7 @@ class Worker:
     def take_result(self) -> StepResult | None:
         result, self._result = self._result, StepResult()
         result.saved = Counter(job.name for job, _ in _take_done(self._saves))
-        if self._weights.has_changed:
-            result.spoiled_epochs = {self._epoch}
+        result.has_new_weights = bool(self._movers) and self._watch.has_changed
         return None if result == self._result else result
 
     def shutdown(self) -> None:

@@ -1,0 +1,66 @@
+"""The engine core that owns the scheduler."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._settings import logger
+from .._support import UnsupportedError
+from .hooks import wrap
+
+T = TypeVar("T")
+
+
+class Engine:
+    """Make it while the engine makes its scheduler: a connector is given no reference to either."""
+
+    def __init__(self) -> None:
+        from vllm.v1.engine.core import EngineCore, EngineCoreProc
+
+        frame = inspect.currentframe()
+        while frame and not isinstance(frame.f_locals.get("self"), EngineCore):
+            frame = frame.f_back
+        if not frame:
+            raise UnsupportedError(
+                "release", "it cannot watch the weights without vLLM's own engine core; use that"
+            )
+        self._core = frame.f_locals["self"]
+        # The caller's code then shares the process, can touch the model, and alone runs steps.
+        self.is_in_process = not isinstance(self._core, EngineCoreProc)
+
+    def recompute_failed_loads(self) -> None:
+        """By default vLLM fails the request. In a `MultiConnector` only the top level counts."""
+        self._core.vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
+    @property
+    def weight_version(self) -> str | None:
+        """What the caller last gave to `update_weight_version` or `finish_weight_update`."""
+        version = str(self._core.get_weight_version())
+        return None if version == "default" else version
+
+    def on_workers(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """Calls `function(worker, *arguments)` on each, after every step that has been sent."""
+        answers = self._core.model_executor.collective_rpc(_call, args=(function, *arguments))
+        for answer in answers:
+            if isinstance(answer, UnsupportedError):
+                raise answer
+        return list(answers)
+
+    def on_foreign_call(self, notice: Callable[[], None]) -> None:
+        """Every update of the weights from outside the engine's processes passes here."""
+        for name in ("collective_rpc", "wake_up"):
+            wrap(self._core, name, before=notice)
+
+    def on_encoder_reset(self, notice: Callable[[], None]) -> None:
+        wrap(self._core, "reset_encoder_cache", after=lambda _: notice())
+
+
+def _call(worker: Any, function: Callable[..., T], *arguments: Any) -> T | UnsupportedError:
+    """An error that escaped here would be taken for the worker's failure."""
+    try:
+        return function(worker, *arguments)
+    except UnsupportedError as refusal:
+        return refusal
+    except Exception as error:
+        logger.exception("kvdock failed on a worker")
+        return UnsupportedError.of(error)

@@ -1,0 +1,133 @@
+"""A worker's model, adapters and layers."""
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ... import Share
+from ..._model.config import plain
+from .._support import cannot_cache
+from . import release
+from .cache import replicas_of, specs_of
+from .hooks import wrap
+from .request import Lora
+
+
+class Runner:
+    """A worker's model runner."""
+
+    def __init__(self, worker: Any) -> None:
+        self._runner, self._config = worker.model_runner, worker.vllm_config
+
+    def models(self) -> list[Any]:
+        """The model, and its draft."""
+        models = (self._runner.get_model(), self._runner.get_draft_model())
+        return [model for model in models if model is not None]
+
+    def hidden_weights(self) -> Iterator[Any]:
+        """A CPU's kernels take matrices out of sight. A product with one depends on all of it."""
+        for module in (module for model in self.models() for module in model.modules()):
+            if "cpu_linear" in vars(module) and not module.weight.numel():
+                probe = torch.arange(module.input_size_per_partition).sin().to(module.params_dtype)
+                yield module.cpu_linear(probe[None], module.weight, None)
+
+    def moving_experts(self) -> Iterator[tuple[list[Any], Any]]:
+        """Under EPLB, each layer's expert tensors, and the tensor that says who is where."""
+        if self._config.parallel_config.enable_eplb:
+            for state in self._runner.eplb_state.model_states.values():
+                placements = state.physical_to_logical_map
+                yield from zip(state.model.expert_weights, placements, strict=True)
+
+    def on_load_weights(self, notice: Callable[[], None]) -> None:
+        for model in self.models():
+            wrap(model, "load_weights", before=notice)
+
+    def around_lora_loads(self, around: Callable[[Lora, Callable[[], Any]], Any]) -> None:
+        if self._config.lora_config:
+            manager = self._runner.lora_manager
+            load = manager._load_adapter
+            manager._load_adapter = lambda lora: around(Lora.of(lora), lambda: load(lora))
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What one worker holds of a cache group."""
+
+    tensors: list[Any]
+    blocks: int
+    # All but the tensors' shapes that decides how a page is packed.
+    packing: Any
+    # The last layer whose pages are plain floats. A NaN in any layer reaches it.
+    last_plain: Any | None
+    stage: Share
+    heads: Share
+    # Which of how many ranks with these very bytes this is.
+    replica: tuple[int, int]
+
+
+def layers_of(
+    config: Any, kv_cache_config: Any, tensors: dict[str, Any], groups: list[int]
+) -> dict[int, Layers]:
+    from vllm.distributed import get_pp_group, get_tp_group
+
+    modules, ranks = config.compilation_config.static_forward_context, get_tp_group()
+    stage = Share(get_pp_group().rank_in_group, 1, get_pp_group().world_size)
+    all_specs = [specs_of(group) for group in kv_cache_config.kv_cache_groups]
+    # A layer that shares another's KV has that very tensor.
+    grouped = {id(tensors[name]) for specs in all_specs for name in specs}
+    for name, tensor in tensors.items():
+        if id(tensor) not in grouped:
+            raise cannot_cache(f"the state of layer {name}, which is in no cache group")
+    if any(type(module).__name__ == "PrefillPrefixLMAttention" for module in modules.values()):
+        raise cannot_cache("non-causal attention, whose KV depends on later tokens")
+    found = {}
+    for number in groups:
+        specs = all_specs[number]
+        owners = {id(tensors[name]): name for name in reversed(specs)}
+        if own := list(reversed(owners.values())):
+            replicas = replicas_of(specs.values(), ranks.world_size)
+            floats = [tensors[name] for name in own if _is_plain(specs[name], tensors[name])]
+            found[number] = Layers(
+                tensors=[tensors[name] for name in own],
+                blocks=kv_cache_config.num_blocks,
+                packing=[
+                    _device_kind(tensors[own[0]].device),
+                    _policy(kv_cache_config.kv_cache_groups[number]),
+                    [[name, _kernel(modules[name]), plain(specs[name])] for name in own],
+                ],
+                last_plain=floats[-1] if floats else None,
+                stage=stage,
+                heads=Share(ranks.rank_in_group // replicas, 1, ranks.world_size // replicas),
+                replica=(ranks.rank_in_group % replicas, replicas),
+            )
+    return found
+
+
+def _kernel(module: Any) -> str:
+    return str(module.get_attn_backend().get_name())
+
+
+def _policy(group: Any) -> Any:
+    return plain(group.manager_config.params) if release.is_at_least("0.35") else None
+
+
+def _is_plain(spec: Any, tensor: Any) -> bool:
+    if not tensor.is_floating_point() or tensor.itemsize < 2 or type(spec).__name__ == "MambaSpec":
+        return False
+    return (
+        spec.state_content_bytes is None and tensor.shape[-1] == spec.head_size + spec.head_size_v
+    )
+
+
+def _device_kind(device: Any) -> Any:
+    """Kernels pack a page to suit the instruction set, behind the same shape."""
+    from vllm.platforms import current_platform
+
+    if device.type != "cpu":
+        return [device.type, str(current_platform.get_device_capability())]
+    features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
+    wide = ("amx", "avx512", "sve", "bf16", "i8mm")
+    return [platform.machine(), [name for name in features if name.startswith(wide)]]
