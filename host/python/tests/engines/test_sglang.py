@@ -1,9 +1,26 @@
-"""The backend, made by SGLang's own factory, on SGLang's own host pool."""
+"""The backend, made by SGLang's own factory, on SGLang's own host pools, with no server."""
+
+import sys
 
 import pytest
 import torch
-from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName
+from sglang.srt.mem_cache.device_pool_info import (
+    IndexKeyBufferInfo,
+    IndexKeyLayout,
+    KVBufferLayout,
+    KVBuffers,
+    MambaStateBufferInfo,
+    MHABufferInfo,
+)
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorageConfig,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransfer,
+)
+from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 
@@ -35,24 +52,62 @@ def host_pool(layout, dtype):
     return pool
 
 
+def indexer_pool(layout="page_first"):
+    kind = IndexKeyLayout.PAGED_FP8_KEYS_WITH_SCALES
+    layers = tuple(torch.zeros(4, kind.page_bytes(PAGE), dtype=torch.uint8) for _ in range(2))
+    info = IndexKeyBufferInfo(page_size=PAGE, buffers=layers, compress_ratio=1, key_layout=kind)
+    pool = DSAIndexerPoolHost(
+        info,
+        layer_mapping={0: 0, 1: 1},
+        target_device_layer_num=2,
+        num_host_pages=8,
+        transfer_page_size=PAGE,
+        layout=layout,
+        buffer_device="cpu",
+        dtype=torch.uint8,
+        pin_memory=False,
+    )
+    pool.index_k_with_scale_buffer.random_()
+    return pool
+
+
+def mamba_pool(width=8):
+    temporal, conv = torch.zeros(2, 2, 1, width, width), torch.zeros(2, 2, 8, 3)
+    info = MambaStateBufferInfo(temporal=temporal, conv=(conv,))
+    pool = MambaPoolHost(info, 2, 0, device_capacity=1, pin_memory=False, layout="page_first")
+    for buffer in (pool.temporal_buffer, *pool.conv_buffer):
+        buffer.normal_()
+    return pool
+
+
 def backend(
-    node, layout="page_first", dtype=torch.bfloat16, namespace="v1", tp_rank=0, is_mla=False
+    node,
+    layout="page_first",
+    dtype=torch.bfloat16,
+    tp_rank=0,
+    is_mla=False,
+    pool=None,
+    others=(),
+    **settings,
 ):
     extra = {
         "backend_name": "kvdock",
         "module_path": "kvdock.sglang",
         "class_name": "KvdockStorage",
         "interface_v1": 1,
-        "namespace": namespace,
+        "namespace": "v1",
         "server": node.address,
         "token_file": node.token_file,
+        **settings,
     }
     config = HiCacheStorageConfig(
         tp_rank, 2, 0, 1, 0, 1, is_mla, False, layout == "page_first", "model", extra_config=extra
     )
-    pool = host_pool(layout, dtype)
+    pool = pool or host_pool(layout, dtype)
     storage = StorageBackendFactory.create_backend("dynamic", config, pool)
     storage.register_mem_pool_host(pool)
+    for name, other in {PoolName.KV: pool, **dict(others)}.items():
+        storage.register_mem_host_pool_v2(other, name)
     return storage
 
 
@@ -76,11 +131,15 @@ def test_pages_move_straight_between_two_servers_pools(node, layout):
     )
     assert torch.equal(page(reader, 1), untouched)
 
-    # The calls that SGLang makes without `interface_v1`.
+
+def test_pages_move_through_copies_without_interface_v1(node):
+    writer, reader = (backend(node, "layer_first", interface_v1=0) for _ in range(2))
     assert writer.batch_set(KEYS[2:], [page(writer, 5)])
     flat = [reader.mem_pool_host.get_dummy_flat_data_page() for _ in range(2)]
     got, missing = reader.batch_get(["c3", "none"], flat)
     assert torch.equal(got, page(writer, 5)) and missing is None
+    # A copy has all layers' keys first, where the pool's pieces alternate with the values.
+    assert backend(node, "layer_first").batch_exists(["c3"]) == 0
 
 
 def test_only_like_pages_are_shared(node):
@@ -110,9 +169,76 @@ def test_a_dead_node_is_a_miss(node):
     )
 
 
-def test_what_cannot_be_cached_is_refused(node):
+def test_with_no_server_to_ask_it_needs_a_namespace(node):
     with pytest.raises(ValueError, match="needs a 'namespace'"):
         backend(node, namespace=None)
-    storage = backend(node)
-    with pytest.raises(ValueError, match="'mamba' pool"):
-        storage.register_mem_host_pool_v2(storage.mem_pool_host, PoolName.MAMBA)
+
+
+def transfer(storage, name, keys, *pages):
+    size = storage.registered_pools[name].page_size
+    indices = torch.cat([torch.arange(page * size, (page + 1) * size) for page in pages])
+    return [PoolTransfer(name, host_indices=indices, keys=keys)]
+
+
+def draft_pool():
+    return host_pool("page_first", torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "is_replicated"),
+    [
+        pytest.param(PoolName.INDEXER, indexer_pool, True, id="indexer"),
+        pytest.param(PoolName.INDEXER, lambda: indexer_pool("layer_first"), True, id="by copy"),
+        pytest.param(PoolName.DRAFT, draft_pool, False, id="draft"),
+        pytest.param(PoolName.MAMBA, mamba_pool, False, id="mamba"),
+        pytest.param(PoolName.MAMBA, lambda: mamba_pool(3000), False, id="over 64 MiB"),
+    ],
+)
+def test_another_pools_pages_move_and_only_equal_ranks_share_them(node, name, make, is_replicated):
+    writer, reader, neighbour = (
+        backend(node, is_mla=True, tp_rank=rank, others={name: make()}) for rank in (0, 0, 1)
+    )
+    writer.batch_set_v1(KEYS, slots(0, 1, 2))
+    assert writer.batch_set_v2(transfer(writer, name, KEYS[:1], 1)) == {name: [True]}
+    assert reader.batch_get_v2(transfer(reader, name, KEYS[:2], 0, 1)) == {name: [True, False]}
+    written, read = writer.registered_pools[name], reader.registered_pools[name]
+    assert torch.equal(read.get_data_page(0), written.get_data_page(written.page_size))
+    assert reader.batch_exists_v2(KEYS, [PoolTransfer(name)]).kv_hit_pages == 1
+    assert neighbour.batch_exists_v2(KEYS, [PoolTransfer(name)]).kv_hit_pages == is_replicated
+
+
+def test_a_prefix_is_a_hit_only_where_every_pool_can_resume(node):
+    keys = list("abcdef")
+    storage = backend(node, others={PoolName.SWA: draft_pool(), PoolName.MAMBA: mamba_pool()})
+    storage.batch_set_v1(keys[:5], slots(*range(5)))
+    storage.batch_set_v2(transfer(storage, PoolName.SWA, list("abdef"), *range(5)))
+    storage.batch_set_v2(transfer(storage, PoolName.MAMBA, list("bdf"), 0, 1, 2))
+    window = PoolTransfer(PoolName.SWA, keys=["", ""], hit_policy=PoolHitPolicy.TRAILING_PAGES)
+    state = PoolTransfer(PoolName.MAMBA, keys=[""], hit_policy=PoolHitPolicy.TRAILING_PAGES)
+    assert storage.batch_exists_v2(keys, [window]).restorable_prefix_pages == [1, 2, 5]
+    assert storage.batch_exists_v2(keys, [state]).restorable_prefix_pages == [2, 4]
+    assert storage.batch_exists_v2(keys, [window, state]).kv_hit_pages == 2
+
+
+def test_a_later_transfer_does_not_hide_a_miss(node):
+    storage = backend(node, others={PoolName.SWA: draft_pool()})
+    stored, absent = (transfer(storage, PoolName.SWA, [key], 0) for key in KEYS[:2])
+    storage.batch_set_v2(stored)
+    assert storage.batch_get_v2(absent + stored) == {PoolName.SWA: [False]}
+
+
+def test_a_main_pool_with_no_bytes_marks_the_prefix(node):
+    storage = backend(node, pool=LogicalHostPool(8 * PAGE, PAGE))
+    assert storage.batch_set_v1(KEYS[:2], slots(0, 1)) == [True, True]
+    assert storage.batch_get_v1(KEYS, slots(0, 1, 2)) == [True, True, False]
+
+
+def test_an_unknown_release_runs_with_the_cache_off(node, monkeypatch, caplog):
+    backend(node).batch_set_v1(KEYS, slots(0, 1, 2))
+    monkeypatch.setattr("kvdock.sglang._release.KNOWN", "0.9")
+    monkeypatch.delitem(sys.modules, "kvdock.sglang")
+    storage = backend(node, others={PoolName.SWA: draft_pool()})
+    assert "kvdock is off" in caplog.text and "use SGLang 0.9" in caplog.text
+    assert storage.batch_exists(KEYS) == storage.batch_exists_v2(KEYS).kv_hit_pages == 0
+    assert storage.batch_get_v1(KEYS, slots(0, 1, 2)) == [False] * 3
+    assert storage.batch_set_v2(transfer(storage, PoolName.SWA, ["d"], 0)) == {"swa": [False]}
