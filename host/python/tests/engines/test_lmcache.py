@@ -3,15 +3,26 @@
 import argparse
 import json
 import select
+import subprocess
+import sys
 
 import pytest
 import torch
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.l2_adapters import config, create_l2_adapter
 from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
+from lmcache_server import adapter_of
 from support import PATIENCE
 
-KEYS = [ObjectKey(chunk_hash=bytes([n]) * 32, model_name="model", kv_rank=0) for n in range(3)]
+from kvdock.lmcache._keys import digest, model_name
+
+
+def key(number, **changes):
+    fields = {"model_name": model_name("a layout"), "cache_salt": digest("a scope"), "kv_rank": 0}
+    return ObjectKey(**{"chunk_hash": bytes([number]) * 32, **fields, **changes})
+
+
+KEYS = [key(number) for number in range(3)]
 
 
 @pytest.fixture
@@ -19,12 +30,7 @@ def open_adapter(node):
     opened = []
 
     def open_adapter(**params):
-        spec = {
-            "type": "native_plugin",
-            "module_path": "kvdock.lmcache",
-            "class_name": "KvdockAdapter",
-            "adapter_params": {"server": node.address, "token_file": node.token_file, **params},
-        }
+        spec = adapter_of(node, **params)
         parser = config.add_l2_adapters_args(argparse.ArgumentParser())
         parsed = config.parse_args_to_l2_adapters_config(
             parser.parse_args(["--l2-adapter", json.dumps(spec)])
@@ -61,38 +67,63 @@ def flags(descriptor, query, task):
     return [bitmap.test(n) for n in range(len(KEYS))]
 
 
-def lookup(adapter):
-    task = adapter.submit_lookup_and_lock_task(KEYS, {})
+def lookup(adapter, keys=KEYS):
+    task = adapter.submit_lookup_and_lock_task(keys, {})
     return flags(adapter.get_lookup_and_lock_event_fd(), adapter.query_lookup_and_lock_result, task)
 
 
-def load(adapter, objects):
+def load(adapter, objects, keys=KEYS):
     return flags(
         adapter.get_load_event_fd(),
         adapter.query_load_result,
-        adapter.submit_load_task(KEYS, objects),
+        adapter.submit_load_task(keys, objects),
     )
 
 
 def test_one_server_loads_what_another_stored(open_adapter):
-    writer, reader = open_adapter(namespace="v1"), open_adapter(namespace="v1")
+    writer, reader = open_adapter(), open_adapter()
     stored, loaded = chunks(2), chunks(3)
     assert store(writer, KEYS[:2], stored)
     assert lookup(reader) == load(reader, loaded) == [True, True, False]
     assert all(torch.equal(a.tensor, b.tensor) for a, b in zip(stored, loaded, strict=False))
-    assert lookup(open_adapter(namespace="v2")) == [False] * 3
+    assert lookup(open_adapter(namespace="apart")) == [False] * 3
     writer.delete(KEYS[:1])
     assert lookup(reader) == [False, True, False]
 
 
 def test_a_dead_node_is_a_miss(node, open_adapter):
-    adapter = open_adapter(namespace="v1")
+    adapter = open_adapter()
     assert store(adapter, KEYS, chunks(3))
     node.kill()
     assert lookup(adapter) == load(adapter, chunks(3)) == [False] * 3
     assert not store(adapter, KEYS, chunks(3))
 
 
-def test_a_namespace_must_be_named(open_adapter):
-    with pytest.raises(ValueError, match="needs a 'namespace'"):
-        open_adapter()
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        # A request can choose its salt, so a likely one proves nothing.
+        ({"model_name": "org/model"}, "KvdockLMCacheConnector"),
+        ({"cache_salt": ""}, "KvdockLMCacheConnector"),
+        ({"chunk_hash": bytes(8)}, "--hash-algorithm blake3"),
+    ],
+)
+def test_a_key_that_may_name_two_chunks_is_refused(node, open_adapter, caplog, changes, remedy):
+    adapter, keys = open_adapter(), [KEYS[0], key(1, **changes), KEYS[2]]
+    stored, loaded = chunks(3), chunks(3)
+    assert not store(adapter, keys[1:2], stored[1:2])
+    assert not store(adapter, keys, stored)
+    assert node.stat("blocks") == 2
+    assert lookup(adapter, keys) == load(adapter, loaded, keys) == [True, False, True]
+    assert torch.equal(stored[2].tensor, loaded[2].tensor)
+    assert caplog.text.count(remedy) == 1
+
+
+def test_a_namespace_is_a_string(open_adapter):
+    with pytest.raises(ValueError, match="must be a string"):
+        open_adapter(namespace=1)
+
+
+def test_the_server_needs_no_vllm():
+    program = "import sys; sys.modules['vllm'] = None; from kvdock.lmcache import KvdockAdapter"
+    subprocess.run([sys.executable, "-c", program], check=True)
