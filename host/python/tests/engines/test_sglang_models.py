@@ -75,3 +75,12 @@ def test_ranks_agree_on_each_new_name(node, tmp_path, kind, config, flags):
         assert_caches_anew(server, prompt(1))
         server.call("update_weights_from_disk", model_path=old, weight_version="1")
         assert_caches_anew(server, prompt(1))
+
+
+def test_replicas_share_through_copies_and_outlive_the_node(node, tmp_path):
+    with Server(node, tiny.model(tmp_path / "model"), {"interface_v1": 0}, dp_size=2) as server:
+        computed, loaded = (server.ask(prompt(1), routed_dp_rank=rank) for rank in range(2))
+        node.kill()
+        missed = server.ask(prompt(1))
+    assert (computed.loaded, loaded.loaded, missed.loaded) == (0, CACHED, 0)
+    assert loaded.is_like(computed) and missed.is_like(computed)
