@@ -101,6 +101,13 @@ class Proxy:
 
         self.on_bytes = count
 
+    def cut_loads(self):
+        def cut(is_to_node, count):
+            if not is_to_node and count > 10_000:
+                raise ConnectionResetError
+
+        self.on_bytes = cut
+
     def pass_all(self):
         self.on_bytes = lambda is_to_node, count: None
 

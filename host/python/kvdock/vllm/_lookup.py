@@ -128,11 +128,10 @@ class Search:
             for at, *flags in zip(missing, *(report.ok for report in reports), strict=True):
                 cached[at] = all(flags)
         found = Found(layout, self._cached)
-        found.announced = self.found.announced if self.found else 0
         # The hit so far is good even if the node now falls silent.
         self.found = found
-        if found.announced <= (hit := found.longest_hit(0, self._limit)):
-            found.announced = self._ask_for_notices(hit, max(found.frontiers))
+        hit = found.longest_hit(0, self._limit)
+        found.announced = self._ask_for_notices(hit, max(found.frontiers))
 
     def _ask_for_notices(self, hit: int, frontier: int) -> int:
         step = self._finder.layout.alignment

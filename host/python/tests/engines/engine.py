@@ -9,10 +9,13 @@ import sys
 import time
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 from support import wait_until
 
+_HERE = Path(__file__).parent
+_CHOSEN_RELEASE = filter(None, [os.environ.get("PYTHONPATH")])
 CORES = sorted(os.sched_getaffinity(0))[:2]
 ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -22,9 +25,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
-    "PYTHONPATH": os.pathsep.join(
-        [os.path.dirname(__file__), os.path.dirname(os.path.dirname(__file__))]
-    ),
+    "PYTHONPATH": os.pathsep.join([str(_HERE), str(_HERE.parent), *_CHOSEN_RELEASE]),
 }
 # bfloat16 is several times slower on CPUs that lack it.
 DEFAULTS = {
@@ -44,8 +45,12 @@ def connector(address, node, **settings):
     }
 
 
+def tokens(seed, length):
+    return random.Random(seed).choices(range(100, 1000), k=length)
+
+
 def prompt(seed, length):
-    return {"prompt_token_ids": random.Random(seed).choices(range(100, 1000), k=length)}
+    return {"prompt_token_ids": tokens(seed, length)}
 
 
 class Answer(NamedTuple):
@@ -71,6 +76,8 @@ class Engine:
     def __init__(self, model, environment=None, **arguments):
         self._pipe, theirs = Pipe()
         environment = {**os.environ, **ENVIRONMENT, **(environment or {})}
+        if arguments.get("async_scheduling"):
+            environment["PYTHONPATH"] += f"{os.pathsep}{_HERE / 'async_cpu'}"
         environment["PYTHONHASHSEED"] = str(random.randrange(1 << 30))
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"import engine; engine.serve({theirs.fileno()})"],
@@ -185,6 +192,10 @@ class Inside:
     def metric(self, name):
         metrics = (metric for metric in self.llm.get_metrics() if metric.name == f"vllm:{name}")
         return sum(metric.count if hasattr(metric, "count") else metric.value for metric in metrics)
+
+
+def is_scheduling_async(worker):
+    return worker.vllm_config.scheduler_config.async_scheduling
 
 
 def kv_digests(worker):

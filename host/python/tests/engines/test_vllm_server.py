@@ -1,58 +1,58 @@
-"""The recipe of docs/engines.md, over HTTP."""
+"""The README's recipe, over HTTP."""
 
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-
-from engine import ENVIRONMENT, connector, prompt
+from engine import connector, tokens
+from server import Server
 from support import MODEL, wait_until
 
+README = {"kv_connector": "KvdockConnector", "kv_connector_module_path": "kvdock.vllm"}
+BLOCK = 128
+FACTS = [f"Shelf {n} of the warehouse holds {37 * n % 101} boxes of part {n * n}." for n in range(80)]
+QUESTIONS = [
+    "Describe this warehouse.",
+    "How would you count the boxes?",
+    "What could go wrong?",
+    "Sum up what we have said.",
+]
 
-def test_a_served_model_hits_shows_it_in_metrics_and_outlives_its_node(node):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
 
-    def ask(path, body=None):
-        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, headers)
-        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
+def chat(servers):
+    """Each turn brings more facts, and goes to the next server as soon as the last is answered."""
+    messages, turns = [], []
+    for turn, question in enumerate(QUESTIONS):
+        messages.append({"role": "user", "content": " ".join([*FACTS[turn::6], question])})
+        server = servers[turn % len(servers)]
+        turns.append(server.generate("chat/completions", messages=messages, max_tokens=48))
+        messages.append({"role": "assistant", "content": turns[-1]["message"]["content"]})
+    return turns
 
-    def complete():
-        body = {"prompt": prompt(1, 300)["prompt_token_ids"], "max_tokens": 6, "temperature": 0}
-        return json.loads(ask("v1/completions", body))["choices"][0]["text"]
 
-    def metric(name):
-        lines = ask("metrics").decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+def test_a_chat_that_alternates_between_two_servers_hits_on_all_that_came_before(node):
+    with Server(MODEL, None) as plain:
+        right = chat([plain])
+    flag = {**README, "kv_role": "kv_both"}
+    local = {"KVDOCK_SERVER": node.address, "KVDOCK_TOKEN_FILE": node.token_file}
+    with (
+        Server(MODEL, flag, environment=local) as one,
+        Server(MODEL, flag, environment=local) as other,
+    ):
+        turns = chat([one, other])
+        assert [turn["token_ids"] for turn in turns] == [turn["token_ids"] for turn in right]
+        # A reply's last token has no KV.
+        before = [(turn["total_tokens"] - 1) // BLOCK * BLOCK for turn in turns[:-1]]
+        assert [turn["cached"] for turn in turns] == [0, *before]
+        # The first server had the first turn itself, and the second the second.
+        wait_until(lambda: one.metric("kvdock_hit_tokens_total") == before[1] - before[0])
+        assert other.metric("kvdock_hit_tokens_total") == before[0] + before[2] - before[1]
+        assert (other.metric("kvdock_load_seconds_count"), other.metric("kvdock_off")) == (2, 0)
 
-    # The CPU wheel has another name, under which the `vllm` command cannot find its own version.
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL]
-    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager"]
-    command += ["--max-model-len=1024", "--no-enable-prefix-caching"]
-    command += ["--kv-transfer-config", json.dumps(connector(node.address, node))]
-    server = subprocess.Popen(command, env={**os.environ, **ENVIRONMENT}, start_new_session=True)
-    try:
-        while True:
-            assert server.poll() is None
-            try:
-                right = complete()
-                break
-            except OSError:
-                time.sleep(0.5)
-        wait_until(lambda: node.stat("blocks") == 2)
-        assert complete() == right
-        wait_until(lambda: metric("kvdock_hit_tokens_total") == 256)
-        assert (metric("kvdock_load_seconds_count"), metric("kvdock_missed_tokens_total")) == (
-            1,
-            256,
-        )
         node.kill()
-        assert complete() == right
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+        assert [turn["token_ids"] for turn in chat([other])] == [t["token_ids"] for t in right]
+
+
+def test_a_server_whose_cache_is_off_says_so_before_its_first_request(model, node):
+    flags = ["--skip-tokenizer-init", "--runner=pooling"]
+    with Server(model, connector(node.address, node), *flags) as server:
+        wait_until(lambda: server.metric("kvdock_off", 'reason="model"') == 1)
+        assert server.metric("kvdock_off") == 1
+        server.ask("v1/embeddings", {"input": tokens(1, 300)})
+    assert node.stat("put.ok") == 0

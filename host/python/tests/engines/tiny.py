@@ -44,3 +44,53 @@ def adapter(folder, seed):
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def with_draft(folder, method):
+    """A model, and the settings for its draft. Both know four tokens, so a draft is often right."""
+    target, drafting = folder / "model", {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":
+        model(target, "qwen2", head_dim=32)
+        _rewrite(target, _add_mtp_layer, architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1)
+    else:
+        model(target, num_hidden_layers=8)
+        drafting["model"] = model(folder / "draft", seed=1, num_hidden_layers=1)
+        _rewrite(folder / "draft", _DRAFTS[method], draft_vocab_size=_SHAPE["vocab_size"])
+    _rewrite(target, lambda weights: weights)
+    return str(target), drafting
+
+
+def _rewrite(folder, change, **config):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.manual_seed(0)
+    weights["lm_head.weight"] = torch.zeros_like(weights["lm_head.weight"])
+    rows = torch.randn(2, 128) / 10
+    weights["lm_head.weight"][10:14] = torch.cat([rows, -rows])
+    safetensors.torch.save_file(change(weights), folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _eagle(weights):
+    kept = (name for name in weights if "embed" in name or "layers" in name)
+    own = {name.removeprefix("model."): weights[name] for name in kept if "input_l" not in name}
+    return own | {"fc.weight": torch.randn(128, 256) / 10}
+
+
+def _eagle3(weights):
+    own = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+    for name in (f"layers.0.self_attn.{each}_proj.weight" for each in "qkv"):
+        own[name] = torch.randn(len(own[name]), 256) / 10
+    norm = {"layers.0.hidden_norm.weight": torch.ones(128)}
+    return own | norm | {"fc.weight": torch.randn(128, 384) / 10}
+
+
+def _add_mtp_layer(weights):
+    first = "model.layers.0."
+    own = {name.removeprefix(first): one.clone() for name, one in weights.items() if first in name}
+    own |= {f"{name}_layernorm.weight": torch.ones(128) for name in ("token", "hidden", "final")}
+    own["input_proj.weight"] = torch.randn(128, 256) / 10
+    return weights | {f"model.mtp_layers.0.{name}": tensor for name, tensor in own.items()}
+
+
+_DRAFTS = {"eagle": _eagle, "eagle3": _eagle3}
