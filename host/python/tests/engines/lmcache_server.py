@@ -38,13 +38,13 @@ def free_port():
 
 
 class Server:
-    def __init__(self, node, shares_memory=True, tokens_per_chunk=256):
+    def __init__(self, node, shares_memory=True, tokens_per_chunk=256, mode="engine_driven"):
         port, self._name = free_port(), f"kvdock-test-{uuid.uuid4().hex}"
         self._http_port = free_port()
         self.address, self._log = f"127.0.0.1:{port}", node.directory / f"{self._name}.log"
         flags = ["--host=127.0.0.1", f"--port={port}", f"--http-port={self._http_port}"]
         flags += ["--disable-metrics", "--l1-size-gb=0.25", "--eviction-policy=LRU"]
-        flags += ["--supported-transfer-mode=engine_driven", f"--chunk-size={tokens_per_chunk}"]
+        flags += [f"--supported-transfer-mode={mode}", f"--chunk-size={tokens_per_chunk}"]
         flags += [f"--shm-name={self._name}", "--no-l1-use-lazy"] * shares_memory
         flags += ["--l2-adapter", json.dumps(adapter_of(node))]
         with self._log.open("w") as log:
@@ -75,7 +75,7 @@ class Server:
         self._process.kill()
         self._process.wait()
         for segment in Path("/dev/shm").glob(f"*{self._name}*"):
-            segment.unlink()
+            segment.unlink(missing_ok=True)
 
     def __enter__(self):
         try:

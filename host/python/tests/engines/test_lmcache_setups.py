@@ -26,23 +26,10 @@ def test_each_rank_gets_its_own_part_back(node, tmp_path, split):
                 engine.on_workers(warm_up)
             right = engine.ask(asked)
             wait_until(lambda: node.stat("blocks") == 4)
+            server.forget()
             answer = engine.ask_kvdock(asked)
     assert answer.cached == 512
     assert answer.agrees_with(right)
-
-
-def spoil_last_layer(worker):
-    worker.get_model().model.layers[-1].input_layernorm.weight.data.fill_(float("nan"))
-
-
-def test_nans_are_not_saved(node, tmp_path, capfd):
-    with Server(node) as server:
-        model, config = tiny.model(tmp_path / "model"), connector(server.address)
-        with Engine(model, QUIET, kv_transfer_config=config, **tiny.ARGUMENTS) as engine:
-            engine.on_workers(spoil_last_layer)
-            engine.ask(prompt(1, 600), tokens=1)
-            assert engine.ask_kvdock(prompt(1, 600), tokens=1).cached == 0
-            assert "computed NaNs" in "".join(capfd.readouterr())
 
 
 @pytest.mark.skipif(

@@ -13,13 +13,17 @@ from neighbour import MARK, beside
 from support import Node, wait_until
 
 CHUNK = 64
-either_scheduling = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quiet():
+    with mock.patch.dict(os.environ, QUIET):
+        yield
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with (
-        mock.patch.dict(os.environ, QUIET),
         Node(tmp_path_factory.mktemp("steps") / "node") as node,
         Server(node, tokens_per_chunk=CHUNK) as server,
     ):
@@ -31,19 +35,32 @@ def ours(server, request):
     return connector(server.address, trust_domain=request.node.name, lookup_timeout=30)
 
 
-@either_scheduling
-def test_a_step_after_a_neighbours_failed_load_is_not_saved(model, ours, is_async):
+@pytest.mark.parametrize("is_computed_again", [False, True])
+def test_a_step_after_a_neighbours_failed_load_is_not_saved(model, ours, is_computed_again):
     asked = [MARK, *tokens(1, 520)]
-    with DryEngine(model, beside(ours), async_scheduling=is_async) as engine:
+    with DryEngine(model, beside(ours)) as engine:
         # It reads the figures of only the node's own connector out of a `MultiConnector`.
         engine._count = lambda stats: None
-        engine.submit(asked)
+        name = engine.submit(asked)
+        neighbour = engine.core.scheduler.connector._connectors[0]
+        engine.step_until(lambda: name in neighbour._promised)
+        if not is_computed_again:
+            engine.abort(name)
         engine.drain()
     with DryEngine(model, ours) as engine:
-        assert engine.ask(asked) == 512
+        assert engine.ask(asked) == (512 if is_computed_again else 0)
 
 
-@either_scheduling
+def test_nans_are_not_saved(model, ours):
+    asked = tokens(1, 200)
+    with DryEngine(model, ours) as engine:
+        engine.runner.faults[engine.submit(asked)] = "nans"
+        engine.drain()
+        assert engine.figures["unsaved_blocks"]
+        assert engine.ask_kvdock(asked) == 0
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize("has_draft", [False, True], ids=["plain", "draft"])
 def test_preemptions_and_aborts_leave_right_chunks_and_no_locks(
     model, server, ours, is_async, has_draft
@@ -100,3 +117,10 @@ def test_an_engine_that_cannot_be_cached_for_runs_and_says_why(model, kind, reas
         assert engine.off == reason
     with pytest.raises(ValueError, match=text):
         DryEngine(model, connector(address, timeout=0.2, require_cache=True), kind)
+
+
+def test_a_server_that_would_itself_touch_the_engines_blocks_is_refused(model, node):
+    with Server(node, shares_memory=False, mode="lmcache_driven") as server:
+        config = connector(server.address, timeout=3, require_cache=True)
+        with pytest.raises(ValueError, match="--supported-transfer-mode engine_driven"):
+            DryEngine(model, config)

@@ -45,8 +45,6 @@ class Target:
     tokens_per_block: int
     workers: int
     stages: int
-    # The tensor-parallel ranks hold the same bytes, so one of them stores for all.
-    is_replicated: bool
 
     @property
     def url(self) -> str:
@@ -59,7 +57,8 @@ class Target:
             "vllm_block_size": self.tokens_per_block,
             "required_chunk_alignment": self.tokens_per_block,
             "parallel_strategy": _client().ParallelStrategy(
-                mla_only=self.is_replicated,
+                # Every rank stores its own part, even where the ranks hold the same bytes.
+                mla_only=False,
                 vllm_world_size=self.workers,
                 vllm_worker_id=rank,
                 tp_size=self.workers // self.stages,
@@ -154,7 +153,6 @@ class Copies:
         except (ConnectionError, RuntimeError) as error:
             raise target.refusal() from error
         self.blocks_per_chunk: int = self._client.blocks_in_chunk
-        self.is_writer: bool = self._client.is_kv_writer
 
     def mark(self) -> Any:
         """From the engine's thread: what a copy must wait for on the device."""

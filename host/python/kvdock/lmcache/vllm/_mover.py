@@ -66,8 +66,6 @@ class ChunkSaver(_ChunkMover, Saver):
     def _copy(
         self, prompt: Prompt, first: int, block_ids: list[int], mark: Any, deadline: float
     ) -> bool:
-        if not self._copies.is_writer:
-            return False
         is_saved = (
             time.monotonic() < deadline
             and self._are_numbers(block_ids)

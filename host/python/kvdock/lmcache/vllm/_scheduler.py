@@ -136,5 +136,4 @@ def _target(settings: Settings, parts: list[Part]) -> Target:
         tokens_per_block=parts[0].tokens_per_block,
         workers=len(parts),
         stages=parts[0].layers.total,
-        is_replicated=all(part.heads.total == 1 for part in parts),
     )
