@@ -80,7 +80,7 @@ class Server:
     def __enter__(self):
         try:
             wait_until(lambda: self._process.poll() is not None or "Uvicorn running" in self.log)
-            assert self._process.poll() is None, self.log
+            assert self._process.poll() is None, f"status {self._process.returncode}: {self.log}"
         except BaseException:
             self.kill()
             raise
