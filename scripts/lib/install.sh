@@ -53,9 +53,28 @@ make_python_engines() {
   pip_into "$1" --no-warn-conflicts -r "$1/requirements.txt" meteorjson pytest==9.* sortedcontainers
 }
 
+# With no micromamba there are no engines, and their gates say so.
+beside_engines() {
+  [ ! -x "$TARGET/python-engines/bin/python" ] || environment "$@"
+}
+
+# The engines' gates have no network.
+make_chat_model() {
+  HF_HUB_CACHE=$1 "$TARGET/python-engines/bin/python" -c '
+import huggingface_hub
+files = ["*.json", "*.txt", "model.safetensors"]
+huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)'
+}
+
 # What a whole SGLang server imports beyond python-engines, for PYTHONPATH.
 make_python_sglang() {
   pip_into "$TARGET/python-engines" --no-deps --target "$1" distro gguf soundfile==0.13.1 xxhash zstandard
+}
+
+# The same for a whole LMCache server.
+make_python_lmcache() {
+  pip_into "$TARGET/python-engines" --no-deps --target "$1" aiofile aiofiles awscrt caio nvtx redis \
+    opentelemetry-exporter-prometheus==0.61b0
 }
 
 # NIXL needs no CUDA for host memory. For PYTHONPATH.
@@ -172,17 +191,18 @@ for tools in "$@"; do
     ;;
   valgrind) need valgrind valgrind --version ;;
   python-engines)
-    command -v micromamba >/dev/null || fail "vLLM's CPU build needs micromamba; install it"
-    environment python-engines make_python_engines
+    need iproute2 ip -V
+    if command -v micromamba >/dev/null; then environment python-engines make_python_engines; fi
     ;;
   python-sglang)
-    [ -x "$TARGET/python-engines/bin/python" ] || fail "install python-engines before python-sglang"
     need g++ g++ --version
     need libssl-dev dpkg --status libssl-dev
-    environment python-sglang make_python_sglang
+    beside_engines python-sglang make_python_sglang
     ;;
-  python-nixl) environment python-nixl make_python_nixl ;;
-  vllm-*) environment "$tools" make_vllm ;;
+  python-lmcache) beside_engines python-lmcache make_python_lmcache ;;
+  python-nixl) beside_engines python-nixl make_python_nixl ;;
+  chat-model) beside_engines chat-model make_chat_model ;;
+  vllm-*) beside_engines "$tools" make_vllm ;;
   aarch64)
     need gcc-aarch64-linux-gnu aarch64-linux-gnu-gcc --version
     need libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/lib/crt1.o

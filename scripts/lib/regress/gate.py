@@ -1,12 +1,20 @@
 """A check, and what came of it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+TARGET = os.environ.get("CARGO_TARGET_DIR", "target")
 Status = Literal["passed", "failed", "not_run"]
 # Gives the reason that a gate cannot run here, or nothing.
 Need = Callable[[], str | None]
+
+
+def install_wheel(python: str) -> str:
+    """Python's tests run against the built wheel, and not the source tree."""
+    flags = "--quiet --no-index --no-deps --force-reinstall"
+    return f'"{python}" -m pip install {flags} "$TARGET"/wheels/*.whl'
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """The one list of gates. scripts/test runs the `cpu` profile."""
 
-import os
-import sys
 from dataclasses import replace
 
-from .gate import Gate, Need, Profile
+from . import engines
+from .gate import TARGET, Gate, Need, Profile, install_wheel
 from .needs import (
     bluefield_3,
     debian_packages,
@@ -19,7 +18,6 @@ from .needs import (
     x86_64,
 )
 
-TARGET = os.environ.get("CARGO_TARGET_DIR", "target")
 # Where scripts/lib/install.sh puts programs.
 TOOL_PATHS = [
     f"{TARGET}/{tools}/bin"
@@ -55,30 +53,14 @@ def _cargo(name: str, script: str, minutes: float = 20) -> Gate:
     return Gate(name, script, minutes, (program("cargo"),))
 
 
-def _python(name: str, python: str, arguments: str, minutes: float) -> Gate:
-    """Runs against the built wheel, and not the source tree."""
-    script = f"""
-        "{python}" -m pip install -q --no-index --no-deps --force-reinstall "$TARGET"/wheels/*.whl
-        PYTHONPATH=host/python/tests "{python}" {arguments}
-    """
-    return Gate(name, script, minutes, (python_3_11(python),), after="wheel")
-
-
-def _engine_gates(python: str) -> list[Gate]:
-    tests = "-m pytest host/python/tests/engines"
-    return [
-        _wheel("release"),
-        _python("lmcache", python, f"{tests}/test_lmcache.py", 5),
-        _python("sglang", python, f"{tests}/test_sglang.py", 5),
-        _python("staging", python, f"{tests}/test_staging.py", 5),
-        _python("vllm-identity", python, f"{tests}/test_vllm_identity.py", 10),
-        _python("vllm", python, f"{tests}/test_vllm.py", 30),
-        _python("vllm-server", python, f"{tests}/test_vllm_server.py", 10),
-        _python("vllm-sharing", python, f"{tests}/test_vllm_sharing.py", 20),
-        _python("vllm-models", python, f"{tests}/test_vllm_models.py", 30),
-    ]
-
-
+_PYTHON = f"{TARGET}/python-tests/bin/python"
+_PYTHON_TESTS = Gate(
+    "python",
+    f'{install_wheel(_PYTHON)}\n"{_PYTHON}" -m pytest host/python/tests',
+    15,
+    (python_3_11(_PYTHON),),
+    after="wheel",
+)
 _RUST_TESTS = [
     _cargo("tests", f"{_TEST} --tests -- --skip io_uring::"),
     Gate("io-uring-tests", f"{_TEST} --tests -- io_uring::", 20, (program("cargo"), io_uring)),
@@ -151,7 +133,8 @@ _CPU = [
     ),
     Gate("guards-exist", "python3 scripts/lib/guards.py --check"),
     _wheel("dev"),
-    _python("python", f"{TARGET}/python-tests/bin/python", "-m pytest host/python/tests", 15),
+    _PYTHON_TESTS,
+    *engines.QUICK,
     _UNOPTIMISED,
     *map(
         _on_debug_build,
@@ -168,7 +151,6 @@ _CPU = [
     ),
 ]
 
-_ENGINES = f"{TARGET}/python-engines/bin/python"
 # In a folder of its own, so that the other profiles' programs stay free of SPDK.
 _WITH_SPDK = '-p kvdock-tests --features spdk --target-dir "$TARGET/spdk"'
 _ON_HARDWARE = [
@@ -201,15 +183,26 @@ _PEERS = """
 
 PROFILES = {
     "cpu": Profile(
-        _CPU, ("rust", "lint", "minio", "fleet", "python-tools", "python-tests", "rdma", "aarch64")
+        _CPU,
+        (
+            "rust",
+            "lint",
+            "minio",
+            "fleet",
+            "python-tools",
+            "python-tests",
+            "rdma",
+            "aarch64",
+            *engines.QUICK_TOOLS,
+        ),
     ),
     "engine": Profile(
         [
-            *_engine_gates(_ENGINES),
+            _wheel("release"),
+            *engines.ALL,
             Gate("install", "scripts/lib/try-install.sh", 20, (program("git"),), after="wheel"),
-            _python("first-token", _ENGINES, "host/python/tests/engines/first_token.py", 30),
         ],
-        ("rust", "python-tools", "python-engines"),
+        ("rust", "python-tools", *engines.TOOLS),
     ),
     "deep": Profile(
         [
@@ -272,8 +265,7 @@ PROFILES = {
         [Gate("mutants", 'cargo mutants --output "$OUTPUT"', 600, (program("cargo-mutants"),))],
         ("rust", "cargo-mutants"),
     ),
-    # The Python that has vLLM's CUDA build, pytest and the other engines is the caller's own.
-    "gpu": Profile(_engine_gates(sys.executable), ("rust", "python-tools"), (gpu,)),
+    "gpu": Profile([_wheel("release"), engines.ON_A_GPU], ("rust", "python-tools"), (gpu,)),
     "rdma": Profile(_ON_HARDWARE, ("rust", "rdma"), (rdma_adapter,)),
     "bf3": Profile([*_ON_HARDWARE, _ON_CARD], ("rust", "rdma"), (bluefield_3,)),
 }

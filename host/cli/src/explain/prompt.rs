@@ -43,8 +43,12 @@ impl Prompt {
 
 /// As the connector's `BlockNames` does for a prompt of text alone.
 fn as_vllm_names_them(keys: &KeySpace, tokens: &[u32], mut salt: Option<&str>) -> Vec<BlockId> {
-    let mut chain = Vec::new();
-    for block in tokens.chunks_exact(keys.identity().tokens_per_block as usize) {
+    let (mut chain, identity) = (Vec::new(), keys.identity());
+    // With a draft model the layout starts "vllm+N ", and a name has the next N tokens too.
+    let lookahead = identity.layout.strip_prefix("vllm+").and_then(|rest| rest.split_once(' '));
+    let lookahead: u8 = lookahead.and_then(|(count, _)| count.parse().ok()).unwrap_or(0);
+    let size = identity.tokens_per_block as usize;
+    for block in tokens.windows(size + usize::from(lookahead)).step_by(size) {
         let mut name: Vec<u8> = block.iter().flat_map(|token| token.to_le_bytes()).collect();
         if let Some(salt) = salt.take().filter(|salt| !salt.is_empty()) {
             let escape = |unit: u16| {

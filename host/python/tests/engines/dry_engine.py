@@ -19,7 +19,6 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
-
 # Each kind of state in `dry_model`, with the arguments that its models use.
 KINDS = {
     "full": {},
@@ -130,7 +129,9 @@ class DryEngine:
             self.off = reason
         self.figures.update(data)
         if drafts := stats.spec_decoding_stats:
-            self.figures.update(drafted=drafts.num_draft_tokens, accepted=drafts.num_accepted_tokens)
+            self.figures.update(
+                drafted=drafts.num_draft_tokens, accepted=drafts.num_accepted_tokens
+            )
 
     def step_until(self, is_so):
         deadline = time.monotonic() + PATIENCE
@@ -144,7 +145,9 @@ class DryEngine:
     def drain(self):
         """Runs as a server would until it has nothing to do, which includes its saves."""
         self.finish()
-        self.step_until(lambda: not self.core.scheduler.has_requests() and not self.core.batch_queue)
+        self.step_until(
+            lambda: not self.core.scheduler.has_requests() and not self.core.batch_queue
+        )
 
     def ask(self, prompt, count=4, weights=0, **options):
         """Checks the reply, and gives the number of tokens that were loaded."""

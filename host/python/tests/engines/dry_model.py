@@ -215,7 +215,9 @@ class Cache:
     def _index(self, sequence, positions):
         table, size = sequence.tables[self.group], self.block_size
         blocks = [table[0 if self.reads.ring else at // size] for at in positions]
-        slots = [0 if self.reads.is_recurrent else at % size // self.reads.ratio for at in positions]
+        slots = [
+            0 if self.reads.is_recurrent else at % size // self.reads.ratio for at in positions
+        ]
         return blocks, slots
 
     def _rows(self, sequence, positions, weights):
@@ -223,7 +225,7 @@ class Cache:
         shape = self._slots.shape[2:]
         steps = torch.arange(1, 1 + shape.numel()).view(shape) * 2654435761
         values = (torch.tensor(hashes)[:, None, None] ^ self._seed) + weights
-        # Seven bits of a byte are never enough for a NaN.
+        # Six bits of a byte are never a NaN.
         return ((values * steps >> 24) & 63).to(torch.uint8)
 
     def is_right(self, sequence, start, weights):
@@ -341,7 +343,9 @@ class Runner:
         known = max(sequence.prefill, start + 1)
         del sequence.tokens[known:], sequence.hashes[known:]
         verdicts = [(one, one.is_right(sequence, start, weights)) for one in self._caches]
-        is_right = _on_all_ranks(not fault and all(ok for c, ok in verdicts if not c.reads.is_draft))
+        is_right = _on_all_ranks(
+            not fault and all(ok for c, ok in verdicts if not c.reads.is_draft)
+        )
         is_draft_right = all(ok for _, ok in verdicts)
         # A right draft guesses all but its last token, and a wrong one none.
         accepted = max(drafted - 1, 0) if is_draft_right else 0

@@ -173,6 +173,10 @@ class Inside:
         """Clears the engine's own cache. That waits for saves, which hold blocks."""
         wait_until(lambda: self.llm.reset_prefix_cache(**options))
 
+    def sleep_and_wake(self):
+        self.llm.sleep(level=1)
+        self.llm.wake_up()
+
     def submit(self, prompt):
         from vllm import SamplingParams
 
@@ -232,9 +236,16 @@ def serve(descriptor):
             pipe.send(RuntimeError(repr(error)))
 
 
-def scale_weights(worker):
-    for parameter in worker.get_model().parameters():
-        parameter.data.mul_(1.2)
+def scale_weights(worker, factor=2):
+    worker.get_model().model.layers[1].input_layernorm.weight.data.mul_(factor)
+
+
+def load_embeddings(worker, folder):
+    """A CPU's kernels have packed the matrices, which cannot be loaded again."""
+    from safetensors.torch import load_file
+
+    name = "model.embed_tokens.weight"
+    worker.get_model().load_weights([(name, load_file(f"{folder}/model.safetensors")[name])])
 
 
 def warm_up(worker):

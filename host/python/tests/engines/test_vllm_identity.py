@@ -1,37 +1,29 @@
 """Identities, block names and refusals, from vLLM's real configs and requests. No model runs."""
 
-import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import tiny
-import torch
-from engine import DEFAULTS
+from engine import DEFAULTS, ENVIRONMENT
+from huggingface_hub import hf_hub_download
 from support import MODEL
 from vllm import EngineArgs, SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as specs
-from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
+from kvdock.vllm import _scope
+from kvdock.vllm._insides import config as configs
+from kvdock.vllm._insides import request as requests
 from kvdock.vllm._names import BlockNames
-from kvdock.vllm._saves import Saves
-from kvdock.vllm._scope import scope_of
 from kvdock.vllm._settings import Settings
-from kvdock.vllm._support import check_engine
-
-HEADS = {"block_size": 128, "num_kv_heads": 2, "head_size": 64, "dtype": torch.float32}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny.model(tmp_path_factory.mktemp("identity"))
+def scope_of(config, settings):
+    return _scope.scope_of(configs.model_of(config), settings)
 
 
 def config(model, **arguments):
@@ -70,12 +62,16 @@ def test_whatever_changes_the_kv_changes_the_identity(model, tmp_path):
 
 
 def test_what_leaves_the_kv_alone_shares_it(model):
-    assert scope(model) == scope(
-        model, max_model_len=1024, max_num_seqs=3, enable_lora=False, seed=5
-    )
+    harmless = [
+        {"max_model_len": 1024, "max_num_seqs": 3, "max_num_batched_tokens": 512, "seed": 5},
+        {"served_model_name": "other", "enable_prefix_caching": False},
+        {"enable_lora": True},
+        {"enforce_eager": False},
+        {"gpu_memory_utilization": 0.3, "async_scheduling": False},
+    ]
+    assert [scope(model, **arguments) for arguments in harmless] == [scope(model)] * len(harmless)
     code = f"import test_vllm_identity as t; print('scope', t.scope({model!r}))"
-    paths = os.pathsep.join(str(folder) for folder in Path(__file__).parents[:2])
-    environment = {**os.environ, "PYTHONHASHSEED": "1234", "PYTHONPATH": paths}
+    environment = {**os.environ, "PYTHONHASHSEED": "1234", "PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert f"scope {scope(model)}" in printed
 
@@ -96,22 +92,45 @@ def test_a_link_that_is_moved_while_the_engine_starts_shares_nothing(model, tmp_
     assert scope_of(started, Settings()).weights.startswith("private:")
 
 
-def test_blocks_that_a_preempted_request_never_computed_leave_the_engines_cache():
-    init_none_hash(sha256)
-    request = Request(
-        "id",
-        list(range(12)),
-        SamplingParams(),
-        None,
-        block_hasher=get_request_block_hasher(4, sha256),
-    )
-    saves = Saves()
-    pool = saves.block_pool = BlockPool(8, enable_caching=True, hash_block_size=4)
-    blocks = pool.get_new_blocks(3)
-    pool.cache_full_blocks(request, blocks, 0, 3, 4, 0)
-    saves.forget_unwritten(request, computed_tokens=5)
-    held = [saves.still_holds(block.block_id, request, 4 * n) for n, block in enumerate(blocks, 1)]
-    assert held == [True, False, False] and not saves.still_holds(blocks[0].block_id, request, 8)
+def test_a_field_that_nobody_has_read_is_part_of_the_identity(model):
+    names = ["model", "cache", "parallel", "scheduler", "load", "attention", "kernel", "device"]
+    scopes = {scope(model)}
+    for name in [None, *names]:
+        changed = config(model)
+        vars(getattr(changed, f"{name}_config") if name else changed)["invented"] = 1
+        scopes.add(scope_of(changed, Settings()))
+    assert len(scopes) == len(names) + 2
+
+
+def test_a_draft_is_part_of_the_identity_if_it_keeps_kv(tmp_path):
+    model, eagle = tiny.with_draft(tmp_path, "eagle")
+    other = tiny.model(tmp_path / "other", seed=2, num_hidden_layers=1)
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    drafts = [None, eagle, {**eagle, "model": other}, {**eagle, "num_speculative_tokens": 3}, ngram]
+    plain, *scopes = (scope(model, speculative_config=one and dict(one)) for one in drafts)
+    assert len({plain, *scopes[:2]}) == 3 and scopes[2:] == [scopes[0], plain]
+
+
+def test_only_the_files_that_the_engine_reads_name_a_folder(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "onnx").mkdir()
+    for name in ("README.md", "notes.json", "optimizer.pt", "pytorch_model.bin", "onnx/a.bin"):
+        (copy / name).write_text("unread")
+    assert scope(str(copy)) == scope(model)
+
+
+def test_a_hub_model_is_named_by_its_commit():
+    commit, online = Path(hf_hub_download(MODEL, "config.json")).parent.name, config(MODEL)
+    # Offline, vLLM has put the folder in place of the name.
+    online.model_config.model = MODEL
+    assert scope_of(online, Settings()).weights == f"git:{commit}"
+
+
+def test_a_rank_of_rays_data_parallelism_has_the_same_identity(model):
+    ranked = config(model)
+    ranked.instance_id += "_dp1"
+    ranked.parallel_config.data_parallel_rank = 1
+    assert scope_of(ranked, Settings()) == scope(model)
 
 
 def test_weights_with_no_content_to_read_must_be_named(model):
@@ -132,9 +151,8 @@ def test_an_image_changes_the_names_of_its_blocks():
             MultiModalFeatureSpec(None, "image", digest, PlaceholderRange(at, 5))
             for digest, at in images
         ]
-        return BlockNames(Request("id", [7] * 16, SamplingParams(), None, mm_features=media)).first(
-            4, 4
-        )
+        request = Request("id", [7] * 16, SamplingParams(), None, mm_features=media)
+        return BlockNames(requests.Request(request), 0).first(4, 4)
 
     text, cat = names(), names(("cat", 6))
     for other in (text, names(("dog", 6)), names(("cat", 7))):
@@ -147,33 +165,22 @@ def test_an_image_changes_the_names_of_its_blocks():
 
 
 @pytest.mark.parametrize(
-    ("spec", "cause"),
+    ("part", "field", "value", "cause"),
     [
-        (specs.CrossAttentionSpec(**HEADS), "CrossAttentionSpec"),
-        (specs.SinkFullAttentionSpec(**HEADS), "SinkFullAttentionSpec"),
-        (specs.FullAttentionSpec(**HEADS, non_causal=True), "non-causal"),
-        (specs.MambaSpec(128, ((4,),), (torch.float32,)), "--enable-prefix-caching"),
+        ("model", "runner_type", "pooling", "pooling"),
+        ("attention", "use_non_causal", True, "non-causal"),
+        ("parallel", "decode_context_parallel_size", 2, "context parallelism"),
+        ("parallel", "prefill_context_parallel_size", 2, "context parallelism"),
+        ("cache", "use_replayssm", True, "ReplaySSM"),
     ],
 )
-def test_state_that_cannot_be_stored_is_refused_by_name(model, spec, cause):
+def test_what_cannot_be_cached_is_named(model, part, field, value, cause):
+    changed = config(model)
+    configs.check(changed)
+    assert hasattr(getattr(changed, f"{part}_config"), field)
+    setattr(getattr(changed, f"{part}_config"), field, value)
     with pytest.raises(ValueError, match=cause):
-        check_engine(
-            config(model), specs.KVCacheConfig(10, [], [specs.KVCacheGroupSpec(["layer"], spec)])
-        )
-
-
-def test_state_beside_the_kv_is_refused_by_name(model):
-    kv = specs.KVCacheConfig(
-        10, [], [specs.KVCacheGroupSpec(["layer"], specs.FullAttentionSpec(**HEADS))]
-    )
-    drafting = {"model": model, "method": "draft_model", "num_speculative_tokens": 2}
-    with pytest.raises(ValueError, match="draft model"):
-        check_engine(config(model, speculative_config=drafting), kv)
-    with pytest.raises(ValueError, match="sparse-attention indexer"):
-        check_engine(config(model, hf_overrides={"index_topk": 64}), kv)
-    kept = dataclasses.replace(kv.kv_cache_groups[0], enable_kv_transfer=False)
-    with pytest.raises(ValueError, match="keeps to itself"):
-        check_engine(config(model), specs.KVCacheConfig(10, [], [kept]))
+        configs.check(changed)
 
 
 @pytest.mark.parametrize(
@@ -186,4 +193,4 @@ def test_state_beside_the_kv_is_refused_by_name(model):
 )
 def test_a_mistaken_setting_is_named(given, cause):
     with pytest.raises(ValueError, match=cause):
-        Settings.of(SimpleNamespace(kv_connector_extra_config=given))
+        Settings.of(given)

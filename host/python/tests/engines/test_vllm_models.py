@@ -82,11 +82,7 @@ def test_a_hit_equals_an_own_hit_and_a_failed_load_is_computed(
         assert cold.cached == 0 and own_hit.cached >= 1024
         assert engine.ask_kvdock(asked) == own_hit
 
-        def cut_payloads(is_to_node, count):
-            if not is_to_node and count > 10_000:
-                raise ConnectionResetError
-
-        proxy.on_bytes = cut_payloads
+        proxy.cut_loads()
         assert engine.ask_kvdock(asked).agrees_with(cold)
         assert engine.metric("kvdock_failed_loads") > 0
 

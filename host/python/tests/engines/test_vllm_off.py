@@ -14,10 +14,6 @@ def unknown_release(monkeypatch):
     monkeypatch.setattr("kvdock.vllm._insides.release.version", lambda: "0.99.0")
 
 
-def unknown_state(monkeypatch):
-    monkeypatch.setattr("kvdock.vllm._insides.cache._STORED_MANAGERS", ())
-
-
 def name_gone_from_a_worker(monkeypatch):
     monkeypatch.setattr(Runner, "moving_experts", lambda runner: runner._runner.renamed)
 
@@ -28,7 +24,7 @@ def name_gone_from_a_request(monkeypatch):
 
 CASES = [
     (unknown_release, {}, "release", "and not 0.99.0"),
-    (unknown_state, {}, "model", "FullAttentionManager"),
+    (None, {"kind": "cross", "enable_prefix_caching": False}, "model", "CrossAttentionManager"),
     (name_gone_from_a_worker, {}, "error", "renamed"),
     (name_gone_from_a_request, {}, "error", "renamed"),
     (None, {"load_format": "tensorizer"}, "unnamed_weights", "give the setting 'weights'"),
@@ -44,7 +40,9 @@ def log(caplog):
 
 
 @pytest.mark.parametrize(("spoil", "arguments", "reason", "words"), CASES)
-def test_the_engine_runs_and_says_why(model, node, monkeypatch, log, spoil, arguments, reason, words):
+def test_the_engine_runs_and_says_why(
+    model, node, monkeypatch, log, spoil, arguments, reason, words
+):
     spoil and spoil(monkeypatch)
     with DryEngine(model, patient(node), **arguments) as engine:
         assert [engine.ask_kvdock(tokens(1, 70)) for _ in range(2)] == [0, 0]

@@ -4,9 +4,15 @@ from engine import connector, tokens
 from server import Server
 from support import MODEL, wait_until
 
-README = {"kv_connector": "KvdockConnector", "kv_connector_module_path": "kvdock.vllm"}
+README = {
+    "kv_connector": "KvdockConnector",
+    "kv_connector_module_path": "kvdock.vllm",
+    "kv_role": "kv_both",
+}
 BLOCK = 128
-FACTS = [f"Shelf {n} of the warehouse holds {37 * n % 101} boxes of part {n * n}." for n in range(80)]
+FACTS = [
+    f"Shelf {n} of the warehouse holds {37 * n % 101} boxes of part {n * n}." for n in range(80)
+]
 QUESTIONS = [
     "Describe this warehouse.",
     "How would you count the boxes?",
@@ -29,11 +35,10 @@ def chat(servers):
 def test_a_chat_that_alternates_between_two_servers_hits_on_all_that_came_before(node):
     with Server(MODEL, None) as plain:
         right = chat([plain])
-    flag = {**README, "kv_role": "kv_both"}
     local = {"KVDOCK_SERVER": node.address, "KVDOCK_TOKEN_FILE": node.token_file}
     with (
-        Server(MODEL, flag, environment=local) as one,
-        Server(MODEL, flag, environment=local) as other,
+        Server(MODEL, README, environment=local) as one,
+        Server(MODEL, README, environment=local) as other,
     ):
         turns = chat([one, other])
         assert [turn["token_ids"] for turn in turns] == [turn["token_ids"] for turn in right]
@@ -50,7 +55,7 @@ def test_a_chat_that_alternates_between_two_servers_hits_on_all_that_came_before
 
 
 def test_a_server_whose_cache_is_off_says_so_before_its_first_request(model, node):
-    flags = ["--skip-tokenizer-init", "--runner=pooling"]
+    flags = [f"--tokenizer={MODEL}", "--runner=pooling"]
     with Server(model, connector(node.address, node), *flags) as server:
         wait_until(lambda: server.metric("kvdock_off", 'reason="model"') == 1)
         assert server.metric("kvdock_off") == 1

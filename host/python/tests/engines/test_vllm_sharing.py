@@ -5,7 +5,7 @@ import shutil
 import pytest
 import tiny
 import torch
-from engine import Engine, connector, prompt, scale_weights
+from engine import Engine, connector, load_embeddings, prompt, scale_weights
 from support import Node
 
 HIT = 256
@@ -82,22 +82,21 @@ def test_weights_that_change_online(folder, start):
         before = engine.ask(asked)
         assert engine.ask_kvdock(asked).cached == HIT
 
-        # The engine is not told of this, and its own cache is cleared without the connector's.
         engine.on_workers(scale_weights)
         changed = engine.ask_kvdock(asked)
         assert changed.agrees_with(engine.ask_cold(asked)) and not changed.agrees_with(before)
-        assert [engine.ask_kvdock(later).cached for _ in range(2)] == [0, 0]
+        assert [engine.ask_kvdock(later).cached for _ in range(2)] == [0, HIT]
 
-        # vLLM's own way: clear every cache, then update.
-        engine.forget(reset_connector=True)
-        engine.on_workers("reload_weights", weights_path=other)
+        engine.on_workers(load_embeddings, other)
         reloaded = [engine.ask_kvdock(asked) for _ in range(2)]
         assert [answer.cached for answer in reloaded] == [0, HIT]
         assert reloaded[1].agrees_with(reloaded[0]) and not reloaded[0].agrees_with(changed)
 
-        engine.forget()
-        engine.on_workers("reload_weights", weights_path=original)
-        assert engine.ask_kvdock(asked).agrees_with(before)
+        engine.on_workers(load_embeddings, original)
+        engine.on_workers(scale_weights, 0.5)
+        engine.sleep_and_wake()
+        again = engine.ask_kvdock(asked)
+        assert again.cached == HIT and again.agrees_with(before)
 
     # The same files elsewhere are the same weights, and nothing wrong was saved under their name.
     with start(shutil.copytree(original, folder / "moved")) as engine:

@@ -38,7 +38,9 @@ def test_the_dry_model_notices_a_block_that_was_not_loaded(model, node, kind, mo
         engine.ask(asked)
         engine.forget()
         monkeypatch.setattr(
-            Staging, "copy_in", lambda own, pages, ids, slot: copy_in(own, pages, [0, *ids[1:]], slot)
+            Staging,
+            "copy_in",
+            lambda own, pages, ids, slot: copy_in(own, pages, [0, *ids[1:]], slot),
         )
         name = engine.submit(asked, 1)
         engine.drain()

@@ -12,6 +12,11 @@ from neighbour import MARK, beside
 from support import Node, Proxy
 from vllm.v1.engine.core import EngineCore
 
+# So few blocks that requests preempt each other.
+TIGHT = {
+    **{"full": 40, "draft": 40, "neighbour": 40, "sliding": 60, "sparse": 20},
+    **{"block_sparse": 10, "compressed": 700, "ring": 70, "latent_and_recurrent": 28},
+}
 either_scheduling = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 
 
@@ -131,12 +136,6 @@ def test_random_traffic_stores_only_right_blocks(model, tmp_path, kind, is_async
             assert engine.off == ""
 
 
-TIGHT = {
-    **{"full": 40, "draft": 40, "neighbour": 40, "sliding": 60, "sparse": 20},
-    **{"block_sparse": 10, "compressed": 700, "ring": 70, "latent_and_recurrent": 28},
-}
-
-
 def random_traffic(engine, proxy, chance, scale):
     asked, starts = {}, [[MARK], [MARK + 1]]
     while len(asked) < 40:
@@ -144,7 +143,9 @@ def random_traffic(engine, proxy, chance, scale):
         if action < 0.1:
             start = chance.choice(starts)
             prompt = start[: chance.choice([len(start), chance.randint(1, len(start))])]
-            prompt = (prompt + tokens(chance.random(), chance.randint(1, 300 * scale)))[: 600 * scale]
+            prompt = (prompt + tokens(chance.random(), chance.randint(1, 300 * scale)))[
+                : 600 * scale
+            ]
             count = chance.randint(1, 70)
             asked[engine.submit(prompt, count)] = prompt
             starts.append(prompt + right_reply(prompt, count))

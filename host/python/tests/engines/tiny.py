@@ -51,7 +51,9 @@ def with_draft(folder, method):
     target, drafting = folder / "model", {"method": method, "num_speculative_tokens": 2}
     if method == "mtp":
         model(target, "qwen2", head_dim=32)
-        _rewrite(target, _add_mtp_layer, architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1)
+        _rewrite(
+            target, _add_mtp_layer, architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1
+        )
     else:
         model(target, num_hidden_layers=8)
         drafting["model"] = model(folder / "draft", seed=1, num_hidden_layers=1)

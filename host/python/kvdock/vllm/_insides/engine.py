@@ -41,10 +41,10 @@ class Engine:
     def on_workers(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         """Calls `function(worker, *arguments)` on each, after every step that has been sent."""
         answers = self._core.model_executor.collective_rpc(_call, args=(function, *arguments))
-        for answer in answers:
-            if isinstance(answer, UnsupportedError):
-                raise answer
-        return list(answers)
+        for _, refusal in answers:
+            if refusal:
+                raise refusal
+        return [result for result, _ in answers]
 
     def on_foreign_call(self, notice: Callable[[], None]) -> None:
         """Every update of the weights from outside the engine's processes passes here."""
@@ -55,12 +55,12 @@ class Engine:
         wrap(self._core, "reset_encoder_cache", after=lambda _: notice())
 
 
-def _call(worker: Any, function: Callable[..., T], *arguments: Any) -> T | UnsupportedError:
-    """An error that escaped here would be taken for the worker's failure."""
+def _call(worker: Any, function: Any, *arguments: Any) -> tuple[Any, UnsupportedError | None]:
+    """vLLM takes an error for the worker's failure, even one that is returned."""
     try:
-        return function(worker, *arguments)
+        return function(worker, *arguments), None
     except UnsupportedError as refusal:
-        return refusal
+        return None, refusal
     except Exception as error:
         logger.exception("kvdock failed on a worker")
-        return UnsupportedError.of(error)
+        return None, UnsupportedError.of(error)

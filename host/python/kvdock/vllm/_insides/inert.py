@@ -54,6 +54,7 @@ INERT: dict[str, str] = {
         enable_chunked_prefill disable_chunked_mm_input encoder_cache_size stream_interval
         scheduler_reserve_full_isl prefill_schedule_interval async_scheduling*
         cache_aware_admission_* pp_microbatch_min_tokens enable_prefill_hold prefill_hold_*
+        disable_hybrid_kv_cache_manager
     """,
     "LoadConfig": """
         download_dir safetensors_* shuffle_safetensors_files release_weight_page_cache

@@ -31,7 +31,9 @@ class Runner:
         """A CPU's kernels take matrices out of sight. A product with one depends on all of it."""
         for module in (module for model in self.models() for module in model.modules()):
             if "cpu_linear" in vars(module) and not module.weight.numel():
-                probe = torch.arange(module.input_size_per_partition).sin().to(module.params_dtype)
+                is_split = "input_size_per_partition" in vars(module)
+                size = module.input_size_per_partition if is_split else module.input_size
+                probe = torch.arange(size).sin().to(module.params_dtype)
                 yield module.cpu_linear(probe[None], module.weight, None)
 
     def moving_experts(self) -> Iterator[tuple[list[Any], Any]]:

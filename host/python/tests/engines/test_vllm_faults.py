@@ -123,11 +123,7 @@ def test_a_load_that_always_fails_at_its_first_block_is_tried_once(world, engine
     asked = prompt(7, 2 * BLOCK + 9)
     right, failures = cache_prompt(engine, asked), engine.metric("kvdock_failed_loads")
 
-    def cut_payloads(is_to_node, count):
-        if not is_to_node and count > 10_000:
-            raise ConnectionResetError
-
-    world.proxy.on_bytes = cut_payloads
+    world.proxy.cut_loads()
     assert engine.ask_kvdock(asked).agrees_with(right)
     assert engine.metric("kvdock_failed_loads") == failures + 1
 

@@ -1,0 +1,75 @@
+"""The gates that run real engines. Each has a network of its own, with only loopback."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+from .gate import TARGET, Gate, install_wheel
+from .needs import network_namespaces, program, python_3_11
+
+_PYTHON = f"{TARGET}/python-engines/bin/python"
+_TESTS = "host/python/tests/engines"
+_LIST = Path(__file__).parents[3] / "host/python/kvdock/vllm/_insides/release.py"
+RELEASES: tuple[str, ...] = ast.literal_eval(re.findall("RELEASES = (.*)", _LIST.read_text())[0])
+_OLDEST, _NEWEST = RELEASES[0], RELEASES[-1]
+# These run vLLM's scheduler over a model of hashes, and so need no kernel.
+_DRY = ("state", "steps", "weights", "off")
+_WITH_MODELS = ("faults", "sharing", "models", "drafts", "server")
+_MAKERS_ON_A_CPU = "export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES="
+
+
+def _gate(name: str, arguments: str, *packages: str, minutes: float = 30) -> Gate:
+    """`packages` are sets of scripts/lib/install.sh."""
+    paths = ":".join(["host/python/tests", *(f'"$(realpath "$TARGET/{one}")"' for one in packages)])
+    script = f"""
+        {install_wheel(_PYTHON)}
+        export PYTHONPATH={paths} HF_HUB_OFFLINE=1
+        export HF_HUB_CACHE=$TARGET/chat-model LMCACHE_TRACK_USAGE=false
+        {_MAKERS_ON_A_CPU if any(one.startswith("vllm-") for one in packages) else ""}
+        unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \\
+            "{_PYTHON}" {arguments}
+    """
+    needs = (program("micromamba"), python_3_11(_PYTHON), network_namespaces)
+    return Gate(name, script, minutes, needs, after="wheel")
+
+
+def _pytest(*names: str) -> str:
+    return " ".join(["-m pytest", *(f"{_TESTS}/test_{name}.py" for name in names)])
+
+
+def _vllm(release: str, *parts: str, only: str = "") -> Gate:
+    arguments = _pytest(*(f"vllm_{part}" for part in parts)) + (only and f" -k '{only}'")
+    more = ["python-nixl"] if "nixl" in parts else []
+    return _gate(f"vllm-{release}-{parts[0]}", arguments, f"vllm-{release}", *more)
+
+
+QUICK = [
+    _vllm(_NEWEST, "release", only="async"),
+    _vllm(_NEWEST, *_DRY, "identity", only="not random_traffic"),
+]
+QUICK_TOOLS = ("python-engines", "chat-model", f"vllm-{_NEWEST}")
+
+ALL = [
+    *(_vllm(release, "release") for release in RELEASES),
+    *(_vllm(release, *_DRY, "identity") for release in RELEASES),
+    *(_vllm(release, part) for release in (_OLDEST, _NEWEST) for part in (*_WITH_MODELS, "nixl")),
+    # The CPU build has the V1 model runner, and the others the V2.
+    _gate("vllm-cpu-build", _pytest("vllm_faults", "staging")),
+    _gate("lmcache", f"-m pytest {_TESTS}/test_lmcache*.py", f"vllm-{_NEWEST}", "python-lmcache"),
+    _gate("sglang", f"-m pytest {_TESTS}/test_sglang*.py", "python-sglang"),
+    _gate("first-token", f"{_TESTS}/first_token.py"),
+]
+TOOLS = (
+    *QUICK_TOOLS,
+    "python-lmcache",
+    "python-nixl",
+    "python-sglang",
+    *(f"vllm-{one}" for one in RELEASES),
+)
+
+# The Python that has vLLM's CUDA build and pytest is the caller's own.
+_GPU_TESTS = _pytest("staging", *(f"vllm_{part}" for part in ("release", *_WITH_MODELS)))
+ON_A_GPU = Gate(
+    "vllm", f'{install_wheel(sys.executable)}\n"{sys.executable}" {_GPU_TESTS}', 90, after="wheel"
+)
