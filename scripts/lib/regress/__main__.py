@@ -8,7 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from .profiles import PROFILES, TARGET, TOOL_PATHS
+from .gate import TARGET
+from .profiles import PROFILES, TOOL_PATHS
 from .runner import Runner
 
 
