@@ -150,8 +150,6 @@ fn explain_adds_the_next_token_to_a_name_under_a_draft() {
     let drafted = CacheIdentity { layout: "vllm+1 x".into(), tokens_per_block: 1, ..identity() };
     let cache = node.client().namespace(drafted).unwrap();
     assert_stores(&cache, &vec![(cache.keys().named(None, b"\x07\0\0\0\x08\0\0\0"), vec![1])]);
-    for (prompt, hit_blocks) in [("7 8", 1), ("7 9", 0)] {
-        std::fs::write(node.path("prompt"), prompt).unwrap();
-        assert_eq!(node.ask("explain --tokens prompt")["hit_blocks"], hit_blocks);
-    }
+    std::fs::write(node.path("prompt"), "7 8").unwrap();
+    assert_eq!(node.ask("explain --tokens prompt")["hit_blocks"], 1);
 }

@@ -37,25 +37,29 @@ class AdapterCatalog:
             if signature not in self._digests:
                 self._digests[signature] = files.digest()
             adapter = content_id([self._digests[signature], lora.is_3d, self._lora_settings])
-            return adapter, AdapterFiles(lora.id, signature)
+            return adapter, AdapterFiles((lora.id, lora.path), signature)
 
 
 class LoadedAdapters:
     """A worker's record of the files that it has loaded, which may since have been replaced."""
 
     def __init__(self, runner: Runner) -> None:
-        self._signatures: dict[int, frozenset[str]] = {}
+        self._signatures: dict[int | str, frozenset[str]] = {}
         runner.around_lora_loads(self._load_and_record)
 
     def _load_and_record(self, lora: Lora, load: Callable[[], Any]) -> Any:
         before = _signature(lora)
         adapter = load()
-        earlier = self._signatures.get(lora.id, frozenset())
-        self._signatures[lora.id] = earlier | {before, _signature(lora)}
+        seen = {before, _signature(lora)}
+        # vLLM finds an adapter's weights by its id, and its KV by its path.
+        for alias in (lora.id, lora.path):
+            self._signatures[alias] = self._signatures.get(alias, frozenset()) | seen
         return adapter
 
     def agree_with(self, files: AdapterFiles | None) -> bool:
-        return not files or self._signatures.get(files.lora_id, frozenset()) <= {files.signature}
+        return not files or all(
+            self._signatures.get(alias, frozenset()) <= {files.signature} for alias in files.aliases
+        )
 
 
 def _signature(lora: Lora) -> str:

@@ -83,6 +83,10 @@ class Search:
         """Asks for the blocks that have not been found so far."""
         self.lookup: Future[None] = self._finder.threads.submit(self._run)
 
+    @property
+    def is_refused(self) -> bool:
+        return self.lookup.done() and not self.scope
+
     def names(self, group: Group | Part, count: int) -> list[bytes]:
         return self._names.first(count, group.tokens_per_block)
 

@@ -44,9 +44,9 @@ class Part:
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """Which files a LoRA id stood for when its content was hashed."""
+    """Which files a LoRA id and path stood for when its content was hashed."""
 
-    lora_id: int
+    aliases: tuple[int, str]
     signature: str
 
 

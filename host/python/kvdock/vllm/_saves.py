@@ -53,6 +53,10 @@ class Saves:
 
     def hold_step(self, attempt: Attempt, search: Search, checkpoints: list[Checkpoint]) -> None:
         """Holds what the request's scheduled steps complete."""
+        if attempt.is_spoiled or search.is_refused:
+            # Held for nothing, the blocks that have left a window could fill the pool.
+            self.drop(attempt)
+            return
         if not (held := self._held.get(attempt)):
             cached = search.found.longest_hit(0, attempt.start or 0) if search.found else 0
             held = self._held[attempt] = _Held(cached, cached)

@@ -164,8 +164,7 @@ class Scheduler:
 
     def _count_misses(self, attempt: Attempt, search: Search) -> None:
         request = attempt.request
-        is_refused = search.lookup.done() and not search.scope
-        if self._may_load(request) and not is_refused:
+        if self._may_load(request) and not search.is_refused:
             missed = self._layout.longest_hit(request.length) - request.scheduled
             self._tally.add(missed_tokens=max(missed, 0))
 

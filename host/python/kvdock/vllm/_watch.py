@@ -23,9 +23,9 @@ class _Experts:
     # Their fingerprint when they were last written to, and not merely moved.
     name: str = ""
 
-    def read(self) -> None:
+    def read(self, is_written: bool = False) -> None:
         placement, content = self.placement.tolist(), fingerprint(self.memories)
-        if not self.name or (placement == self.seen[0] and content != self.seen[1]):
+        if is_written or (placement == self.seen[0] and content != self.seen[1]):
             self.name = content
         self.seen = (placement, content)
 
@@ -35,19 +35,24 @@ class WeightWatch:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._experts = [
-            _Experts([memory for tensor in tensors for memory in memory_of(tensor)], placement)
-            for tensors, placement in runner.moving_experts()
-        ]
+        self._experts = [_Experts([], None) for _ in runner.moving_experts()]
         self._moved: set[int] = set()
         self.has_changed = True
-        runner.on_load_weights(lambda: setattr(self, "has_changed", True))
+        runner.on_load_weights(self._note_load)
+
+    def _note_load(self) -> None:
+        # The samples are views, which would keep replaced weights in memory.
+        self.has_changed, self._samples = True, _Samples([], [])
 
     def audit(self) -> str:
         """The fingerprint of the weights as they are now, which later checks compare with."""
         modules = (module for model in self._runner.models() for module in model.modules())
         self._modules = [module for module in modules if next(tensors_of(module), None) is not None]
         self._addresses = self._read_addresses()
+        experts = zip(self._experts, self._runner.moving_experts(), strict=True)
+        for layer, (tensors, placement) in experts:
+            layer.memories = [memory for tensor in tensors for memory in memory_of(tensor)]
+            layer.placement = placement
         moving = {memory.data_ptr() for layer in self._experts for memory in layer.memories}
         # Tied weights, and those that a draft borrows, appear more than once.
         fixed = {
@@ -61,7 +66,7 @@ class WeightWatch:
         with torch.inference_mode():
             name = fingerprint(itertools.chain(fixed.values(), hidden))
         for layer in self._experts:
-            layer.read()
+            layer.read(self.has_changed)
         self._samples = _Samples(list(fixed.values()), self._experts)
         self._moved.clear()
         self.has_changed = False

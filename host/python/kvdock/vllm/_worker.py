@@ -15,7 +15,7 @@ from ._messages import Job, Part, Step, StepResult
 from ._metrics import Tally
 from ._mover import Loader, Moved, Saver
 from ._parts import Holding
-from ._settings import Connection, Settings
+from ._settings import Connection, Settings, logger
 from ._watch import watch_of
 
 # With nothing to compute, vLLM polls by running empty steps, which compete with the transfer for
@@ -90,15 +90,23 @@ class Worker:
     def start_jobs(self) -> None:
         step, self._step = self._step, None
         if step and (step.loads or step.saves):
-            is_unchanged = self._watch.start_check()
+            is_unchanged = self._check_weights()
             self._loads += self._submit(self._loader, step.loads, is_unchanged)
             self._saves += self._submit(self._saver, step.saves, is_unchanged)
 
     def save(self, jobs: list[Job], waits: bool) -> None:
         if jobs:
-            self._saves += self._submit(self._saver, jobs, self._watch.start_check())
+            self._saves += self._submit(self._saver, jobs, self._check_weights())
         if waits:
             wait([future for _, future in self._saves])
+
+    def _check_weights(self) -> Callable[[], bool]:
+        """It runs inside a step, and takes memory on the device, which may have none left."""
+        try:
+            return self._watch.start_check()
+        except Exception:
+            logger.exception("kvdock could not check the weights, so it moves no blocks this step")
+            return lambda: False
 
     def _submit(
         self, mover: Loader | Saver, jobs: list[Job], are_weights_unchanged: Callable[[], bool]

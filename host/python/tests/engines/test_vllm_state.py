@@ -96,3 +96,10 @@ def test_experts_that_move_keep_the_cache_and_experts_that_change_do_not(model, 
         engine.forget()
         experts[2] += 1
         assert engine.ask(asked, weights=1) == 0
+
+        # An update that comes right after a move is not taken for a part of it.
+        assert engine.ask_kvdock(asked, weights=1) == 64
+        engine.forget()
+        placement.copy_(placement.flip(0)), experts.copy_(experts.flip(0) + 1)
+        engine.runner.model.load_weights([])
+        assert engine.ask(asked, weights=5) == 0

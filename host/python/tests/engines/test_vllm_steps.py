@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+from unittest import mock
 
 import pytest
 from dry_engine import KINDS, DryEngine, drafting, patient
@@ -10,6 +11,7 @@ from dry_model import right_reply
 from engine import tokens
 from neighbour import MARK, beside
 from support import Node, Proxy
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.engine.core import EngineCore
 
 # So few blocks that requests preempt each other.
@@ -37,14 +39,34 @@ def test_a_neighbours_failed_load_is_not_saved(model, node, is_async, is_first, 
 @either_scheduling
 @pytest.mark.parametrize("fault", ["nans", "reported nans"])
 def test_a_step_with_nans_is_not_saved_then_or_later(model, node, is_async, fault):
-    asked = tokens(1, 200)
-    with DryEngine(model, patient(node), async_scheduling=is_async) as engine:
+    asked, settings = tokens(1, 200), patient(node, lookup_timeout=1)
+    with DryEngine(model, settings, async_scheduling=is_async) as engine:
         engine.runner.faults[engine.submit(asked)] = fault
         engine.drain()
         assert node.stat("put.ok") == 0
         engine.submit(asked + tokens(2, 100))
         # If vLLM has seen the NaNs, its own cache has lost them too, and this request was right.
         assert engine.ask_kvdock(asked + tokens(2, 100)) == (0 if fault == "nans" else 288)
+
+
+def test_nans_in_fp8_are_not_saved(model, node):
+    def quantise(config):
+        config.cache_config.cache_dtype = "fp8"
+
+    anywhere = mock.patch.object(CPUAttentionBackend, "supports_kv_cache_dtype", lambda _: True)
+    with anywhere, DryEngine(model, patient(node), change=quantise) as engine:
+        engine.runner.faults[engine.submit(tokens(1, 200))] = "nans"
+        engine.drain()
+        assert node.stat("put.ok") == 0
+        assert [engine.ask_kvdock(tokens(2, 200)) for _ in range(2)] == [0, 192]
+
+
+def test_a_spoiled_request_holds_no_block_that_has_left_its_window(model, node):
+    arguments = {"max_num_batched_tokens": 64, "num_gpu_blocks_override": 90}
+    with DryEngine(model, patient(node), "sliding", **arguments) as engine:
+        engine.runner.faults[engine.submit(tokens(1, 2200))] = "reported nans"
+        engine.drain()
+        assert (engine.figures["preemptions"], node.stat("put.ok")) == (0, 0)
 
 
 @either_scheduling

@@ -91,7 +91,8 @@ def layers_of(
         owners = {id(tensors[name]): name for name in reversed(specs)}
         if own := list(reversed(owners.values())):
             replicas = replicas_of(specs.values(), ranks.world_size)
-            floats = [tensors[name] for name in own if _is_plain(specs[name], tensors[name])]
+            views = (_as_floats(config, specs[name], tensors[name]) for name in own)
+            floats = [view for view in views if view is not None]
             found[number] = Layers(
                 tensors=[tensors[name] for name in own],
                 blocks=kv_cache_config.num_blocks,
@@ -116,12 +117,18 @@ def _policy(group: Any) -> Any:
     return plain(group.manager_config.params) if release.is_at_least("0.35") else None
 
 
-def _is_plain(spec: Any, tensor: Any) -> bool:
-    if not tensor.is_floating_point() or tensor.itemsize < 2 or type(spec).__name__ == "MambaSpec":
-        return False
-    return (
-        spec.state_content_bytes is None and tensor.shape[-1] == spec.head_size + spec.head_size_v
-    )
+def _as_floats(config: Any, spec: Any, tensor: Any) -> Any | None:
+    """`None` for a packed page, whose scales and padding may look like NaNs."""
+    from vllm.platforms import current_platform
+
+    if type(spec).__name__ == "MambaSpec" or spec.state_content_bytes is not None:
+        return None
+    if tensor.shape[-1] != spec.head_size + spec.head_size_v:
+        return None
+    if tensor.itemsize == 1 and spec.kv_quant_mode.name == "FP8_PER_TENSOR":
+        is_wide = config.cache_config.cache_dtype == "fp8_e5m2"
+        return tensor.view(torch.float8_e5m2 if is_wide else current_platform.fp8_dtype())
+    return tensor if tensor.is_floating_point() and tensor.itemsize > 1 else None
 
 
 def _device_kind(device: Any) -> Any:
