@@ -46,9 +46,9 @@ def _vllm(release: str, *parts: str, only: str = "") -> Gate:
 
 QUICK = [
     _vllm(_NEWEST, "release", only="async"),
-    _vllm(_NEWEST, *_DRY, "identity", only="not random_traffic"),
+    _vllm(_NEWEST, "steps", only="neighbours or never_read or burst"),
 ]
-QUICK_TOOLS = ("python-engines", "chat-model", f"vllm-{_NEWEST}")
+QUICK_TOOLS = ("python-engines", f"vllm-{_NEWEST}")
 
 ALL = [
     *(_vllm(release, "release") for release in RELEASES),
@@ -62,6 +62,7 @@ ALL = [
 ]
 TOOLS = (
     *QUICK_TOOLS,
+    "chat-model",
     "python-lmcache",
     "python-nixl",
     "python-sglang",
