@@ -34,6 +34,9 @@ under_each_driver!(
     sigterm_does_not_wait_for_ever,
 );
 
+/// A raw host stalls for as long as the rest of its test takes, which under emulation is long.
+const NO_CUT_OFF: &str = "--stall-timeout 1h";
+
 /// A node of one shard, and a well-behaved host that must not notice what others do to it.
 struct Scene {
     node: Node,
@@ -43,7 +46,8 @@ struct Scene {
 
 impl Scene {
     fn new(flags: &str) -> Self {
-        let node = Node::start(&format!("--shards 1 {flags}"));
+        let patience = if flags.contains("--stall-timeout") { "" } else { NO_CUT_OFF };
+        let node = Node::start(&format!("--shards 1 {flags} {patience}"));
         let io = flags.split_once("--io ").unwrap().1.split(' ').next().unwrap();
         node.process.logged(&format!("io={io}"));
         let cache = node.cache();
@@ -186,7 +190,7 @@ fn connections_past_the_limit_are_refused(io: &str) {
 }
 
 fn sigterm_lets_a_request_finish(io: &str) {
-    let mut scene = Scene::new(&format!("{io} --drain-timeout 60s --stall-timeout 60s"));
+    let mut scene = Scene::new(&format!("{io} --drain-timeout 60s"));
     let mut idle = Raw::connect(&scene.node);
     let (mut writer, blocks) = scene.half_written(2, 100_000);
     scene.node.process.signal(Signal::TERM);
@@ -197,7 +201,7 @@ fn sigterm_lets_a_request_finish(io: &str) {
 }
 
 fn sigterm_does_not_wait_for_ever(io: &str) {
-    let mut scene = Scene::new(&format!("{io} --drain-timeout 200ms --stall-timeout 1h"));
+    let mut scene = Scene::new(&format!("{io} --drain-timeout 200ms"));
     let (mut writer, _) = scene.half_written(2, 100_000);
     scene.node.process.signal(Signal::TERM);
     assert_eq!(writer.refusal().code, RefusalCode::ShuttingDown);
@@ -233,7 +237,7 @@ impl Read for Sips<'_> {
 fn a_reply_that_waits_in_the_socket_outlives_its_block(flags: &str) {
     // The second is more than a socket holds.
     for length in [70_000, 7 << 20] {
-        let node = Node::start(&format!("{flags} --shards 1 --memory 80MiB"));
+        let node = Node::start(&format!("{flags} --shards 1 --memory 80MiB {NO_CUT_OFF}"));
         let (cache, mut slow) = (node.cache(), Raw::connect(&node));
         let block = chain(&cache, 1, 1, length);
         assert_stores(&cache, &block);
