@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from . import evidence, processes, secrecy
-from .gate import Gate, Profile, Result
+from .gate import TARGET, Gate, Profile, Result
 
 _INSTALL_MINUTES = 30
 _WRAPPER = "KVDOCK_TEST_WRAPPER"
@@ -21,7 +21,7 @@ class Runner:
         self._environment.pop("PYTHONPATH", None)
         self._environment |= {
             "OUTPUT": str(output),
-            "TARGET": os.environ.get("CARGO_TARGET_DIR", "target"),
+            "TARGET": TARGET,
         }
         self._environment |= _cargo_runners()
         if is_offline:

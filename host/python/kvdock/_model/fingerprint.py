@@ -40,11 +40,12 @@ def sample(memory: Any) -> Any:
 
 def fingerprint(memories: Iterable[Any]) -> str:
     """Reads every byte twice. It tells apart what differs by accident, and is no secure hash."""
-    sums = [_checksum(memory) for memory in memories]
-    return content_id([int(checksum) for checksum in sums])
+    sums = [checksum(memory) for memory in memories]
+    return content_id([int(one) for one in sums])
 
 
-def _checksum(memory: Any) -> Any:
+def checksum(memory: Any) -> Any:
+    """A number that stays on the device, so that making it does not wait for the device."""
     if memory.storage_offset() % 8:
         memory = memory.clone()
     whole = len(memory) // _ROW_BYTES * _ROW_BYTES

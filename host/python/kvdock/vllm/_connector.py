@@ -22,9 +22,13 @@ class KvdockConnector(KVConnectorBase_V1, SupportsHMA):
     the engine cannot be cached for, there is no scheduler's half, and workers get no jobs.
     """
 
+    _SCHEDULER, _WORKER = Scheduler, Worker
+    _read_settings = staticmethod(Settings.of)
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        given = vllm_config.kv_transfer_config.kv_connector_extra_config
+        self._settings = self._read_settings(given or {})
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = Settings.of(self._kv_transfer_config.kv_connector_extra_config or {})
         self._tally = Tally()
         self._scheduler: Scheduler | None = None
         self._worker: Worker | None = None
@@ -39,7 +43,7 @@ class KvdockConnector(KVConnectorBase_V1, SupportsHMA):
                 self._engine = Engine()
                 self._engine.recompute_failed_loads()
         else:
-            self._worker = Worker(vllm_config, kv_cache_config, self._settings, self._tally)
+            self._worker = self._WORKER(vllm_config, kv_cache_config, self._settings, self._tally)
 
     @contextlib.contextmanager
     def _or_off(self) -> Iterator[None]:
@@ -85,7 +89,7 @@ class KvdockConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         if self._engine and not self._refusal:
             with self._or_off():
-                self._scheduler = Scheduler(
+                self._scheduler = self._SCHEDULER(
                     self._vllm_config,
                     self._kv_cache_config,
                     kv_cache_manager,

@@ -102,8 +102,8 @@ class Saves:
             return None
         kept = [one for one in held.last_states if self._pool.caches(one.id, request, one.end)]
         held.last_states = [one for one in held.last_states if one not in kept]
-        blocks = [block for block in held.blocks + kept if block.end <= end]
-        held.blocks = [block for block in held.blocks + kept if block.end > end]
+        held.blocks += kept
+        blocks = [block for block in held.blocks if block.end <= end]
         if not blocks:
             return None
         runs = []
@@ -111,6 +111,7 @@ class Saves:
             if own := {block.position: block.id for block in blocks if block.group is group}:
                 runs.append(Run(group.number, search.names(group, max(own) + 1), own))
         name = str(next(self._numbers))
+        held.blocks = [block for block in held.blocks if block.end > end]
         self._sent[name] = [block.id for block in blocks]
         self._unstarted.append(Job(name, search.scope, search.adapter, runs, self._seconds))
         start, held.sent_to = held.sent_to, max(held.sent_to, end)

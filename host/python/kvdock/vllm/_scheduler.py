@@ -14,9 +14,10 @@ from ._insides import config as configs
 from ._insides.cache import Pool, layout_of
 from ._insides.engine import Engine
 from ._insides.request import Request, Schedule, id_of, read_output
+from ._layout import Layout
 from ._loads import Loads
 from ._lookup import Finder, Search
-from ._messages import Step, StepResult, Timing
+from ._messages import Part, Scope, Step, StepResult, Timing
 from ._metrics import Tally
 from ._saves import Saves
 from ._scope import scope_of
@@ -44,31 +45,36 @@ class Scheduler:
         layout, pool = layout_of(config, kv_cache_config, manager), Pool(manager)
         self._model = configs.model_of(config)
         scope = scope_of(self._model, settings)
-        self._engine, self._settings, self._layout = engine, settings, layout
-        self._tally = tally
+        self._engine, self._settings, self._tally = engine, settings, tally
         self._is_consumer, self._is_producer = configs.roles_of(config)
         workers = _worker.meet(engine, settings, layout, pool.can_keep_a_prefix)
-        # Ranks that hold the same bytes describe them alike, and so share one part.
-        parts = list(dict.fromkeys(part for own in workers for part in own))
-        if {part.group for part in parts} != {group.number for group in layout.groups}:
+        if {part.group for own in workers for part in own} != {one.number for one in layout.groups}:
             raise cannot_cache("a cache group that no worker has tensors for")
-        connection = Connection(settings, settings.lookup_timeout)
-        self._finder = Finder(
-            layout,
-            parts,
-            connection,
-            AdapterCatalog(self._model.lora_settings),
-            ThreadPoolExecutor(2, "kvdock-lookup"),
-        )
+        self._finder = self._connect(layout, workers, AdapterCatalog(self._model.lora_settings))
+        self._layout = self._finder.layout
         self._weights, self._attempts = Weights(engine, scope), Attempts(pool)
         self._loads = Loads(self._finder, pool, settings, tally)
-        self._saves = Saves(pool, layout, len(workers), settings.timeout)
+        self._saves = Saves(pool, self._layout, len(workers), settings.timeout)
         self._error: UnsupportedError | None = None
         pool.on_reset(self._let_go_of_blocks, self._weights.note_reset)
         logger.info(
             "kvdock caches %d part(s) for weights %s and config %s",
-            *(len(parts), scope.weights, scope.model_config),
+            *(len(self._finder.parts), scope.weights, scope.model_config),
         )
+
+    def _connect(
+        self, layout: Layout, workers: list[list[Part]], adapters: AdapterCatalog
+    ) -> Finder:
+        # Ranks that hold the same bytes describe them alike, and so share one part.
+        parts = list(dict.fromkeys(part for own in workers for part in own))
+        connection = Connection(self._settings, self._settings.lookup_timeout)
+        return Finder(layout, parts, connection, adapters, ThreadPoolExecutor(2, "kvdock-lookup"))
+
+    def _start_search(self, scope: Scope, request: Request) -> Search:
+        return Search(self._finder, scope, request, self._may_load(request))
+
+    def _end_search(self, search: Search) -> None:
+        search.lookup.cancel()
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -99,12 +105,13 @@ class Scheduler:
         """Starts one unless the request is under way. It ends with the weights that it is for."""
         scope, request = None if self._error else self._weights.scope, attempt.request
         if attempt.search and attempt.search.base_scope != scope:
+            self._end_search(attempt.search)
             attempt.search = None
             self._saves.drop(attempt)
         are_media_named = self._model.are_media_hashed and not self._weights.are_media_stale
         is_nameable = not request.is_session and (are_media_named or not request.media)
         if scope and is_nameable and not attempt.search and not attempt.is_admitted:
-            attempt.search = Search(self._finder, scope, request, self._may_load(request))
+            attempt.search = self._start_search(scope, request)
         return attempt.search
 
     def _may_load(self, request: Request) -> bool:
@@ -207,8 +214,8 @@ class Scheduler:
         notice = None
         if attempt.is_admitted and self._search(attempt):
             notice = self._saves.send(attempt, is_last=True)
-        elif attempt.search:
-            attempt.search.lookup.cancel()
+        if attempt.search:
+            self._end_search(attempt.search)
         self._saves.drop(attempt)
         self._attempts.close(attempt)
         return notice

@@ -1,33 +1,17 @@
 """Notices when a worker's weights are written to. vLLM does not tell a connector."""
 
+import contextlib
 import functools
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from .. import content_id
-from .._model.fingerprint import fingerprint, memory_of, sample, tensors_of
+from .._model.fingerprint import checksum, fingerprint, memory_of, sample, tensors_of
 from ._insides.worker import Runner
 
-
-@dataclass
-class _Experts:
-    """One layer's experts on this worker, which EPLB replaces as it moves them between workers."""
-
-    memories: list[Any]
-    placement: Any
-    seen: tuple[list[int], str] = ([], "")
-    # Their fingerprint when they were last written to, and not merely moved.
-    name: str = ""
-
-    def read(self, is_written: bool = False) -> None:
-        placement, content = self.placement.tolist(), fingerprint(self.memories)
-        if is_written or (placement == self.seen[0] and content != self.seen[1]):
-            self.name = content
-        self.seen = (placement, content)
+_Place = tuple[int, int]
 
 
 class WeightWatch:
@@ -35,60 +19,59 @@ class WeightWatch:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._experts = [_Experts([], None) for _ in runner.moving_experts()]
-        self._moved: set[int] = set()
-        self.has_changed = True
+        # What EPLB's moves have done to each checksum, which the weights' name leaves out.
+        self._drift: dict[_Place, Any] = {}
+        self._note_load()
         runner.on_load_weights(self._note_load)
+        runner.around_expert_moves(self._excuse_move)
 
     def _note_load(self) -> None:
-        # The samples are views, which would keep replaced weights in memory.
-        self.has_changed, self._samples = True, _Samples([], [])
+        # These are views, which would keep replaced weights in memory.
+        self._memories: dict[_Place, Any] = {}
+        self._samples, self.has_changed = _Samples([]), True
 
     def audit(self) -> str:
         """The fingerprint of the weights as they are now, which later checks compare with."""
-        modules = (module for model in self._runner.models() for module in model.modules())
+        modules = self._runner.modules()
         self._modules = [module for module in modules if next(tensors_of(module), None) is not None]
         self._addresses = self._read_addresses()
-        experts = zip(self._experts, self._runner.moving_experts(), strict=True)
-        for layer, (tensors, placement) in experts:
-            layer.memories = [memory for tensor in tensors for memory in memory_of(tensor)]
-            layer.placement = placement
-        moving = {memory.data_ptr() for layer in self._experts for memory in layer.memories}
         # Tied weights, and those that a draft borrows, appear more than once.
-        fixed = {
+        self._memories = {
             (memory.data_ptr(), len(memory)): memory
             for module in self._modules
             for tensor in tensors_of(module)
             for memory in memory_of(tensor)
-            if memory.data_ptr() not in moving
         }
-        hidden = (memory for one in self._runner.hidden_weights() for memory in memory_of(one))
         with torch.inference_mode():
-            name = fingerprint(itertools.chain(fixed.values(), hidden))
-        for layer in self._experts:
-            layer.read(self.has_changed)
-        self._samples = _Samples(list(fixed.values()), self._experts)
-        self._moved.clear()
-        self.has_changed = False
-        return content_id([name, *(layer.name for layer in self._experts)])
+            sums = [checksum(one) ^ self._drift.get(at, 0) for at, one in self._memories.items()]
+            hidden = (memory for one in self._runner.hidden_weights() for memory in memory_of(one))
+            name = content_id([[int(one) for one in sums], fingerprint(hidden)])
+        self._samples, self.has_changed = _Samples(self._memories.values()), False
+        return name
+
+    @contextlib.contextmanager
+    def _excuse_move(self, experts: Iterable[Any]) -> Iterator[None]:
+        """Only what changes in here is excused, so a write just before or after still shows."""
+        storages = {_storage(memory) for tensor in experts for memory in memory_of(tensor)}
+        moving = {at: one for at, one in self._memories.items() if _storage(one) in storages}
+        before = {at: checksum(memory) for at, memory in moving.items()}
+        with self._samples.excusing():
+            yield
+        for at, memory in moving.items():
+            self._drift[at] = before[at] ^ checksum(memory) ^ self._drift.get(at, 0)
 
     def start_check(self) -> Callable[[], bool]:
         """Samples now. The result tells whether all is well, once the device has got this far."""
         if self.has_changed or self._read_addresses() != self._addresses:
             self.has_changed = True
             return lambda: False
-        while self._moved:
-            number = self._moved.pop()
-            self._experts[number].read()
-            self._samples.accept(number)
-        compare = self._samples.take()
+        are_equal = self._samples.take()
 
         @functools.cache
         def is_unchanged() -> bool:
-            changed, moved = compare()
-            self._moved |= moved
-            self.has_changed |= changed
-            return not changed
+            if not (is_so := are_equal()):
+                self.has_changed = True
+            return is_so
 
         return is_unchanged
 
@@ -96,51 +79,32 @@ class WeightWatch:
         return [tensor.data_ptr() for module in self._modules for tensor in tensors_of(module)]
 
 
+def _storage(memory: Any) -> int:
+    return int(memory.untyped_storage().data_ptr())
+
+
 class _Samples:
     """Views of a few bytes of every tensor. One call for each device copies them all."""
 
-    def __init__(self, fixed: list[Any], experts: list[_Experts]) -> None:
-        # Each with the number of its layer of experts, and whether it is that layer's placement.
-        views: list[tuple[Any, int | None, bool]] = [(sample(one), None, False) for one in fixed]
-        for number, layer in enumerate(experts):
-            views += [(sample(memory), number, False) for memory in layer.memories]
-            views += [(memory, number, True) for memory in memory_of(layer.placement)]
-        devices = dict.fromkeys(view.device for view, _, _ in views)
-        self._views = [[each for each in views if each[0].device == one] for one in devices]
+    def __init__(self, memories: Iterable[Any]) -> None:
+        self._views: dict[Any, list[Any]] = {}
+        for memory in memories:
+            self._views.setdefault(memory.device, []).append(sample(memory))
         self._accepted = self._copy()
 
-    def take(self) -> Callable[[], tuple[bool, set[int]]]:
-        """The result tells whether any weight has changed, and which layers' experts have moved."""
-        return functools.partial(self._compare, self._accepted, self._copy())
+    def take(self) -> Callable[[], bool]:
+        accepted, taken = self._accepted, self._copy()
+        return lambda: all(map(torch.equal, accepted, taken))
 
-    def accept(self, layer: int) -> None:
-        pieces = zip(self._views, self._accepted, strict=True)
-        self._accepted = [
-            torch.cat(
-                [
-                    view if number == layer else old
-                    for (view, number, _), old in zip(views, _cut(views, accepted), strict=True)
-                ]
-            )
-            for views, accepted in pieces
-        ]
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        before = self._copy()
+        yield
+        triples = zip(self._accepted, before, self._copy(), strict=True)
+        self._accepted = [accepted ^ old ^ new for accepted, old, new in triples]
 
     def _copy(self) -> list[Any]:
-        return [torch.cat([view for view, _, _ in views]) for views in self._views]
-
-    def _compare(self, accepted: list[Any], taken: list[Any]) -> tuple[bool, set[int]]:
-        written, moved = set[int | None](), set[int | None]()
-        for views, old, new in zip(self._views, accepted, taken, strict=True):
-            if not torch.equal(old, new):
-                differences = _cut(views, (old != new).cpu())
-                for (_, number, is_placement), difference in zip(views, differences, strict=True):
-                    if difference.any():
-                        (moved if is_placement else written).add(number)
-        return bool(written - moved), {number for number in moved if number is not None}
-
-
-def _cut(views: list[tuple[Any, int | None, bool]], joined: Any) -> Any:
-    return joined.split([len(view) for view, _, _ in views])
+        return [torch.cat(views) for views in self._views.values()]
 
 
 _WATCH = "_kvdock_weight_watch"

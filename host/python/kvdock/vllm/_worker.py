@@ -9,7 +9,7 @@ from typing import Any
 
 from ._adapters import LoadedAdapters
 from ._insides.engine import Engine
-from ._insides.worker import Runner, layers_of
+from ._insides.worker import Layers, Runner, layers_of
 from ._layout import Layout
 from ._messages import Job, Part, Step, StepResult
 from ._metrics import Tally
@@ -71,17 +71,24 @@ class Worker:
         self, worker: Any, block_sizes: dict[int, int], lookahead: int, can_keep_a_prefix: bool
     ) -> list[Part]:
         self._can_keep_a_prefix = can_keep_a_prefix
-        self._watch, self._adapters = watch_of(worker), LoadedAdapters(Runner(worker))
+        runner = Runner(worker)
+        self._watch, self._adapters = watch_of(worker), LoadedAdapters(runner)
         layers = layers_of(self._config, self._kv_cache_config, self._tensors, list(block_sizes))
         self._groups = {
             group: Holding.of(group, block_sizes[group], lookahead, own)
             for group, own in layers.items()
         }
+        # NaNs do not show in packed pages or in recurrent state.
+        if any(own.last_plain is None for own in layers.values()):
+            runner.count_nans()
+        self._start_movers(layers)
+        return [holding.part for holding in self._groups.values()]
+
+    def _start_movers(self, layers: dict[int, Layers]) -> None:
         connection = Connection(self._settings, self._settings.timeout)
         self._loader = Loader(self._groups, connection, self._tally)
         self._saver = Saver(self._groups, connection, self._tally)
         self._movers = [self._loader, self._saver]
-        return [holding.part for holding in self._groups.values()]
 
     def begin_step(self, step: Step) -> None:
         self._step = step

@@ -19,6 +19,8 @@ from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
+from kvdock.vllm._insides import release
+
 # Each kind of state in `dry_model`, with the arguments that its models use.
 KINDS = {
     "full": {},
@@ -68,6 +70,8 @@ class DryEngine:
             **KINDS.get(kind, {}),
             **arguments,
         }
+        if kind == "latent_and_recurrent" and not release.is_at_least("0.35"):
+            arguments["mamba_cache_mode"] = "align"
         config = EngineArgs(
             model=model,
             kv_transfer_config=transfer and KVTransferConfig(**transfer),
@@ -122,8 +126,9 @@ class DryEngine:
                 self._count(stats)
 
     def _count(self, stats):
-        data = dict(stats.kv_connector_stats or {})
-        data = dict(data.get("KvdockConnector", data))
+        data = stats.kv_connector_stats or {}
+        # A `MultiConnector` files them under each child's name.
+        data = dict(next((data[name] for name in data if name.startswith("Kvdock")), data))
         data.pop("load_seconds", None)
         for reason in data.pop("off", []):
             self.off = reason

@@ -246,10 +246,7 @@ class Runner:
     def __init__(self, real, config):
         self._real, self._config, self._sequences = real, config, {}
         self.model, self._drafts = Model(config), {}
-        self.placement = torch.arange(4)[None]
-        experts = SimpleNamespace(expert_weights=[[self.model.experts]])
-        state = SimpleNamespace(model=experts, physical_to_logical_map=self.placement)
-        self.eplb_state = SimpleNamespace(model_states={"model": state}, stop_async_loop=tuple)
+        self.sampler = SimpleNamespace(compute_nans=False)
         # Requests whose next step goes wrong, and how: "nans", "reported nans" or "wrong".
         self.faults, self.on_fault = {}, lambda: None
 
@@ -291,8 +288,9 @@ class Runner:
             return self.kv_connector.no_forward(step)
         self.kv_connector.pre_forward(step)
         ids, nans = list(step.num_scheduled_tokens), {}
-        if "reported nans" in (self.faults.get(one) for one in ids):
-            nans = {one: int(self.faults.get(one) == "reported nans") for one in ids}
+        reported = ["reported nans", *["nans"] * self.sampler.compute_nans]
+        if any(self.faults.get(one) in reported for one in ids):
+            nans = {one: int(self.faults.get(one) in reported) for one in ids}
         sampled = [self._forward(one, step) for one in ids]
         self.kv_connector.finish_forward()
         places = {"req_id_to_index": {one: at for at, one in enumerate(ids)}}

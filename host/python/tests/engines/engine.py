@@ -27,6 +27,7 @@ ENVIRONMENT = {
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
     "PYTHONPATH": os.pathsep.join([str(_HERE), str(_HERE.parent), *_CHOSEN_RELEASE]),
 }
+TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
 # bfloat16 is several times slower on CPUs that lack it.
 DEFAULTS = {
     "dtype": "float32",

@@ -4,14 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
-from engine import CORES, Engine, prompt, warm_up
+from engine import TWO_RANKS, Engine, prompt, warm_up
 from lmcache_server import QUIET, Server, connector
 from support import wait_until
 
 from kvdock.lmcache.vllm import KvdockLMCacheConnector, _insides
 from kvdock.vllm._insides import release
-
-TWO_RANKS = {**QUIET, "VLLM_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
 
 
 @pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -20,7 +18,7 @@ def test_each_rank_gets_its_own_part_back(node, tmp_path, split):
     with Server(node) as server:
         config = connector(server.address)
         with Engine(
-            model, TWO_RANKS, kv_transfer_config=config, **tiny.ARGUMENTS, **arguments
+            model, QUIET | TWO_RANKS, kv_transfer_config=config, **tiny.ARGUMENTS, **arguments
         ) as engine:
             if split == "pipeline_parallel_size":
                 engine.on_workers(warm_up)

@@ -39,8 +39,6 @@ def ours(server, request):
 def test_a_step_after_a_neighbours_failed_load_is_not_saved(model, ours, is_computed_again):
     asked = [MARK, *tokens(1, 520)]
     with DryEngine(model, beside(ours)) as engine:
-        # It reads the figures of only the node's own connector out of a `MultiConnector`.
-        engine._count = lambda stats: None
         name = engine.submit(asked)
         neighbour = engine.core.scheduler.connector._connectors[0]
         engine.step_until(lambda: name in neighbour._promised)

@@ -4,27 +4,9 @@ import pytest
 import tiny
 from sglang_server import CACHED, Server, prompt
 
-SLIDING = {
-    "sliding_window": 32,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "query_pre_attn_scalar": 64,
-}
-CONVOLUTION = {
-    "layer_types": ["conv", "full_attention"] * 2,
-    "head_dim": 32,
-    "conv_dim": 128,
-    "block_dim": 128,
-    "block_ff_dim": 128,
-    "block_auto_adjust_ff_dim": False,
-}
+SLIDING = {**tiny.SLIDING, "sliding_window": 32}
 LATENT = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 512,
-    "q_lora_rank": None,
-    "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 4,
+    **tiny.LATENT,
     "moe_layer_freq": 1,
     # On a CPU, SGLang has no other RoPE for this model.
     "rope_parameters": {
@@ -48,7 +30,7 @@ def test_a_sliding_window(node, tmp_path):
 
 
 def test_recurrent_state(node, tmp_path):
-    model = tiny.model(tmp_path / "model", "lfm2", **CONVOLUTION)
+    model = tiny.model(tmp_path / "model", "lfm2", **tiny.CONVOLUTION)
     with Server(node, model, page_size=1, max_mamba_cache_size=32) as server:
         # The state is kept only for where a request ended.
         first = server.generate(prompt(1))

@@ -2,29 +2,15 @@
 
 import pytest
 import tiny
-from engine import CORES, Engine, connector, kv_digests, prompt, warm_up
+from engine import TWO_RANKS, Engine, connector, kv_digests, prompt, warm_up
 from support import Proxy
 
-TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
 RECURRENT = {"enable_prefix_caching": True}
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 3,
     "prompt_lookup_max": 2,
     "prompt_lookup_min": 1,
-}
-SLIDING = {
-    "sliding_window": 256,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "query_pre_attn_scalar": 64,
-}
-CONVOLUTION = {
-    "layer_types": ["conv", "full_attention"] * 2,
-    "head_dim": 32,
-    "conv_dim": 128,
-    "block_dim": 128,
-    "block_ff_dim": 128,
-    "block_auto_adjust_ff_dim": False,
 }
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
@@ -38,25 +24,16 @@ DELTA_NET = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
-LATENT = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 512,
-    "q_lora_rank": None,
-    "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 4,
-}
 
 
 @pytest.mark.parametrize(
     ("kind", "config", "arguments"),
     [
         pytest.param(
-            "gemma3_text", SLIDING, {"max_num_batched_tokens": 512}, id="sliding and full"
+            "gemma3_text", tiny.SLIDING, {"max_num_batched_tokens": 512}, id="sliding and full"
         ),
         pytest.param("mistral", {"sliding_window": 256}, {}, id="sliding"),
-        pytest.param("lfm2", CONVOLUTION, RECURRENT, id="convolution"),
+        pytest.param("lfm2", tiny.CONVOLUTION, RECURRENT, id="convolution"),
         pytest.param("qwen3_next", DELTA_NET, {**RECURRENT, "dtype": "bfloat16"}, id="delta net"),
         pytest.param("llama", {}, {"speculative_config": NGRAM}, id="ngram drafting"),
         pytest.param("llama", {}, {"tensor_parallel_size": 2}, id="tensor parallel"),
@@ -88,7 +65,7 @@ def test_a_hit_equals_an_own_hit_and_a_failed_load_is_computed(
 
 
 def test_ranks_with_the_same_latent_kv_store_it_once(node, tmp_path):
-    model, asked = tiny.model(tmp_path / "model", "deepseek_v2", **LATENT), prompt(1, 193)
+    model, asked = tiny.model(tmp_path / "model", "deepseek_v2", **tiny.LATENT), prompt(1, 193)
     settings = connector(node.address, node, skip_slow_loads=False)
     arguments = {**tiny.ARGUMENTS, "tensor_parallel_size": 2}
     with Engine(model, TWO_RANKS, kv_transfer_config=settings, **arguments) as engine:

@@ -15,7 +15,7 @@ def unknown_release(monkeypatch):
 
 
 def name_gone_from_a_worker(monkeypatch):
-    monkeypatch.setattr(Runner, "moving_experts", lambda runner: runner._runner.renamed)
+    monkeypatch.setattr(Runner, "hidden_weights", lambda runner: runner._runner.renamed)
 
 
 def name_gone_from_a_request(monkeypatch):

@@ -75,6 +75,18 @@ def test_an_adapter_whose_files_are_replaced_saves_nothing_under_the_new_content
     assert engine.ask_kvdock(asked, lora=honest).cached == 0
 
 
+def test_an_adapter_that_replaces_another_at_its_path_takes_up_none_of_its_kv(engine, folder):
+    asked, path = prompt(7, 300), folder / "reused"
+    old = {"lora_name": "reused", "lora_int_id": 20, "lora_path": tiny.adapter(path, 5)}
+    engine.preload(old)
+    new = {**old, "lora_int_id": 21, "lora_path": tiny.adapter(path, 6)}
+    # vLLM's own cache cannot tell the two apart.
+    engine.ask(asked, lora=new)
+    honest = {"lora_name": "honest", "lora_int_id": 22, "lora_path": str(path) + "-copy"}
+    shutil.copytree(path, honest["lora_path"])
+    assert engine.ask_kvdock(asked, lora=honest).cached == 0
+
+
 def test_weights_that_change_online(folder, start):
     asked, later = prompt(5, 300), prompt(6, 300)
     original, other = tiny.model(folder / "original"), tiny.model(folder / "other", seed=1)

@@ -1,15 +1,15 @@
 """Each kind of state, under vLLM's real scheduler and in its real tensors. See `dry_model`."""
 
-import dataclasses
 import random
 
+import numpy
 import pytest
-import torch
 from dry_engine import KINDS, DryEngine, drafting, patient
 from dry_model import WRONG_TOKEN, right_reply
-from engine import CORES, tokens
+from engine import TWO_RANKS, tokens
 from support import Proxy
-from vllm.distributed.eplb.eplb_state import EplbModelState
+from vllm.distributed.eplb import eplb_state, rebalance_execute
+from vllm.distributed.eplb.rebalance_execute import TransferMetadata
 
 from kvdock.vllm._staging import Staging
 
@@ -66,40 +66,54 @@ def test_a_hit_keeps_a_drafts_acceptance_rate(model, node, is_async):
         assert ask(asked + right_reply(asked, 61)) == 576
 
 
-def test_latent_kv_beside_recurrent_layers_is_stored_once(model, node, monkeypatch):
-    ranks = {"VLLM_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
-    with DryEngine(
-        model, patient(node), "latent_and_recurrent", environment=ranks, tensor_parallel_size=2
-    ) as engine:
+def test_latent_kv_beside_recurrent_layers_is_stored_once(model, node):
+    ranks = {"environment": TWO_RANKS, "tensor_parallel_size": 2}
+    with DryEngine(model, patient(node), "latent_and_recurrent", **ranks) as engine:
         assert [engine.ask_kvdock(tokens(1, 1030)) for _ in range(2)] == [0, 1024]
     # Sixteen latent blocks, and each rank's recurrent state.
     assert (node.stat("put.ok"), node.stat("put.exists")) == (16 + 2, 0)
 
 
-def test_experts_that_move_keep_the_cache_and_experts_that_change_do_not(model, node):
-    fields = {field.name for field in dataclasses.fields(EplbModelState)}
-    assert {"model", "physical_to_logical_map"} <= fields
+def balance(config):
+    config.parallel_config.enable_eplb = True
 
-    def balance(config):
-        config.parallel_config.enable_eplb = True
 
+def move_experts(engine, seed):
+    """With vLLM's own function, which each of its two ways to move them calls by its own name."""
+    experts, everywhere = engine.runner.model.experts.data, numpy.ones(4, bool)
+    order = random.Random(seed).sample(range(4), 4)
+    (eplb_state, rebalance_execute)[seed % 2].move_from_buffer(
+        expert_weights=[experts.view(4, 2, -1)],
+        expert_weights_buffers=[experts.view(4, 2, -1)[order]],
+        transfer_metadata=TransferMetadata(~everywhere, everywhere, ~everywhere, 0, [], []),
+        new_indices=numpy.array(order),
+        ep_rank=0,
+    )
+
+
+def test_experts_that_move_keep_the_cache(model, node):
     asked = tokens(1, 70)
     with DryEngine(model, patient(node), change=balance) as engine:
-        experts, placement = engine.runner.model.experts.data, engine.runner.placement[0]
         engine.ask(asked)
-        for seed in range(3):
-            order = torch.tensor(random.Random(seed).sample(range(4), 4))
-            experts.copy_(experts[order]), placement.copy_(placement[order])
+        for seed in range(4):
+            before = engine.runner.model.experts.clone()
+            move_experts(engine, seed)
+            assert not before.equal(engine.runner.model.experts)
             engine.ask(tokens(10 + seed, 70))
             assert engine.ask_kvdock(tokens(10 + seed, 70)) == 64
             assert engine.ask_kvdock(asked) == 64
-        engine.forget()
-        experts[2] += 1
-        assert engine.ask(asked, weights=1) == 0
 
-        # An update that comes right after a move is not taken for a part of it.
-        assert engine.ask_kvdock(asked, weights=1) == 64
-        engine.forget()
-        placement.copy_(placement.flip(0)), experts.copy_(experts.flip(0) + 1)
-        engine.runner.model.load_weights([])
-        assert engine.ask(asked, weights=5) == 0
+
+@pytest.mark.parametrize("is_audited", [False, True])
+def test_a_write_between_two_moves_is_not_taken_for_them(model, node, is_audited):
+    asked = tokens(1, 70)
+    with DryEngine(model, patient(node), change=balance) as engine:
+        engine.ask(asked)
+        engine.ask_kvdock(tokens(3, 5))
+        move_experts(engine, 0)
+        engine.runner.model.experts.data[2] += 1
+        move_experts(engine, 1)
+        if is_audited:
+            engine.forget()
+        engine.ask(asked, weights=1)
+        assert engine.off == ("" if is_audited else "changed_weights")

@@ -61,6 +61,15 @@ def test_nans_in_fp8_are_not_saved(model, node):
         assert [engine.ask_kvdock(tokens(2, 200)) for _ in range(2)] == [0, 192]
 
 
+@pytest.mark.parametrize("kind", ["sparse", "latent_and_recurrent"])
+def test_nans_that_the_pages_cannot_show_are_not_saved(model, node, kind):
+    with DryEngine(model, patient(node), kind) as engine:
+        engine.runner.faults[engine.submit(tokens(1, 200))] = "nans"
+        engine.drain()
+        assert node.stat("put.ok") == 0
+        assert [engine.ask_kvdock(tokens(1, 200)) for _ in range(2)] == [0, 192]
+
+
 def test_a_spoiled_request_holds_no_block_that_has_left_its_window(model, node):
     arguments = {"max_num_batched_tokens": 64, "num_gpu_blocks_override": 90}
     with DryEngine(model, patient(node), "sliding", **arguments) as engine:

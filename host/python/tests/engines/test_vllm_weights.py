@@ -1,9 +1,14 @@
 """What becomes of the cache as an engine's weights change. See `dry_model`."""
 
+from unittest import mock
+
 import pytest
+import torch
 from dry_engine import DryEngine, patient
 from engine import tokens
 from vllm.v1.engine.core import EngineCore
+
+from kvdock.vllm._watch import WeightWatch
 
 ASKED = tokens(1, 70)
 
@@ -33,6 +38,25 @@ def test_one_element_that_a_call_from_outside_writes_is_noticed(model, node):
         engine.forget()
         engine.core.collective_rpc(lambda worker: worker.get_model().weights[2].data[1001].add_(1))
         assert engine.ask(ASKED) == 0
+
+
+def test_scales_that_each_image_sets_are_no_weights(model, node):
+    with DryEngine(model, patient(node)) as engine:
+        engine.ask(ASKED)
+        attention = engine.runner.model.encoder = torch.nn.Module()
+        attention._fp8_dynamic_scale = True
+        attention.register_buffer("_fp8_q_scale", torch.ones(1))
+        assert engine.ask_kvdock(ASKED) == 64
+        attention._fp8_dynamic_scale = False
+        assert engine.ask_kvdock(ASKED) == 0
+
+
+def test_no_block_moves_in_a_step_that_cannot_check_the_weights(model, node):
+    no_memory = mock.patch.object(WeightWatch, "start_check", side_effect=torch.OutOfMemoryError)
+    with DryEngine(model, patient(node)) as engine:
+        with no_memory:
+            engine.ask(ASKED)
+        assert [engine.ask_kvdock(ASKED) for _ in range(2)] == [0, 64]
 
 
 def test_the_same_weights_keep_their_name(model, node):

@@ -18,6 +18,28 @@ _SHAPE = {
     # Large enough that every block sways the output.
     "initializer_range": 0.1,
 }
+SLIDING = {
+    "sliding_window": 256,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "query_pre_attn_scalar": 64,
+}
+CONVOLUTION = {
+    "layer_types": ["conv", "full_attention"] * 2,
+    "head_dim": 32,
+    "conv_dim": 128,
+    "block_dim": 128,
+    "block_ff_dim": 128,
+    "block_auto_adjust_ff_dim": False,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "q_lora_rank": None,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 4,
+}
 ARGUMENTS = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 200}
 
 

@@ -12,30 +12,6 @@ from ._worker import ChunkWorker
 _DEFAULTS = {"timeout": 30.0, "lookup_timeout": 5.0}
 
 
-class KvdockLMCacheConnector(KvdockConnector):
-    """Loads and saves through an LMCache server, under names that hold all that made the KV."""
-
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        settings = _settings_of(vllm_config.kv_transfer_config.kv_connector_extra_config or {})
-        super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = settings
-        if self._worker:
-            self._worker = ChunkWorker(vllm_config, kv_cache_config, settings, self._tally)
-
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        super(KvdockConnector, self).bind_kv_cache_manager(kv_cache_manager)
-        if self._engine and not self._refusal:
-            with self._or_off():
-                self._scheduler = ChunkScheduler(
-                    self._vllm_config,
-                    self._kv_cache_config,
-                    kv_cache_manager,
-                    self._engine,
-                    self._settings,
-                    self._tally,
-                )
-
-
 def _settings_of(given: dict[str, Any]) -> Settings:
     for name in given:
         if name.startswith("lmcache."):
@@ -54,6 +30,13 @@ def _settings_of(given: dict[str, Any]) -> Settings:
             'kv_connector_extra_config, such as "server": "127.0.0.1:5555"'
         )
     return settings
+
+
+class KvdockLMCacheConnector(KvdockConnector):
+    """Loads and saves through an LMCache server, under names that hold all that made the KV."""
+
+    _SCHEDULER, _WORKER = ChunkScheduler, ChunkWorker
+    _read_settings = staticmethod(_settings_of)
 
 
 register(KvdockLMCacheConnector)

@@ -1,11 +1,15 @@
 """A worker's model, adapters and layers."""
 
+import contextlib
+import functools
 import platform
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm import envs
 
 from ... import Share
 from ..._model.config import plain
@@ -15,6 +19,8 @@ from .cache import replicas_of, specs_of
 from .hooks import wrap
 from .request import Lora
 
+_AroundMove = Callable[[Iterable[Any]], contextlib.AbstractContextManager[None]]
+
 
 class Runner:
     """A worker's model runner."""
@@ -22,29 +28,39 @@ class Runner:
     def __init__(self, worker: Any) -> None:
         self._runner, self._config = worker.model_runner, worker.vllm_config
 
-    def models(self) -> list[Any]:
+    def _models(self) -> list[Any]:
         """The model, and its draft."""
         models = (self._runner.get_model(), self._runner.get_draft_model())
         return [model for model in models if model is not None]
 
+    def modules(self) -> Iterator[Any]:
+        """Less an encoder's FP8 attention, whose only tensors are scales that each image sets."""
+        modules = (module for model in self._models() for module in model.modules())
+        return (module for module in modules if not vars(module).get("_fp8_dynamic_scale"))
+
     def hidden_weights(self) -> Iterator[Any]:
         """A CPU's kernels take matrices out of sight. A product with one depends on all of it."""
-        for module in (module for model in self.models() for module in model.modules()):
+        for module in self.modules():
             if "cpu_linear" in vars(module) and not module.weight.numel():
                 is_split = "input_size_per_partition" in vars(module)
                 size = module.input_size_per_partition if is_split else module.input_size
                 probe = torch.arange(size).sin().to(module.params_dtype)
                 yield module.cpu_linear(probe[None], module.weight, None)
 
-    def moving_experts(self) -> Iterator[tuple[list[Any], Any]]:
-        """Under EPLB, each layer's expert tensors, and the tensor that says who is where."""
+    def around_expert_moves(self, around: _AroundMove) -> None:
+        """`around` is a method, and is given the tensors of a layer whose experts EPLB replaces."""
         if self._config.parallel_config.enable_eplb:
-            for state in self._runner.eplb_state.model_states.values():
-                placements = state.physical_to_logical_map
-                yield from zip(state.model.expert_weights, placements, strict=True)
+            _watchers_of_moves().append(weakref.WeakMethod(around))
+
+    def count_nans(self) -> None:
+        """Has vLLM report NaNs in the logits, as `VLLM_COMPUTE_NANS_IN_LOGITS` would."""
+        if not release.is_at_least("0.34") and not self._config.use_v2_model_runner:
+            vars(envs)["VLLM_COMPUTE_NANS_IN_LOGITS"] = True
+        elif (sampler := self._runner.sampler) and not sampler.compute_nans:
+            sampler.compute_nans = True
 
     def on_load_weights(self, notice: Callable[[], None]) -> None:
-        for model in self.models():
+        for model in self._models():
             wrap(model, "load_weights", before=notice)
 
     def around_lora_loads(self, around: Callable[[Lora, Callable[[], Any]], Any]) -> None:
@@ -52,6 +68,24 @@ class Runner:
             manager = self._runner.lora_manager
             load = manager._load_adapter
             manager._load_adapter = lambda lora: around(Lora.of(lora), lambda: load(lora))
+
+
+@functools.cache
+def _watchers_of_moves() -> list[weakref.WeakMethod[_AroundMove]]:
+    """EPLB writes experts in one function, whether it moves them in a step or beside the steps."""
+    from vllm.distributed.eplb import eplb_state, rebalance_execute
+
+    watchers: list[weakref.WeakMethod[_AroundMove]] = []
+
+    def watched(move: Callable[..., None], expert_weights: Any, **more: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            for around in filter(None, (watcher() for watcher in watchers)):
+                stack.enter_context(around(expert_weights))
+            move(expert_weights, **more)
+
+    for module in (eplb_state, rebalance_execute):
+        module.move_from_buffer = functools.partial(watched, module.move_from_buffer)
+    return watchers
 
 
 @dataclass(frozen=True)
