@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kvdock_links::tls;
@@ -25,6 +26,8 @@ use crate::worker::Inbox;
 /// Past this many unfinished handshakes one is dropped, so that idlers shut nobody out.
 const MAX_PENDING: usize = 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A host that means to finish its handshake has done so by then.
+const IDLER: Duration = Duration::from_millis(100);
 const MAX_HANDSHAKE_FRAME: u64 = 1024;
 /// So that a flood of connections cannot push out one that has not had its turn.
 const ACCEPTS_PER_ROUND: usize = 64;
@@ -47,6 +50,8 @@ struct Pending {
 enum End {
     Proved(Box<Authenticated>),
     Refused(Refusal),
+    /// There is no way to tell the host. With the cause's name, and its words.
+    Failed(&'static str, String),
     /// The peer went away between frames, as a port check does.
     Left,
 }
@@ -68,6 +73,8 @@ pub(crate) struct Acceptor {
     control: mpsc::Sender<Arrival>,
     pending: VecDeque<Pending>,
     reporter: Reporter,
+    /// Closed when descriptors run out, so that a host can still be told why it is not served.
+    reserve: Option<OwnedFd>,
 }
 
 impl Acceptor {
@@ -78,7 +85,8 @@ impl Acceptor {
         (shards, control): (Vec<Inbox>, mpsc::Sender<Arrival>),
         reporter: Reporter,
     ) -> Self {
-        Self { listeners, stop, terms, shards, control, pending: VecDeque::new(), reporter }
+        let (pending, reserve) = (VecDeque::new(), stop.as_fd().try_clone_to_owned().ok());
+        Self { listeners, stop, terms, shards, control, pending, reporter, reserve }
     }
 
     /// Runs until the stop bell rings.
@@ -122,16 +130,21 @@ impl Acceptor {
                 Ok(peer) => peer,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error)
+                    if matches!(
+                        Errno::from_io_error(&error),
+                        Some(Errno::MFILE | Errno::NFILE)
+                    ) =>
+                {
+                    return self.shed(listener);
+                }
                 Err(error) => {
-                    let remedy = "if files ran out, raise `ulimit -n`";
-                    self.reporter
-                        .warnings
-                        .warn(format_args!("cannot accept a host: {error}; {remedy}"));
-                    return self.drop_oldest();
+                    self.reporter.warnings.warn(format_args!("cannot accept a host: {error}"));
+                    return false;
                 }
             };
             if self.pending.len() == MAX_PENDING {
-                self.drop_oldest();
+                self.drop_oldest(overloaded("too many connections are in their handshake"));
             }
             self.pending.push_back(Pending {
                 peer,
@@ -146,8 +159,25 @@ impl Acceptor {
         true
     }
 
+    /// With no descriptor left: turns a waiting host away, or an idler that keeps it out.
+    fn shed(&mut self, listener: usize) -> bool {
+        let refusal = overloaded("it has run out of file descriptors, so raise its `ulimit -n`");
+        // The kernel refuses before it looks whether anyone waits.
+        let mut waiting = [PollFd::new(&self.listeners[listener], PollFlags::IN)];
+        if poll(&mut waiting, Some(&Timespec::default())) == Ok(0) {
+            return true;
+        }
+        if self.pending.iter().any(|pending| pending.since.elapsed() > IDLER) {
+            return self.drop_oldest(refusal);
+        }
+        self.reserve = None;
+        let has_told = self.listeners[listener].accept().map(|peer| self.refuse(peer, &refusal));
+        self.reserve = self.stop.as_fd().try_clone_to_owned().ok();
+        has_told.is_ok()
+    }
+
     /// That of the address with the most, so that a flood pushes out only its own.
-    fn drop_oldest(&mut self) -> bool {
+    fn drop_oldest(&mut self, refusal: Refusal) -> bool {
         let mut by_address = BTreeMap::new();
         for (at, pending) in self.pending.iter().enumerate() {
             by_address
@@ -158,30 +188,35 @@ impl Acceptor {
         let oldest =
             by_address.into_values().max().and_then(|(_, Reverse(at))| self.pending.remove(at));
         let Some(oldest) = oldest else { return false };
-        let detail = "too many connections have not finished their handshake".into();
-        self.finish(oldest, End::Refused(Refusal { code: RefusalCode::Stalled, detail }));
+        self.refuse(oldest.peer, &refusal);
         true
     }
 
     fn finish(&mut self, Pending { mut peer, attach, .. }: Pending, end: End) {
         let attach = attach.map(|(endpoint, _)| endpoint);
-        let (mut peer, refusal) = match end {
+        let (peer, refusal) = match end {
             End::Left => return,
+            End::Failed(cause, why) => {
+                *self.terms.gate.lock().refused.entry(cause).or_default() += 1;
+                return self.reporter.fail("refused", &peer.caller, cause, &why);
+            }
             End::Refused(refusal) => (peer, refusal),
             End::Proved(host) => {
                 peer.caller.credential =
                     Some((host.token().tenant().into(), host.hello().credential));
-                let is_operator =
-                    self.terms.gate.lock().operators.contains(&host.hello().credential);
-                match self.deliver(Arrival { peer, host: *host, is_operator, attach }) {
+                match self.deliver(Arrival { peer, host: *host, attach }) {
                     Ok(()) => return,
                     Err((peer, cause)) => (peer, cause.into()),
                 }
             }
         };
+        self.refuse(peer, &refusal);
+    }
+
+    fn refuse(&mut self, mut peer: Peer, refusal: &Refusal) {
         *self.terms.gate.lock().refused.entry(refusal.code.name()).or_default() += 1;
-        peer.tell(&refusal);
-        self.reporter.refuse("refused", &peer.caller, &refusal);
+        peer.tell(refusal);
+        self.reporter.refuse("refused", &peer.caller, refusal);
     }
 
     fn deliver(&self, arrival: Arrival) -> Result<(), (Peer, RefusalCode)> {
@@ -195,6 +230,10 @@ impl Acceptor {
         };
         delivered.map_err(|peer| (peer, RefusalCode::Overloaded))
     }
+}
+
+fn overloaded(detail: &str) -> Refusal {
+    Refusal { code: RefusalCode::Overloaded, detail: detail.into() }
 }
 
 impl Pending {
@@ -256,10 +295,8 @@ impl Pending {
                     return Ok(None);
                 }
                 Err(error) if error.kind() == ErrorKind::InvalidData => {
-                    return Err(Refusal {
-                        code: RefusalCode::TlsRequired,
-                        detail: error.to_string(),
-                    });
+                    let (cause, remedy) = tls::cause(&error);
+                    return Ok(Some(End::Failed(cause, format!("{error}; {remedy}"))));
                 }
                 _ if had == 0 => return Ok(Some(End::Left)),
                 _ => return Err(FrameError::Truncated.into()),

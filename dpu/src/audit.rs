@@ -1,5 +1,6 @@
 //! The audit log: one JSON object a line, for each admin action and each refusal.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -49,8 +50,12 @@ impl Reporter {
 
     /// `verb` says whether it had a session.
     pub fn refuse(&mut self, verb: &str, caller: &Caller, refusal: &Refusal) {
-        self.warnings.warn(format_args!("{verb} {caller}: {refusal}"));
-        self.audit(caller, json!({"cause": refusal.code.name()}));
+        self.fail(verb, caller, refusal.code.name(), refusal);
+    }
+
+    pub fn fail(&mut self, verb: &str, caller: &Caller, cause: &str, why: &dyn Display) {
+        self.warnings.warn(format_args!("{verb} {caller}: {why}"));
+        self.audit(caller, json!({"cause": cause}));
     }
 
     /// `refusal` is the node's reason, if the node ended the connection.

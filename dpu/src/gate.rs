@@ -1,6 +1,6 @@
 //! What the acceptor lets in. The control plane keeps it current.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kvdock_links::tls::ServerConfig;
@@ -9,7 +9,6 @@ use kvdock_proto::{CredentialId, Token};
 #[derive(Debug, Default)]
 pub(crate) struct Rules {
     pub tokens: BTreeMap<CredentialId, Token>,
-    pub operators: BTreeSet<CredentialId>,
     pub tls: Option<Arc<ServerConfig>>,
     /// Handshakes that were refused, by cause.
     pub refused: BTreeMap<&'static str, u64>,

@@ -30,13 +30,21 @@ fn meminfo(field: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().next()?.parse().ok()
 }
 
-/// The lowest limit from this process's cgroup up to the root.
+/// The lowest limit from this process's cgroup up to the root, under either version.
 fn cgroup_limit() -> Option<u64> {
     let membership = read_to_string("/proc/self/cgroup").ok()?;
-    let own = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or("");
-    let root = Path::new("/sys/fs/cgroup");
-    let version_2 = Path::new(own).ancestors().map(|group| root.join(group).join("memory.max"));
-    let files = version_2.chain([root.join("memory/memory.limit_in_bytes")]);
+    let groups = membership.lines().filter_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        let is_memory = controllers.split(',').any(|controller| controller == "memory");
+        match controllers {
+            "" => Some(("/sys/fs/cgroup", path, "memory.max")),
+            _ => is_memory.then_some(("/sys/fs/cgroup/memory", path, "memory.limit_in_bytes")),
+        }
+    });
+    // A container has its own group at the root, and none of the path.
+    let files = groups.flat_map(|(root, path, file)| {
+        Path::new(path).ancestors().map(move |group| Path::new(root).join(group).join(file))
+    });
     files.filter_map(|file| read_to_string(file).ok()?.trim().parse().ok()).min()
 }
 

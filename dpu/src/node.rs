@@ -91,9 +91,6 @@ impl Node {
         if let Some(reason) = reports.iter().find_map(|report| report.no_uring.as_ref()) {
             tracing::warn!("using epoll, because io_uring is not usable: {reason}");
         }
-        if let Some(reason) = reports.iter().find_map(|report| report.no_lender.as_ref()) {
-            tracing::warn!("copying every payload, because vmsplice is not usable: {reason}");
-        }
         let all = |has: fn(&WorkerReport) -> bool| reports.iter().all(has);
         tracing::info!(
             version = %env!("CARGO_PKG_VERSION"),
@@ -103,7 +100,6 @@ impl Node {
             memory = size::format(config.memory),
             largest_block = size::format(largest_block.into()),
             reserved_huge_pages = all(|report| report.has_reserved_pages),
-            zero_copy = %config.zero_copy.name(),
             open_files,
             ?token_file,
             "started"

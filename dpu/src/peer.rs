@@ -38,7 +38,6 @@ impl fmt::Display for Caller {
 pub(crate) struct Arrival {
     pub peer: Peer,
     pub host: Authenticated,
-    pub is_operator: bool,
     /// The host's end of the link that it wants in place of this socket.
     pub attach: Option<Endpoint>,
 }

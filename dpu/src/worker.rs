@@ -55,8 +55,6 @@ pub(crate) struct WorkerReport {
     pub has_uring: bool,
     /// Why it fell back to epoll, if it did.
     pub no_uring: Option<io::Error>,
-    /// Why it cannot send without a copy, if it cannot.
-    pub no_lender: Option<io::Error>,
     /// The links that it could not open.
     pub failed_links: Vec<(Link, io::Error)>,
     pub has_reserved_pages: bool,
@@ -134,14 +132,13 @@ impl Worker {
         let (ports, failed_links) = unsafe { hardware.ports(&arena) };
         let directs = Directs::new(ports, max_links, reporter.clone())?;
         let bells = Bells { doorbell: doorbell.clone(), other_links: directs.signal() };
-        let mut sockets = Sockets::new(config, bells, max_links, sink_start, reporter.clone())?;
+        let mut sockets = Sockets::new(config.io, bells, max_links, sink_start, reporter.clone())?;
         // SAFETY: as above.
         let tiers =
             unsafe { Tiers::new(tiers, &arena, &doorbell) }.context("cannot start flash I/O")?;
         let report = WorkerReport {
             has_uring: sockets.has_uring,
             no_uring: sockets.no_uring.take(),
-            no_lender: sockets.no_lender.take(),
             failed_links,
             has_reserved_pages: arena.is_reserved,
             flash_driver: tiers.flash_driver,
@@ -269,10 +266,12 @@ impl Worker {
                 Ok(Arrival { peer, host, .. }) if peer.tls.is_some() => {
                     self.directs.admit_secure(peer, host, &mut self.server);
                 }
-                Ok(Arrival { peer, host, attach: Some(attach), .. }) => {
+                Ok(Arrival { peer, host, attach: None }) => {
+                    self.sockets.admit(peer, host, &mut self.server, &self.arena)?;
+                }
+                Ok(Arrival { peer, host, attach: Some(attach) }) => {
                     self.directs.admit(peer, host, &attach, &mut self.server);
                 }
-                Ok(arrival) => self.sockets.admit(arrival, &mut self.server, &self.arena)?,
                 Err(error) => return Ok(error == TryRecvError::Empty),
             }
         }

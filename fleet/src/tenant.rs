@@ -86,9 +86,16 @@ pub struct Credential {
     pub grant: Grant,
     /// Whether it is the one that nodes keep in their data directories.
     pub is_filed: bool,
+    /// Whether it only lasts out the grace of a rotation.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_rotated: bool,
 }
 
 impl Credential {
+    fn new(token: Token, grant: Grant, is_filed: bool) -> Self {
+        Self { token, grant, is_filed, is_rotated: false }
+    }
+
     pub fn is_live(&self, now: u64) -> bool {
         self.grant.expires.is_none_or(|expires| now < expires)
     }
@@ -96,8 +103,8 @@ impl Credential {
 
 impl PartialEq for Credential {
     fn eq(&self, other: &Self) -> bool {
-        (self.token.id(), &self.grant, self.is_filed)
-            == (other.token.id(), &other.grant, other.is_filed)
+        (self.token.id(), &self.grant, self.is_filed, self.is_rotated)
+            == (other.token.id(), &other.grant, other.is_filed, other.is_rotated)
     }
 }
 
@@ -143,7 +150,7 @@ pub enum TenantChange {
     Set {
         limits: Limits,
     },
-    /// The old credential can only read, until `old_expires`.
+    /// The old credential keeps all rights but `admin` until `old_expires`, so that no save is lost.
     Rotate {
         credential: Option<String>,
         old_expires: u64,
@@ -195,10 +202,7 @@ impl State {
         match change {
             TenantChange::Add { limits, grant, nonce } => {
                 tenant.limits = tenant.limits.changed(*limits);
-                tenant.add(
-                    Credential { token: derive(nonce)?, grant: grant.clone(), is_filed: false },
-                    now,
-                )?;
+                tenant.add(Credential::new(derive(nonce)?, grant.clone(), false), now)?;
             }
             TenantChange::Set { limits } => tenant.limits = tenant.limits.changed(*limits),
             TenantChange::Rotate { credential, old_expires, expires, nonce } => {
@@ -231,7 +235,7 @@ impl State {
                 ..Grant::default()
             };
             tenant.credentials.retain(|credential| !credential.is_filed);
-            tenant.credentials.push(Credential { token: token.clone(), grant, is_filed: true });
+            tenant.credentials.push(Credential::new(token.clone(), grant, true));
         }
     }
 
@@ -290,7 +294,10 @@ impl Tenant {
         if self.has(&token) {
             return Ok(());
         }
-        let is_active = |&at: &usize| self.credentials[at].grant.rights != [Right::Read].into();
+        let is_active = |&at: &usize| {
+            let Credential { grant, is_rotated, .. } = &self.credentials[at];
+            !is_rotated && grant.rights != [Right::Read].into()
+        };
         let all: Vec<usize> = (0..self.credentials.len()).collect();
         let active: Vec<usize> = all.iter().copied().filter(is_active).collect();
         let at = match (id, &active[..], &all[..]) {
@@ -302,8 +309,9 @@ impl Tenant {
         };
         let old = &mut self.credentials[at];
         let grant = Grant { expires: expires.or(old.grant.expires), ..old.grant.clone() };
-        let new = Credential { token, grant, is_filed: std::mem::take(&mut old.is_filed) };
-        old.grant.rights.retain(|&right| right == Right::Read);
+        let new = Credential::new(token, grant, std::mem::take(&mut old.is_filed));
+        old.grant.rights.remove(&Right::Admin);
+        old.is_rotated = true;
         old.grant.expires = Some(old.grant.expires.map_or(old_expires, |own| own.min(old_expires)));
         self.credentials
             .retain(|credential| credential.is_live(now) && !credential.grant.rights.is_empty());

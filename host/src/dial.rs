@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use kvdock_links::{Tether, absence, doca, rdma, shm, tls};
 use kvdock_proto::handshake::HostHandshake;
-use kvdock_proto::{Endpoint, Header, Limits, Link, Message, RefusalCode, Resume, Welcome};
+use kvdock_proto::{Endpoint, Header, Limits, Link, Message, RefusalCode, Resume, Token, Welcome};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::completion::lock;
@@ -26,8 +26,8 @@ pub(crate) const PREFERENCE: [Link; 4] = [Link::Shm, Link::Doca, Link::Rdma, Lin
 
 #[derive(Debug)]
 pub(crate) enum Dialed {
-    /// With the nonce for its handshake.
-    Plain(Socket, [u8; 32]),
+    /// With the token and the nonce for its handshake.
+    Plain(Socket, Token, [u8; 32]),
     Open(Socket, Welcome),
 }
 
@@ -42,6 +42,8 @@ pub(crate) struct Target {
 #[derive(Debug)]
 pub(crate) struct Dialer {
     pub options: Arc<Options>,
+    /// The last that its file held, which may be in the middle of being replaced.
+    token: Mutex<Token>,
     /// Spreads connections over a node's ports.
     turn: AtomicUsize,
     shunned: Arc<Shunned>,
@@ -53,7 +55,13 @@ impl Dialer {
         let (shunned, passed_over) = Default::default();
         // Hosts with one connection each must not all take the first port.
         let turn = AtomicUsize::new(getrandom::u32().unwrap_or(0) as usize);
-        Self { options, turn, shunned, passed_over }
+        Self { token: options.token.clone().into(), options, turn, shunned, passed_over }
+    }
+
+    pub fn token(&self) -> Token {
+        let (found, mut token) = (self.options.reread_token(), lock(&self.token));
+        found.into_iter().for_each(|found| *token = found);
+        token.clone()
     }
 
     /// Why the latest connection did not take a better link that was on offer.
@@ -68,7 +76,7 @@ impl Dialer {
         let mut tcp = connect()?;
         // Over TLS the query also shows what is wrong with a certificate.
         if forced == Some(Link::Tcp) && self.options.tls.is_none() {
-            return Ok(Dialed::Plain(tcp, nonce()?));
+            return Ok(Dialed::Plain(tcp, self.token(), nonce()?));
         }
         let (offers, mut reasons) = (self.ranked(ask(&mut tcp, left())?), Vec::new());
         let (mut spare, count) = (Some(tcp), offers.len());
@@ -104,7 +112,7 @@ impl Dialer {
             return Err(Error::Link(why));
         }
         *lock(&self.passed_over) = reasons;
-        Ok(Dialed::Plain(spare.map_or_else(connect, Ok)?, nonce()?))
+        Ok(Dialed::Plain(spare.map_or_else(connect, Ok)?, self.token(), nonce()?))
     }
 
     fn ranked(&self, mut offers: Vec<Endpoint>) -> Vec<Endpoint> {
@@ -158,7 +166,7 @@ impl Dialer {
         }
         .map_err(failed)?;
 
-        let (mut attach, mut out, token) = (Vec::new(), Vec::new(), self.options.token.clone());
+        let (mut attach, mut out, token) = (Vec::new(), Vec::new(), self.token());
         Message::Attach(Endpoint { link, details }).encode(&mut attach);
         let mut handshake =
             HostHandshake::start(token, shard, Limits::WIDEST, resume, nonce()?, &mut out);

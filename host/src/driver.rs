@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_proto::{LOAN_GRACE_MS, Op};
+use kvdock_proto::Op;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::completion::{Completion, Ticket};
@@ -71,8 +71,8 @@ impl Driver {
                         self.polls_until = self.clock.elapsed() + POLLED_FOR;
                     }
                     let watch = Watch::new(&call.pieces);
-                    if watch.is_spoiled() {
-                        ticket.complete(spoiled(call.into_report()));
+                    if let Some(fault) = watch.fault() {
+                        ticket.complete(Report::failed(call.into_report().outcomes.len(), fault));
                     } else {
                         self.tickets.insert(self.router.submit(*call), (ticket, watch));
                     }
@@ -90,7 +90,8 @@ impl Driver {
                         Ok(Dialed::Open(socket, welcome)) => {
                             engine.handle_opened(shard, resume, socket, welcome)
                         }
-                        Ok(Dialed::Plain(socket, nonce)) => {
+                        Ok(Dialed::Plain(socket, token, nonce)) => {
+                            engine.set_token(token);
                             engine.handle_dialed(shard, Ok((socket, nonce)))
                         }
                         Err(error) => engine.handle_dialed(shard, Err(error)),
@@ -105,14 +106,11 @@ impl Driver {
             }
         }
         while let Some((id, call)) = self.router.poll_finished() {
-            let is_get = call.ask.op() == Some(Op::Get);
-            let report = if is_get && has_lapsed(call.deadline, self.clock) {
-                Report::failed(call.items.len(), Error::TimedOut)
-            } else {
-                call.into_report()
-            };
+            let report = call.into_report();
             if let Some((ticket, watch)) = self.tickets.remove(&id) {
-                ticket.complete(if watch.is_spoiled() { spoiled(report) } else { report });
+                let blocks = report.outcomes.len();
+                ticket
+                    .complete(watch.fault().map_or(report, |fault| Report::failed(blocks, fault)));
             }
         }
     }
@@ -120,8 +118,8 @@ impl Driver {
     /// Waits for a socket, the doorbell, the next deadline or `until`, and moves what bytes it can.
     pub fn wait(&mut self, doorbell: &Doorbell, until: Duration) {
         const LONGEST: Duration = Duration::from_secs(3600);
-        let deadline = self.router.next_deadline().unwrap_or_default();
-        let mut timeout = deadline.min(until).saturating_sub(self.clock.elapsed()).min(LONGEST);
+        let until = self.router.next_deadline().unwrap_or_default().min(until);
+        let mut timeout = until.saturating_sub(self.clock.elapsed()).min(LONGEST);
         let mut engines: Vec<_> = self.router.engines().map(|(.., engine)| engine).collect();
         for (_, socket, wants_write) in engines.iter_mut().flat_map(|engine| engine.streams_mut()) {
             if socket.arm(wants_write) {
@@ -149,10 +147,6 @@ impl Driver {
         if found.next().is_some_and(|rung| !rung.is_empty()) {
             doorbell.clear();
         }
-        // What has arrived may no longer be the blocks. The next turn drops it unread.
-        if has_lapsed(deadline, self.clock) {
-            return;
-        }
         for engine in engines {
             let streams = engine.streams_mut();
             let news: Vec<_> =
@@ -171,14 +165,4 @@ impl Driver {
     pub fn close(self) {
         self.router.close();
     }
-}
-
-/// Whether this thread has been stopped for so long that the node has taken back what it lent.
-fn has_lapsed(deadline: Duration, clock: Instant) -> bool {
-    clock.elapsed() >= deadline.saturating_add(Duration::from_millis(LOAN_GRACE_MS))
-}
-
-/// A late copy may land on a block after that has been verified.
-fn spoiled(report: Report) -> Report {
-    Report::failed(report.outcomes.len(), Error::Retired)
 }

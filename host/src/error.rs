@@ -25,6 +25,12 @@ pub enum Error {
          reclaim it, or make another"
     )]
     Retired,
+    /// The call's memory is in a [`SharedBuffer`](crate::SharedBuffer) from before a fork.
+    #[error(
+        "a shared buffer was made before this process was forked, so its parent has the same \
+         bytes; make another in this process"
+    )]
+    Inherited,
     /// The node ended the connection, and said why.
     #[error(transparent)]
     Refused(#[from] Refusal),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kvdock_links::{absence, tls};
-use kvdock_proto::{Link, Token, defaults};
+use kvdock_proto::{CredentialId, Link, Token, defaults};
 use zeroize::Zeroizing;
 
 use crate::Error;
@@ -18,7 +18,7 @@ use crate::Error;
 pub struct Options {
     /// The node, as `HOST:PORT` or `HOST`. Of a fleet, any node, or several with commas between.
     pub server: String,
-    /// The tenant's credential.
+    /// The tenant's credential. If [`Self::locate`] read it, each new connection reads its file again.
     pub token: Token,
     /// How long a call may take. The default is 5 seconds.
     pub timeout: Duration,
@@ -35,6 +35,8 @@ pub struct Options {
     pub doca_device: Option<String>,
     /// With this, blocks travel only over TLS or shared memory.
     pub tls: Option<Tls>,
+    /// Where a token was read from, and which that was.
+    token_file: Option<(PathBuf, CredentialId)>,
 }
 
 /// The PEM files for TLS. They are read again for each connection.
@@ -92,6 +94,7 @@ impl Options {
             rdma_devices: Vec::new(),
             doca_device: None,
             tls: None,
+            token_file: None,
         }
     }
 
@@ -122,7 +125,16 @@ impl Options {
         let devices = text("KVDOCK_RDMA").unwrap_or_default();
         options.rdma_devices = devices.split_terminator(',').map(Into::into).collect();
         options.doca_device = text("KVDOCK_DOCA_DEVICE");
-        Ok(Self { tls, ..options })
+        let token_file = std::path::absolute(&token_file).unwrap_or(token_file);
+        Ok(Self { tls, token_file: Some((token_file, options.token.id())), ..options })
+    }
+
+    /// What the token's file holds now, if the token came from one and that is still its tenant's.
+    pub(crate) fn reread_token(&self) -> Option<Token> {
+        let (path, _) = self.token_file.as_ref().filter(|(_, id)| *id == self.token.id())?;
+        // A pipe, such as a shell's `<(…)`, would block.
+        let token = path.is_file().then(|| read_token(path))?.ok()?;
+        (token.tenant() == self.token.tenant()).then_some(token)
     }
 
     /// Each address in [`Self::server`]. There is at least one.

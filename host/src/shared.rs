@@ -25,7 +25,8 @@ static ALL: LazyLock<ArcSwap<Vec<Entry>>> = LazyLock::new(ArcSwap::default);
 /// lies within one straight to or from it; other memory costs a second copy.
 ///
 /// Any client can use any part of it. Make a few large ones and keep them: each is resident, takes a
-/// descriptor, and is registered on first use. A forked child shares the bytes with its parent.
+/// descriptor, and is registered on first use. A forked child shares the bytes with its parent, so
+/// the child's calls on it fail.
 ///
 /// If a call fails while a node that does not answer is in the middle of a copy, the buffer is
 /// *retired*: that copy may still land, so every call on it fails until [`Self::reclaim`] succeeds.
@@ -59,6 +60,9 @@ impl SharedBuffer {
     /// Whether calls can use it. A retired buffer is put back in use if its node has since
     /// answered or exited. Ask after a call has failed, and before filling the buffer again.
     pub fn reclaim(&self) -> bool {
+        if self.shared.region.is_inherited() {
+            return false;
+        }
         let mut fences = lock(&self.shared.fences);
         if !fences.is_empty() {
             fences.retain(|has_let_go| !has_let_go());
@@ -186,10 +190,12 @@ impl Watch {
         Self(used.into_iter().filter_map(Weak::upgrade).map(with_turns).collect())
     }
 
-    /// Whether one has been retired at any time since.
-    pub fn is_spoiled(&self) -> bool {
-        self.0
-            .iter()
-            .any(|(shared, turns)| turns % 2 == 1 || shared.turns.load(Ordering::SeqCst) != *turns)
+    /// Why the call's bytes cannot be trusted: another process or a late copy can change them.
+    pub fn fault(&self) -> Option<Error> {
+        self.0.iter().find_map(|(shared, turns)| {
+            let is_retired = turns % 2 == 1 || shared.turns.load(Ordering::SeqCst) != *turns;
+            let inherited = shared.region.is_inherited().then_some(Error::Inherited);
+            inherited.or(is_retired.then_some(Error::Retired))
+        })
     }
 }

@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use kvdock_links::{Wants, tls};
-use kvdock_proto::{LEAST_LENT, defaults};
+use kvdock_proto::defaults;
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use crate::Error;
 use crate::direct::Direct;
@@ -122,18 +122,6 @@ impl Stream for Socket {
             Self::Tls(socket, session) => session.write((*socket).as_fd(), from),
             Self::Direct(direct) => direct.end().write(&from[0]),
         }
-    }
-
-    /// The kernel sends them with the next write, or after about 200 ms.
-    fn write_lazily(&mut self, from: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Plain(socket) => Ok(send(socket, from, SendFlags::MORE | SendFlags::NOSIGNAL)?),
-            Self::Tls(..) | Self::Direct(_) => self.write(&[IoSlice::new(from)]),
-        }
-    }
-
-    fn least_lent(&self) -> Option<u64> {
-        matches!(self, Self::Plain(_)).then_some(LEAST_LENT)
     }
 
     fn direct(&mut self) -> Option<&mut Direct> {

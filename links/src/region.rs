@@ -38,6 +38,11 @@ impl Region {
         self.mapping.bytes()
     }
 
+    /// Whether this process is a fork of the one that made it, and so shares its pages.
+    pub fn is_inherited(&self) -> bool {
+        self.maker != std::process::id()
+    }
+
     /// Its key on a device. Only the first call registers it, and what that gives besides the key
     /// is dropped before the memory goes.
     pub fn key_on(
@@ -64,7 +69,7 @@ impl AsFd for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let grants = std::mem::take(&mut *lock(&self.grants));
-        if self.maker != std::process::id() {
+        if self.is_inherited() {
             // A forked child shares the pages and the devices with its parent.
             return std::mem::forget(grants);
         }

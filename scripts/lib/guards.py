@@ -65,8 +65,6 @@ GUARDS = [
         " if let Some(other) = self.extents.allocate(units) { self.blocks[slot].extents = other; self.extents.free(own) } }"
         " self.pin(slot); self.unlink(slot);",
     ),
-    Guard("pins_hold", f"{CORE}/shard/loans.rs", "loan.request < floor", "loan.request <= floor"),
-    Guard("pins_hold", f"{CORE}/shard/loans.rs", "loan.lapses_at < now", "true"),
     Guard(
         "monotonic_ids",
         f"{CORE}/shard/requests.rs",

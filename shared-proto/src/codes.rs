@@ -103,7 +103,7 @@ codes! {
         UnsupportedVersion = 1, "unsupported_version", "host and node share no protocol version; upgrade the older one";
         BadToken = 2, "bad_token", "the node does not accept this token; use a current one, from its data directory or from `kvdock tenant add`";
         NoSuchShard = 3, "no_such_shard", "the node has no such shard";
-        Overloaded = 4, "overloaded", "the node has no room for another connection; raise its max_connections";
+        Overloaded = 4, "overloaded", "the node has no room for another connection";
         Stalled = 5, "stalled", "the host stalled in the middle of a message";
         TimedOut = 6, "timed_out", "a transfer outlasted its time budget";
         Superseded = 7, "superseded", "the session was resumed on another connection";

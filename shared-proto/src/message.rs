@@ -15,11 +15,6 @@ pub const NAMESPACE_SLOTS: u16 = 64;
 /// What a hello names in place of a shard, to administer the node.
 pub const CONTROL_SHARD: u16 = u16::MAX;
 
-/// How long past a get's budget the node keeps blocks that it has lent, if no receipt comes.
-pub const LOAN_GRACE_MS: u64 = 1000;
-/// A smaller payload is quicker to copy than to lend, so it needs no receipt.
-pub const LEAST_LENT: u64 = 64 << 10;
-
 /// What one side can handle. A session uses the lesser of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -244,8 +239,7 @@ pub enum Message<'a> {
     },
     /// A piece of a control connection's request or answer. An empty one ends it.
     Text(&'a [u8]),
-    /// The host has read every reply below this id. From the first on a connection, the node may
-    /// lend its own pages to the kernel in place of a copy.
+    /// The host has read every reply below this id. A node does nothing about it.
     Receipt {
         floor: u64,
     },

@@ -26,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// A script ends long before this, so nothing lapses on one side only.
 const LEASE_MS: u32 = 60_000;
 /// These tell of a node's other users, or of when things happened.
-const UNCOMPARED: [&str; 5] = ["sessions", "bytes_lent", "closed.", "flash_", "cold_"];
+const UNCOMPARED: [&str; 4] = ["sessions", "closed.", "flash_", "cold_"];
 /// These compare only on a node that has nothing but the scripts in it.
 const GAUGES: [&str; 8] = [
     "pinned_bytes",
@@ -60,10 +60,9 @@ pub struct Arguments {
 }
 
 /// It has the smallest size, so that the scripts make it evict, and one shard, since what several
-/// tell each other about eviction depends on timing. So does how long a loan pins a block.
+/// tell each other about eviction depends on timing.
 fn start_node(arguments: &Arguments) -> anyhow::Result<(Option<OwnNode>, Options)> {
     let mut flags = vec!["--listen=127.0.0.1:0".into(), format!("--memory={}", MemoryPlan::MIN)];
-    flags.push("--zero-copy=off".into());
     flags.extend_from_slice(&arguments.flags);
     let node = OwnNode::start(arguments.kvdockd.as_deref(), tempfile::tempdir()?, &flags)?;
     let options = Options::locate(Some(&node.address), Some(&node.directory.path().join("token")))?;

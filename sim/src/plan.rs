@@ -79,8 +79,6 @@ faults! {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub mode: LinkMode,
-    /// Whether a stream link lends its payloads.
-    pub lends: bool,
     pub hosts: usize,
     pub shards: u16,
     pub stall_ms: u64,
@@ -130,7 +128,7 @@ impl Plan {
         };
         let rarities = vec![0; Fault::ALL.len()];
         let (mode, cold) = (LinkMode::Streamed, None);
-        Self { mode, lends: false, hosts: 1, shards, stall_ms: 10_000, shard, cold, rarities }
+        Self { mode, hosts: 1, shards, stall_ms: 10_000, shard, cold, rarities }
     }
 
     /// Capacities are tiny, so that edges are met often.
@@ -175,8 +173,7 @@ impl Plan {
         let rarities = Fault::ALL.iter().map(rarity).collect();
         let mode = if rng.bool() { LinkMode::Streamed } else { LinkMode::NodeInitiated };
         let (hosts, shards, stall_ms) = (rng.usize(1..=5), rng.u16(1..=3), rng.u64(100..600));
-        let lends = rng.bool();
-        let mut plan = Self { mode, lends, hosts, shards, stall_ms, shard, cold: None, rarities };
+        let mut plan = Self { mode, hosts, shards, stall_ms, shard, cold: None, rarities };
         plan.draw_tiers(rng);
         plan
     }

@@ -33,7 +33,6 @@ marks! {
     Quarantined = "node.quarantined";
     LapsedHold = "node.lapsed_hold";
     DeferredCommit = "node.deferred_commit";
-    Lent = "node.lent";
     HeldBack = "node.held_back";
     FlashRead = "flash.read";
     FlashRewrite = "flash.rewritten";

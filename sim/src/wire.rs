@@ -12,9 +12,6 @@ use crate::packet::Packet;
 use crate::plan::Fault;
 use crate::world::Context;
 
-/// Simulated blocks are small.
-pub const LEAST_LENT: u64 = 100;
-
 /// What the host's kernel holds.
 #[derive(Debug, Default)]
 struct Socket {
@@ -22,24 +19,8 @@ struct Socket {
     /// How much more it takes before a write would block.
     room: usize,
     readable: VecDeque<u8>,
-    /// How many bytes the host has read, or the most once it can rely on no more.
-    read: u64,
-    expects_loans: bool,
     has_ended: bool,
     is_closed_by_host: bool,
-}
-
-/// A message on its way to a host.
-#[derive(Debug)]
-pub struct Sent {
-    socket: Rc<RefCell<Socket>>,
-    end: u64,
-}
-
-impl Sent {
-    pub fn is_unread(&self) -> bool {
-        self.socket.borrow().read < self.end
-    }
 }
 
 /// The host's end. Dropping it closes it.
@@ -58,10 +39,9 @@ impl Stream for HostEnd {
         if !self.is_readable() {
             return Err(ErrorKind::WouldBlock.into());
         }
-        let Socket { readable, read, .. } = &mut *self.0.borrow_mut();
+        let readable = &mut self.0.borrow_mut().readable;
         let count = (&*readable.make_contiguous()).read_vectored(into)?;
         readable.drain(..count);
-        *read = read.saturating_add(count as u64);
         Ok(count)
     }
 
@@ -80,16 +60,11 @@ impl Stream for HostEnd {
         }
         Ok(room - socket.room)
     }
-
-    fn least_lent(&self) -> Option<u64> {
-        self.0.borrow().expects_loans.then_some(LEAST_LENT)
-    }
 }
 
 impl Drop for HostEnd {
     fn drop(&mut self) {
-        let socket = &mut *self.0.borrow_mut();
-        (socket.is_closed_by_host, socket.read) = (true, u64::MAX);
+        self.0.borrow_mut().is_closed_by_host = true;
     }
 }
 
@@ -128,12 +103,7 @@ impl Wire {
         self.is_cut = true;
         self.up.packets.clear();
         self.down.packets.clear();
-        let socket = &mut *self.socket.borrow_mut();
-        (socket.has_ended, socket.read) = (true, u64::MAX);
-    }
-
-    pub fn expect_loans(&mut self) {
-        self.socket.borrow_mut().expects_loans = true;
+        self.socket.borrow_mut().has_ended = true;
     }
 
     /// Whether nothing more will come from the host.
@@ -187,10 +157,10 @@ impl Wire {
         self.up.packets.front().filter(|packet| packet.bytes.len() == self.up.offset)
     }
 
-    /// Sends a message from the node. Gives a way to follow it, if it is to reach an honest host.
-    pub fn send(&mut self, mut packet: Packet, context: &mut Context) -> Option<Sent> {
+    /// Sends a message from the node.
+    pub fn send(&mut self, mut packet: Packet, context: &mut Context) {
         if self.is_cut || context.strikes(Fault::LostReply) {
-            return None;
+            return;
         }
         if context.strikes(Fault::ForgedReply) {
             forge(&mut packet, context);
@@ -198,16 +168,12 @@ impl Wire {
         damage(&mut packet, context);
         if context.strikes(Fault::MisdirectedReply) {
             context.stray = Some(packet);
-            return None;
+            return;
         }
-        let queued: usize = self.down.packets.iter().chain([&packet]).map(|p| p.bytes.len()).sum();
-        let ahead = self.socket.borrow().readable.len() + queued - self.down.offset;
-        let end = self.socket.borrow().read.saturating_add(ahead as u64);
         if context.strikes(Fault::DuplicatedReply) {
             self.down.packets.push_back(packet.clone());
         }
         self.down.packets.push_back(packet);
-        self.is_honest.then(|| Sent { socket: self.socket.clone(), end })
     }
 
     pub fn accept_stray(&mut self, packet: Packet) {

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::sync::mpsc;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kvdock::{Client, Error, Outcome, Token};
 use kvdock_proto::{Challenge, Item, Limits, Message, Op, ReplyHead, Status, Welcome};
 use rustix::process::Signal;
 
-use crate::support::node::{Node, Process};
+use crate::support::node::Node;
 use crate::support::proxy::Proxy;
 use crate::support::raw::encode;
 use crate::support::{PATIENCE, assert_contains, assert_loads, assert_stores, blanks, cache_of};
@@ -280,32 +280,4 @@ fn calls_avoid_a_lane_that_the_node_has_no_room_for() {
     };
     wait_until("the second lane is refused", || misses() > 0);
     assert!((0..8).map(|_| misses()).sum::<usize>() <= 10);
-}
-
-/// By then the node may have reused the pages that it lent.
-#[test]
-fn a_host_that_was_frozen_past_its_timeout_takes_nothing_from_the_reply() {
-    let node = Node::start("--shards 1");
-    std::fs::write(node.path("block"), [7; 1000]).unwrap();
-    node.ask("put name block");
-    let (proxy, (arrives, has_arrived)) = (Proxy::before(&node), mpsc::channel());
-    let gate = Arc::new(Mutex::new(()));
-    let closed = gate.lock().unwrap();
-    let held = gate.clone();
-    proxy.meddle(move |passing| {
-        if !passing.payload.is_empty() {
-            arrives.send(()).unwrap();
-            drop(held.lock());
-        }
-    });
-    let mut get = node.command("get name --output copy --timeout 2s");
-    get.env("KVDOCK_SERVER", &proxy.options.server).env("KVDOCK_LINK", "tcp");
-    let mut host = Process::spawn(&mut get);
-    has_arrived.recv_timeout(PATIENCE).unwrap();
-    host.signal(Signal::STOP);
-    let since = Instant::now();
-    drop(closed);
-    wait_until("the loan has lapsed", || since.elapsed() > Duration::from_millis(3100));
-    host.signal(Signal::CONT);
-    assert!(!host.exit_status().success() && !node.path("copy").exists());
 }

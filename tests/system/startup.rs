@@ -117,7 +117,6 @@ fn a_mistake_in_the_settings_is_named() {
         ("shards = 1\nmemroy = \"1GiB\"\n".into(), "line 2: unknown field `memroy`"),
         ("\nmemory = \"lots\"".into(), "line 2: \"lots\" is not a size"),
         ("memory = 1GiB".into(), "line 1"),
-        ("zero_copy = false".into(), "use operators, all or off"),
         ("stall_timeout = 10".into(), "write it like 500ms or 10s"),
         ("[tenant]\nname = \"a\"".into(), "write [[tenant]] and [[node]] with two brackets"),
         ("#".repeat(2 << 20), "larger than 1 MiB"),
@@ -150,41 +149,22 @@ fn a_port_or_data_directory_in_use_is_named() {
     assert_serves(&node);
 }
 
-/// The filter binds a thread and its children, as Docker's default profile would.
-fn refusing(call: i64, test: fn()) {
-    let filtered = std::thread::spawn(move || {
-        let (refuse, arch) = (SeccompAction::Errno(1), std::env::consts::ARCH.try_into());
-        let rules = BTreeMap::from([(call, Vec::new())]);
-        let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch.unwrap());
-        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-        test();
-    });
-    filtered.join().unwrap();
-}
-
 #[test]
 fn epoll_takes_over_where_a_filter_refuses_the_ring() {
     for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
-        refusing(call, || {
+        // The filter binds this thread and its children, as Docker's default profile would.
+        let filtered = std::thread::spawn(move || {
+            let (refuse, arch) = (SeccompAction::Errno(1), std::env::consts::ARCH.try_into());
+            let rules = BTreeMap::from([(call, Vec::new())]);
+            let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch.unwrap());
+            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+
             let node = Node::start("");
             assert_contains(&node.process.log(), "using epoll, because io_uring is not usable");
             assert_serves(&node);
             refusal(node.dir.path(), "--io io_uring").assert_fails_with("pass --io auto");
         });
-    }
-}
-
-#[test]
-fn payloads_are_copied_where_a_filter_refuses_to_splice() {
-    for call in [libc::SYS_vmsplice, libc::SYS_splice] {
-        refusing(call, || {
-            let node = Node::start("--links tcp");
-            assert_contains(&node.process.log(), "copying every payload");
-            let (cache, blocks) = (node.cache(), chain(&node.cache(), 1, 8, 100_000));
-            assert_stores(&cache, &blocks);
-            (0..5).for_each(|_| assert_loads(&cache, &blocks));
-            assert_eq!(node.stat("bytes_lent"), 0);
-        });
+        filtered.join().unwrap();
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::{Shutdown, TcpStream};
 
-use kvdock::{CacheIdentity, Namespace, Outcome, RefusalCode, Status, Token};
+use kvdock::{Namespace, Outcome, RefusalCode, Status, Token};
 use kvdock_proto::handshake::HandshakeError;
 use kvdock_proto::{BlockKey, Item, Message, Op};
 use rustix::process::Signal;
@@ -26,7 +26,6 @@ under_each_driver!(
     a_writer_that_stalls_is_cut_off,
     a_reader_that_never_reads_is_cut_off,
     a_reply_that_waits_in_the_socket_outlives_its_block,
-    only_hosts_that_may_borrow_are_lent_to,
     a_full_cache_says_so,
     connections_past_the_limit_are_refused,
     sigterm_lets_a_request_finish,
@@ -233,48 +232,21 @@ impl Read for Sips<'_> {
     }
 }
 
-/// On loopback the unread bytes are the node's own pages.
+/// A host of version 1 may send a receipt, as the last release's did after a large load.
 fn a_reply_that_waits_in_the_socket_outlives_its_block(flags: &str) {
     // The second is more than a socket holds.
     for length in [70_000, 7 << 20] {
-        let node = Node::start(&format!("{flags} --shards 1 --memory 80MiB {NO_CUT_OFF}"));
+        let node = Node::start(&format!("{flags} --shards 1 --memory 24MiB {NO_CUT_OFF}"));
         let (cache, mut slow) = (node.cache(), Raw::connect(&node));
         let block = chain(&cache, 1, 1, length);
         assert_stores(&cache, &block);
         slow.write(&encode(&Message::Receipt { floor: 0 }));
         let request = slow.request(Op::Get, &block[0]);
         slow.write(&request);
-        wait_until("it is lent", || node.stat("bytes_lent") == length as u64);
+        slow.socket.peek(&mut [0]).unwrap();
         assert_eq!(cache.invalidate(&[block[0].0]).outcomes(), [Outcome::Done]);
-        (2..26).for_each(|seed| assert_stores(&cache, &chain(&cache, seed, 1, 4 << 20)));
+        (2..10).for_each(|seed| assert_stores(&cache, &chain(&cache, seed, 1, 4 << 20)));
         assert!(slow.reply().1 == block[0].1);
-        assert!(node.stat("pinned_bytes") > 0);
-        slow.write(&encode(&Message::Receipt { floor: 2 }));
-        wait_until("the loan ends", || node.stat("pinned_bytes") == 0);
-    }
-}
-
-fn only_hosts_that_may_borrow_are_lent_to(flags: &str) {
-    for (setting, logged, wanted) in [
-        ("", "zero_copy=operators", [true, false, false]),
-        ("--zero-copy ALL", "zero_copy=all", [true; 3]),
-        ("--zero-copy off", "zero_copy=off", [false; 3]),
-    ] {
-        let node = Node::start(&format!("{flags} --shards 1 {setting}"));
-        node.process.logged(logged);
-        node.ask("tenant add default -o plain");
-        node.ask("tenant add search -o other --rights read,write,admin");
-        let borrows = ["token", "plain", "other"].map(|file| {
-            let client = node.client_as(file);
-            let lent = || client.stats().unwrap().counters["bytes_lent"];
-            let cache = client.namespace(CacheIdentity::opaque(client.tenant(), file)).unwrap();
-            let (blocks, before) = (chain(&cache, 1, 3, 100_000), lent());
-            assert_stores(&cache, &blocks);
-            (0..20).for_each(|_| assert_loads(&cache, &blocks));
-            // An idle host's receipt comes by itself, long before the loan would lapse.
-            wait_until("the loans end", || node.stat("pinned_bytes") == 0);
-            lent() > before
-        });
-        assert_eq!(borrows, wanted, "{setting}");
+        wait_until("nothing is pinned", || node.stat("pinned_bytes") == 0);
     }
 }

@@ -230,5 +230,5 @@ fn it_holds_8192_connections_in_the_stated_memory_whatever_strangers_do() {
     let peak = node.process.peak_resident_bytes();
     println!("the peak was {} MiB", peak >> 20);
     assert!(peak <= ((64 + 8 + 1) << 20) + 8192 * (64 << 10), "{peak}");
-    assert_contains(&node.process.log(), "have not finished their handshake");
+    assert_contains(&node.process.log(), "are in their handshake");
 }

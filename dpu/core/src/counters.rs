@@ -12,8 +12,6 @@ pub(crate) struct Counters {
     /// The lookups and gets among the `ok` ones that DRAM could not answer.
     pub flash_lookups: u64,
     pub flash_gets: u64,
-    /// Of gets, those that were sent without a copy.
-    pub bytes_lent: u64,
     bytes_stored: u64,
     bytes_served: u64,
     outcomes: [[u64; Status::ALL.len()]; Op::ALL.len()],
@@ -58,7 +56,6 @@ impl Counters {
             ("throttled_requests", self.throttled),
             ("bytes_stored", self.bytes_stored),
             ("bytes_served", self.bytes_served),
-            ("bytes_lent", self.bytes_lent),
         ];
         let outcomes = Op::ALL.iter().zip(&self.outcomes).flat_map(|(op, counts)| {
             Status::ALL.iter().zip(counts).map(|(status, &n)| (op.name(), status.name(), n))

@@ -25,10 +25,13 @@ pub(crate) use self::settings::read_toml;
 pub use self::settings::{Settings, TenantSettings};
 pub use self::tiers::ColdSettings;
 pub(crate) use self::tiers::FlashSettings;
-pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time, ZeroCopy};
+pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time};
 use crate::machine;
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
+/// The program, its side threads, and some hundred connections.
+const BASE_OVERHEAD: u64 = 48 << 20;
+const SHARD_OVERHEAD: u64 = 1 << 20;
 const MAX_TENANTS: usize = 256;
 
 /// What a node runs with.
@@ -48,7 +51,6 @@ pub struct Config {
     pub(crate) cores: Vec<usize>,
     pub(crate) links: LinkSettings,
     pub(crate) io: Io,
-    pub(crate) zero_copy: ZeroCopy,
     pub(crate) max_connections: usize,
     pub(crate) stall_timeout: Duration,
     pub(crate) drain_timeout: Duration,
@@ -70,7 +72,7 @@ impl Config {
         let admin = settings.admin.as_ref().map(|admin| security.resolve(&admin.0)).transpose()?;
         let links = LinkSettings::new(&settings, listen, security.takes_plain())?;
         let fleet = FleetSettings::new(&settings)?;
-        let memory = choose_memory(settings.memory)?;
+        let memory = choose_memory(&settings)?;
         let flash = flash(&settings)?;
         let max_connections = settings.max_connections.unwrap_or(1024).into();
         ensure!(max_connections > 0, "max_connections is 0, so no host could connect");
@@ -98,7 +100,6 @@ impl Config {
                 .map(|name| tenant_name(name))
                 .collect::<Result<_, _>>()?,
             io: settings.io.unwrap_or(Io::Auto),
-            zero_copy: settings.zero_copy.unwrap_or(ZeroCopy::Operators),
             max_connections,
             stall_timeout,
             drain_timeout: time(settings.drain_timeout, 5),
@@ -107,14 +108,19 @@ impl Config {
     }
 }
 
-fn choose_memory(asked: Option<Size>) -> anyhow::Result<u64> {
+fn choose_memory(settings: &Settings) -> anyhow::Result<u64> {
     let available = machine::available_memory().unwrap_or(u64::MAX);
-    let memory = asked.map_or(DEFAULT_MEMORY.min(available / 2), |size| size.0);
+    let shards = settings.shards.map_or(0, u64::from);
+    let cold = settings.cold.as_ref().map_or(0, ColdSettings::memory);
+    // The last part is page tables, and the threads of as many shards as the memory may get.
+    let overhead = |memory: u64| BASE_OVERHEAD + shards * SHARD_OVERHEAD + cold + memory / 128;
+    let default = DEFAULT_MEMORY.min(available.saturating_sub(cold) / 2);
+    let memory = settings.memory.map_or(default, |size| size.0);
+    let [asked, more, has] = [memory, overhead(memory), available].map(size::format);
     ensure!(
-        memory <= available,
-        "memory is set to {}, but this machine or container has {} available; lower --memory",
-        size::format(memory),
-        size::format(available),
+        memory.saturating_add(overhead(memory)) <= available,
+        "memory is set to {asked} and the node needs {more} beside it, but this machine or \
+         container has {has} available; lower --memory"
     );
     Ok(memory)
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::tiers::ColdSettings;
-use super::values::{Address, Cores, Io, LinkName, LogLevel, Size, Time, ZeroCopy, one_or_many};
+use super::values::{Address, Cores, Io, LinkName, LogLevel, Size, Time, one_or_many};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -22,8 +22,7 @@ pub struct Settings {
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
     /// Take traffic that is not encrypted, from other machines too
-    #[arg(long, alias = "allow-remote")]
-    #[serde(alias = "allow_remote")]
+    #[arg(long)]
     pub trusted_fabric: bool,
     /// Serve /metrics, /healthz and /readyz here; a port alone is on loopback [default: off]
     #[arg(long, value_name = "ADDR")]
@@ -85,10 +84,6 @@ pub struct Settings {
     /// auto, io_uring or epoll [default: auto]
     #[arg(long, value_name = "DRIVER")]
     pub io: Option<Io>,
-    /// Whose loads over TCP without TLS are sent without a copy: off, operators or all. With all, a
-    /// hostile host can see other tenants' blocks [default: operators]
-    #[arg(long, value_name = "WHO")]
-    pub zero_copy: Option<ZeroCopy>,
     /// Connections to each shard [default: 1024]
     #[arg(long, value_name = "N")]
     pub max_connections: Option<u16>,
@@ -228,7 +223,6 @@ impl Settings {
             doca_device: self.doca_device.or(fallback.doca_device),
             doca_representor: self.doca_representor.or(fallback.doca_representor),
             io: self.io.or(fallback.io),
-            zero_copy: self.zero_copy.or(fallback.zero_copy),
             max_connections: self.max_connections.or(fallback.max_connections),
             stall_timeout: self.stall_timeout.or(fallback.stall_timeout),
             drain_timeout: self.drain_timeout.or(fallback.drain_timeout),

@@ -69,6 +69,11 @@ impl ColdSettings {
         Ok(format!("s3://{bucket}/{prefix} at {}", self.endpoint()?.unwrap_or("AWS")))
     }
 
+    /// The most that the tier takes: its catalogue, and blocks on their way.
+    pub(crate) fn memory(&self) -> u64 {
+        200 * u64::from(self.max_blocks.unwrap_or(DEFAULT_MAX_BLOCKS)) + (200 << 20)
+    }
+
     pub(crate) fn config(
         &self,
         tenants: Vec<String>,

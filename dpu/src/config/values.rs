@@ -70,35 +70,6 @@ impl FromStr for Io {
     }
 }
 
-/// Whose loads over TCP are sent without a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ZeroCopy {
-    Operators,
-    All,
-    Off,
-}
-
-impl ZeroCopy {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Operators => "operators",
-            Self::All => "all",
-            Self::Off => "off",
-        }
-    }
-}
-
-impl FromStr for ZeroCopy {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        [Self::Operators, Self::All, Self::Off]
-            .into_iter()
-            .find(|who| who.name().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| format!("{text:?} does not say for whom; use operators, all or off"))
-    }
-}
-
 /// Which blocks go to the cold tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keep {
@@ -178,7 +149,7 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     })
 }
 
-/// Takes a string, a whole number or a boolean as text, so that each type says what it accepts.
+/// Takes a string or a whole number as text.
 struct Text;
 
 impl Visitor<'_> for Text {
@@ -195,10 +166,6 @@ impl Visitor<'_> for Text {
     fn visit_i64<E>(self, number: i64) -> Result<String, E> {
         Ok(number.to_string())
     }
-
-    fn visit_bool<E>(self, value: bool) -> Result<String, E> {
-        Ok(value.to_string())
-    }
 }
 
 macro_rules! deserialize_from_text {
@@ -210,4 +177,4 @@ macro_rules! deserialize_from_text {
         }
     )*};
 }
-deserialize_from_text!(Size, Time, LogLevel, Io, ZeroCopy, Keep, LinkName, Cores, Address);
+deserialize_from_text!(Size, Time, LogLevel, Io, Keep, LinkName, Cores, Address);

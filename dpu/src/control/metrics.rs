@@ -12,10 +12,9 @@ use super::plane::Plane;
 use crate::latency::{BOUNDS_US, TIMED};
 
 /// Each metric, its help, and the tenant's counter that it shows.
-const PLAIN: [(&str, &str, &str); 15] = [
+const PLAIN: [(&str, &str, &str); 14] = [
     ("stored_bytes_total", "Bytes of blocks stored.", "bytes_stored"),
     ("served_bytes_total", "Bytes of blocks loaded.", "bytes_served"),
-    ("lent_bytes_total", "Those of them that were sent without a copy.", "bytes_lent"),
     ("tenant_cap_bytes", "The most memory that the tenant can use.", "capacity_bytes"),
     ("tenant_guaranteed_bytes", "Memory that other tenants cannot take.", "guaranteed_bytes"),
     ("pinned_bytes", "Memory that transfers and leases hold.", "pinned_bytes"),

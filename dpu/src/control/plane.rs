@@ -12,7 +12,6 @@ use kvdock_links::tls::ServerConfig;
 use tokio::sync::Mutex;
 
 use super::etcd::Etcd;
-use super::requests::is_operator;
 use super::{Beginning, Shards, tenants, wall_time};
 use crate::audit::AuditLog;
 use crate::config::{Config, Fleet};
@@ -208,8 +207,6 @@ impl Plane {
                 .flat_map(|tenant| &tenant.credentials)
                 .filter(|own| own.is_live(now))
         };
-        let operators = live().filter(|own| is_operator(&own.token, &own.grant));
-        self.gate.lock().operators = operators.map(|own| own.token.id()).collect();
         self.gate.lock().tokens = live().map(|own| (own.token.id(), own.token.clone())).collect();
         self.next_expiry.set(live().filter_map(|own| own.grant.expires).min().unwrap_or(u64::MAX));
         if is_new {

@@ -84,7 +84,7 @@ fn brief(value: Value) -> Value {
     if value.to_string().len() <= MAX_LOGGED_LEN { value } else { json!("(too long)") }
 }
 
-pub(super) fn is_operator(token: &Token, grant: &Grant) -> bool {
+fn is_operator(token: &Token, grant: &Grant) -> bool {
     token.tenant() == DEFAULT_TENANT && grant.rights.contains(&Right::Admin)
 }
 

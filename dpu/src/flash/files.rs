@@ -3,7 +3,7 @@
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -90,14 +90,26 @@ pub(super) fn next_data(file: &File, from: u64) -> io::Result<Option<Range<u64>>
 }
 
 /// Takes a file's room now, so that no write finds the file system full.
-pub(super) fn allocate(file: &File, bytes: u64) -> anyhow::Result<()> {
-    let (had, space) = (size(file)?, rustix::fs::fstatvfs(file)?);
-    let free = space.f_bavail.saturating_mul(space.f_frsize);
-    let remedy = || anyhow!("its file system has {} free; lower --flash-size", size::format(free));
-    ensure!(space.f_blocks == 0 || bytes.saturating_sub(had) <= free, remedy());
+pub(super) fn allocate(file: &File, bytes: u64, is_blank: bool) -> anyhow::Result<()> {
+    let (had, space) = (file.metadata()?, rustix::fs::fstatvfs(file)?);
+    let (lacks, free) =
+        (bytes.saturating_sub(had.blocks() * 512), space.f_bavail.saturating_mul(space.f_frsize));
+    let remedy = || {
+        let [lacks, free] = [lacks, free].map(size::format);
+        anyhow!("it needs {lacks} more, and its file system has {free} free; lower --flash-size")
+    };
+    ensure!(space.f_blocks == 0 || lacks <= free, remedy());
+    if lacks == 0 && had.len() >= bytes {
+        return Ok(());
+    }
     match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes) {
-        Err(Errno::OPNOTSUPP) => file.set_len(bytes.max(had))?,
-        Err(Errno::NOSPC) => return Err(remedy()),
+        Err(Errno::OPNOTSUPP) => file.set_len(bytes.max(had.len()))?,
+        Err(error @ (Errno::NOSPC | Errno::DQUOT)) => {
+            // The file system keeps what it had taken by then.
+            file.set_len(if is_blank { 0 } else { had.len() })?;
+            file.set_len(had.len())?;
+            return Err(remedy().context(error));
+        }
         other => other?,
     }
     Ok(file.sync_all()?)

@@ -135,12 +135,10 @@ impl Survey {
 
     /// False if the device fails. It writes one copy at a time, so that a power cut leaves one whole.
     pub fn write(&mut self, device: usize, label: &Label) -> anyhow::Result<bool> {
-        let (is_new, name) =
-            (self.labels().all(|old| old.id != label.id), describe(&self.devices.names[device]));
-        if let Some(file) =
-            self.devices.file(device).filter(|file| is_new && files::is_regular(file))
-        {
-            files::allocate(file, label.size).context(name.clone())?;
+        let name = describe(&self.devices.names[device]);
+        if let Some(file) = self.devices.file(device).filter(|file| files::is_regular(file)) {
+            let is_blank = matches!(self.found[device], Contents::Blank);
+            files::allocate(file, label.size, is_blank).context(name.clone())?;
         }
         label.encode(self.io.memory().bytes_mut(0..PAGE));
         let written = Label::COPIES.into_iter().try_for_each(|offset| {

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -44,9 +43,5 @@ pub(super) trait Driver {
 
     /// Waits for a completion, a bell or `timeout`, and appends what has completed. True if the
     /// other links have news.
-    fn wait(
-        &mut self,
-        timeout: Duration,
-        completions: &mut VecDeque<Completion>,
-    ) -> io::Result<bool>;
+    fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<bool>;
 }

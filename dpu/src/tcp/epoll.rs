@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
@@ -61,11 +60,7 @@ impl Driver for Epoll {
         Ok(())
     }
 
-    fn wait(
-        &mut self,
-        timeout: Duration,
-        completions: &mut VecDeque<Completion>,
-    ) -> io::Result<bool> {
+    fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<bool> {
         let timeout = if self.runnable.is_empty() { timeout } else { Duration::ZERO };
         let timeout = timeout.try_into().map_err(io::Error::other)?;
         match epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&timeout)) {
@@ -86,7 +81,7 @@ impl Driver for Epoll {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.blocked[attempt.link.0] = Some(attempt);
                 }
-                result => completions.push_back(Completion { link: attempt.link, result }),
+                result => completions.push(Completion { link: attempt.link, result }),
             }
         }
         Ok(has_news)

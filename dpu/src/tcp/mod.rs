@@ -4,11 +4,9 @@
 
 mod driver;
 mod epoll;
-mod lender;
 mod transfer;
 mod uring;
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
@@ -17,27 +15,24 @@ use std::time::Duration;
 use anyhow::Context;
 use kvdock_core::stream::{Segment, StreamServer, Want};
 use kvdock_core::{LinkId, LinkMode};
-use kvdock_proto::LEAST_LENT;
+use kvdock_proto::handshake::Authenticated;
 use rustix::net::{Shutdown, shutdown};
 
 pub(crate) use self::driver::Bells;
 use self::driver::{Completion, Driver};
 use self::epoll::Epoll;
-use self::lender::Lender;
 use self::transfer::{Direction, Transfer};
 use self::uring::Uring;
 use crate::arena::Arena;
 use crate::audit::Reporter;
-use crate::config::{Config, Io, ZeroCopy};
+use crate::config::Io;
 use crate::doorbell::Doorbell;
 use crate::latency::Latencies;
 use crate::lingering::Lingering;
-use crate::peer::{Arrival, Peer};
+use crate::peer::Peer;
 
 /// Bytes of the arena that refused payloads are read into.
 pub(crate) const SINK_LEN: u64 = 64 << 10;
-/// A plain write of so much of a lent payload is what waits for a full socket.
-const WAITING_BYTES: usize = 4 << 10;
 
 struct Link {
     peer: Peer,
@@ -51,22 +46,17 @@ pub(crate) struct Sockets {
     pub has_uring: bool,
     /// Why it fell back to epoll, if it did.
     pub no_uring: Option<io::Error>,
-    lender: Option<Lender>,
-    /// Whether it lends to hosts that are not operators.
-    lends_to_all: bool,
-    /// Why it copies every payload, if it was not told to.
-    pub no_lender: Option<io::Error>,
     sink_start: u64,
     links: Vec<Option<Link>>,
     pub lingering: Lingering,
     pub latencies: Latencies,
-    completions: VecDeque<Completion>,
+    completions: Vec<Completion>,
     reporter: Reporter,
 }
 
 impl Sockets {
     pub fn new(
-        &Config { io, zero_copy, .. }: &Config,
+        io: Io,
         bells: Bells,
         max_links: usize,
         sink_start: u64,
@@ -81,14 +71,7 @@ impl Sockets {
             }
             other => (Box::new(Epoll::new(bells, max_links)?), other.err()),
         };
-        let (lender, no_lender) = match (zero_copy != ZeroCopy::Off).then(Lender::new).transpose() {
-            Ok(lender) => (lender, None),
-            Err(error) => (None, Some(error)),
-        };
         Ok(Self {
-            lender,
-            lends_to_all: zero_copy == ZeroCopy::All,
-            no_lender,
             driver,
             has_uring,
             no_uring,
@@ -96,22 +79,20 @@ impl Sockets {
             links: std::iter::repeat_with(|| None).take(max_links).collect(),
             lingering: Lingering::default(),
             latencies: Latencies::new(max_links),
-            completions: VecDeque::with_capacity(max_links),
+            completions: Vec::with_capacity(max_links),
             reporter,
         })
     }
 
     /// Waits for a transfer, a bell or `timeout`. True if the other links have news.
     pub fn wait(&mut self, timeout: Duration) -> io::Result<bool> {
-        let timeout = if self.completions.is_empty() { timeout } else { Duration::ZERO };
         self.driver.wait(timeout, &mut self.completions)
     }
 
     /// Takes in the transfers that have ended.
     pub fn complete(&mut self, server: &mut StreamServer, arena: &Arena) -> io::Result<()> {
-        // Those that come meanwhile wait for the next round, so that no link starves another.
-        for _ in 0..self.completions.len() {
-            let Some(Completion { link: id, result }) = self.completions.pop_front() else { break };
+        let mut completions = std::mem::take(&mut self.completions);
+        for Completion { link: id, result } in completions.drain(..) {
             let Some(link) = &mut self.links[id.0] else { continue };
             link.is_in_flight = false;
             match result {
@@ -122,12 +103,14 @@ impl Sockets {
             }
             self.advance(id, server, arena)?;
         }
+        self.completions = completions;
         Ok(())
     }
 
     pub fn admit(
         &mut self,
-        Arrival { mut peer, host, is_operator, .. }: Arrival,
+        mut peer: Peer,
+        host: Authenticated,
         server: &mut StreamServer,
         arena: &Arena,
     ) -> io::Result<()> {
@@ -143,12 +126,6 @@ impl Sockets {
         if let Err(error) = self.driver.add(id, peer.socket.as_fd()) {
             self.reporter.warnings.warn(format_args!("cannot watch {}: {error}", peer.caller));
             server.handle_hang_up(id);
-        }
-        if self.lender.is_some()
-            && (is_operator || self.lends_to_all)
-            && rustix::io::ioctl_fionbio(&peer.socket, true).is_ok()
-        {
-            server.offer_loans(id, LEAST_LENT);
         }
         let transfer = Transfer::new(peer.socket.as_raw_fd());
         self.links[id.0] = Some(Link { peer, transfer, is_in_flight: false });
@@ -174,36 +151,15 @@ impl Sockets {
             }
         };
         assert!(!link.is_in_flight);
-        let (transfer, sink, mut frame_len) = (&mut link.transfer, self.sink_start, 0);
+        let (transfer, sink) = (&mut link.transfer, self.sink_start);
         transfer.reset(direction);
         let _ = server.segments(id, |segment| match segment {
-            Segment::Frame(frame) => {
-                frame_len = frame.len();
-                transfer.push(frame)
-            }
+            Segment::Frame(frame) => transfer.push(frame),
             Segment::Arena(range) => transfer.push(arena.raw(range)),
             Segment::Discard(length) => sink_ranges(sink, length as u64)
                 .try_for_each(|range| transfer.push(arena.raw(range))),
         });
         link.is_in_flight = true;
-        if let Some(lender) = self.lender.as_ref().filter(|_| server.is_lent(id)) {
-            // SAFETY: the segments are valid, and the core keeps a lent payload as it is.
-            match unsafe { lender.send(link.peer.socket.as_fd(), transfer, frame_len) } {
-                Ok(0) => transfer.shorten(WAITING_BYTES),
-                Ok(sent) => {
-                    self.completions.push_back(Completion { link: id, result: Ok(sent) });
-                    return Ok(());
-                }
-                Err(error) => {
-                    tracing::warn!("copying every payload from now on: {error}");
-                    self.lender = None;
-                    // What was sent is unknown. The host has not left, so its loans stay.
-                    server.handle_link_failure(id, error.to_string());
-                    self.completions.push_back(Completion { link: id, result: Ok(0) });
-                    return Ok(());
-                }
-            }
-        }
         // SAFETY: nothing was in flight. The server leaves a connection's segments alone until it
         // hears of progress or a close, and both wait for the completion, as does dropping the
         // link. Only the kernel touches the sink. The arena outlives the last link.

@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 
 const MAX_PIECES: usize = 128;
 /// The shard's other connections wait while so much is copied. Less costs throughput.
-pub(super) const MAX_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Direction {
@@ -45,16 +45,6 @@ impl Transfer {
         self.bytes += length;
         let has_room = self.pieces.len() < MAX_PIECES && self.bytes < MAX_BYTES;
         if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    }
-
-    pub fn pieces(&self) -> &[libc::iovec] {
-        &self.pieces
-    }
-
-    /// Keeps only the start of the first piece.
-    pub fn shorten(&mut self, most: usize) {
-        self.pieces.truncate(1);
-        self.pieces.iter_mut().for_each(|piece| piece.iov_len = piece.iov_len.min(most));
     }
 
     /// The list's only piece, if it has just one. Such a transfer has a cheaper system call.

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
@@ -86,11 +85,7 @@ impl Driver for Uring {
         unsafe { self.push(&entry.user_data(link.0 as u64)) }
     }
 
-    fn wait(
-        &mut self,
-        timeout: Duration,
-        completions: &mut VecDeque<Completion>,
-    ) -> io::Result<bool> {
+    fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<bool> {
         let timeout = Timespec::from(timeout);
         let limit = SubmitArgs::new().timespec(&timeout);
         ignore_passing(self.ring.submitter().submit_with_args(1, &limit))?;
@@ -100,7 +95,7 @@ impl Driver for Uring {
                 Ok(link) if entry.user_data() < OTHER_LINKS => {
                     let failure = |_| io::Error::from_raw_os_error(-entry.result());
                     let result = usize::try_from(entry.result()).map_err(failure);
-                    completions.push_back(Completion { link: LinkId(link), result });
+                    completions.push(Completion { link: LinkId(link), result });
                 }
                 _ if entry.user_data() == OTHER_LINKS => has_news = true,
                 _ => has_rung = true,

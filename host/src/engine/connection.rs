@@ -24,16 +24,6 @@ pub trait Stream {
     fn read(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
     fn write(&mut self, from: &[IoSlice<'_>]) -> io::Result<usize>;
 
-    /// Writes bytes that may wait a moment for others to go with.
-    fn write_lazily(&mut self, from: &[u8]) -> io::Result<usize> {
-        self.write(&[IoSlice::new(from)])
-    }
-
-    /// The least payload that the node may lend on it, which takes a receipt.
-    fn least_lent(&self) -> Option<u64> {
-        None
-    }
-
     /// Set if the node moves the payloads, so that the stream has only frames.
     fn direct(&mut self) -> Option<&mut Direct> {
         None
@@ -60,9 +50,6 @@ pub(super) struct Connection<S> {
     /// The last reply's items, and while its payload is read a checksum for each.
     items: Vec<Item>,
     receiving: Option<(Payload, Vec<Checksummer>)>,
-    /// The last reply that may have been lent, until the node has been told that it is read.
-    borrowed: Option<u64>,
-    has_given_receipt: bool,
 }
 
 impl<S: Stream> Connection<S> {
@@ -85,8 +72,6 @@ impl<S: Stream> Connection<S> {
             frame_len: 0,
             items: Vec::new(),
             receiving: None,
-            borrowed: None,
-            has_given_receipt: false,
         }
     }
 
@@ -130,20 +115,9 @@ impl<S: Stream> Connection<S> {
                 }
                 _ => {}
             }
-            // The node lends only once it has had a receipt. After that, a request's floor is one.
-            if self.borrowed.take_if(|id| *id < session.floor()).is_some()
-                && !self.has_given_receipt
-            {
-                self.add_receipt(session);
-            }
             session.send(calls, now, |message| message.encode(&mut self.outgoing));
         }
         if !self.has_output() {
-            if session.awaited().is_none() && self.borrowed.take().is_some() {
-                self.add_receipt(session);
-                let written = moved(self.stream.write_lazily(&self.outgoing))?.unwrap_or(0);
-                self.outgoing.drain(..written);
-            }
             return Ok(());
         }
         let mut slices = vec![IoSlice::new(&self.outgoing)];
@@ -195,11 +169,6 @@ impl<S: Stream> Connection<S> {
         }
     }
 
-    fn add_receipt(&mut self, session: &Session) {
-        Message::Receipt { floor: session.floor() }.encode(&mut self.outgoing);
-        self.has_given_receipt = true;
-    }
-
     /// Never reads past the awaited frame, so that its payload stays in the stream.
     fn read_frame<P>(&mut self, session: &Session, calls: &Calls<P>) -> Result<bool, Error> {
         let awaited = session.awaited().filter(|part| calls[part.call].ask.op().is_some());
@@ -244,10 +213,6 @@ impl<S: Stream> Connection<S> {
                     return Ok(None);
                 }
                 if head.op == Op::Get {
-                    let bytes = Message::Reply(head, items).payload_len();
-                    if self.stream.least_lent().is_some_and(|least| bytes >= least) {
-                        self.borrowed = Some(head.id);
-                    }
                     let blocks = part.blocks.iter().copied().enumerate();
                     let hits = blocks.filter(|&(item, _)| items[item].status == Status::Ok);
                     let sums = items.iter().map(|item| Checksummer::new(&item.key, item.length));

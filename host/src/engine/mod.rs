@@ -232,6 +232,11 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         self.links.get(usize::from(shard))?.session.resume()
     }
 
+    /// For the handshakes that follow.
+    pub fn set_token(&mut self, token: Token) {
+        self.token = token;
+    }
+
     /// Takes a new stream with a random nonce for its handshake, or the reason that there is none.
     pub fn handle_dialed(&mut self, shard: u16, dialed: Result<(S, [u8; 32]), Error>) {
         let token = self.token.clone();
@@ -367,6 +372,9 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         let has_answered = link.connection.as_ref().is_some_and(|c| c.has_answered);
         let was_ready = link.connect_by.is_none();
         link.close();
+        if error.is_refusal(RefusalCode::CredentialRetired) {
+            link.session.handle_retirement();
+        }
         match error {
             Error::Refused(refusal) if refusal.code == RefusalCode::NoSuchShard && shard > 0 => {
                 self.reshape(1, None);

@@ -14,9 +14,6 @@ use crate::{Error, Outcome, Stats};
 const PUT_BYTES: u64 = 512 << 10;
 /// A get pins its blocks and holds up the connection until all of it is sent.
 const GET_BYTES: u64 = 4 << 20;
-/// The node hears that a reply is read only behind the requests that have been sent, and lent
-/// blocks stay pinned until then.
-const GET_BYTES_AHEAD: u64 = 8 << 20;
 /// Where the node copies, a reply is verified while it copies the next.
 const DIRECT_GET_BYTES: u64 = 512 << 10;
 
@@ -32,7 +29,6 @@ struct Request {
     id: u64,
     part: Part,
     is_mutation: bool,
-    bytes_to_get: u64,
 }
 
 #[derive(Debug, Default)]
@@ -87,6 +83,11 @@ impl Session {
         }
     }
 
+    /// A node answers a write as it commits it, so none that is still unanswered has happened.
+    pub fn handle_retirement(&mut self) {
+        self.requests.iter_mut().for_each(|request| request.is_mutation = false);
+    }
+
     /// Drops a call's parts. True if one was on the connection, which then cannot go on.
     pub fn withdraw(&mut self, call: CallId) -> bool {
         let was_sent = self.requests.iter().take(self.sent).any(|r| r.part.call == call);
@@ -114,16 +115,9 @@ impl Session {
         self.requests.iter().map(|request| &request.part).chain(&self.queue)
     }
 
-    /// The lowest id that is still unanswered, or the next.
-    pub fn floor(&self) -> u64 {
-        self.requests.front().map_or(self.next_id, |oldest| oldest.id)
-    }
-
     pub fn can_send(&self) -> bool {
-        let unanswered = self.next_id - self.floor();
-        let asked = || self.requests.iter().map(|request| request.bytes_to_get).sum::<u64>();
-        let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into())
-            && (unanswered < 2 || asked() < GET_BYTES_AHEAD);
+        let unanswered = self.requests.front().map_or(0, |oldest| self.next_id - oldest.id);
+        let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into());
         self.sent < self.requests.len() || (has_room && !self.queue.is_empty())
     }
 
@@ -139,7 +133,7 @@ impl Session {
     /// Emits the request of [`Self::next_part`], after any registration that it needs.
     pub fn send<P>(&mut self, calls: &Calls<P>, now: Duration, mut emit: impl FnMut(&Message<'_>)) {
         let Some(terms) = self.terms else { return };
-        let (floor, id) = (self.floor(), self.requests[self.sent].id);
+        let (floor, id) = (self.requests[0].id, self.requests[self.sent].id);
         let call = &calls[self.requests[self.sent].part.call];
         if let &Ask::Blocks { op, ref keys, lease_ms, defer_commit } = &call.ask {
             let (epoch, namespace) = (terms.epoch, self.slot_for(keys, &mut emit));
@@ -171,15 +165,8 @@ impl Session {
             call.parts += 1;
             self.queue.push_front(rest);
         }
-        let wanted = blocks.iter().take_while(|_| call.ask.op() == Some(Op::Get));
-        let bytes_to_get = wanted.map(|&block| u64::from(call.items[block].length)).sum();
         let part = Part { call: id, blocks };
-        self.requests.push_back(Request {
-            id: self.next_id,
-            part,
-            is_mutation: false,
-            bytes_to_get,
-        });
+        self.requests.push_back(Request { id: self.next_id, part, is_mutation: false });
         self.next_id += 1;
     }
 

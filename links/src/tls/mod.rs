@@ -129,8 +129,36 @@ impl Session {
     }
 }
 
+#[derive(Debug)]
+struct Failure(rustls::Error);
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "TLS: {}", self.0)
+    }
+}
+
+impl std::error::Error for Failure {}
+
 fn failure(error: rustls::Error) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, format!("TLS: {error}"))
+    io::Error::new(ErrorKind::InvalidData, Failure(error))
+}
+
+/// For a node's failed handshake: a stable name for counters, and what to do.
+pub fn cause(error: &io::Error) -> (&'static str, &'static str) {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(Failure(rustls::Error::NoCertificatesPresented)) => {
+            ("tls_no_certificate", "give the host KVDOCK_TLS_CERT and KVDOCK_TLS_KEY")
+        }
+        Some(Failure(rustls::Error::InvalidCertificate(_))) => {
+            ("tls_bad_certificate", "give the host a current certificate from --tls-client-ca")
+        }
+        Some(Failure(rustls::Error::AlertReceived(_))) => (
+            "tls_rejected_by_host",
+            "check the dates and names in --tls-cert, and the host's KVDOCK_TLS_CA",
+        ),
+        _ => ("tls_failed", "the host must speak TLS 1.3"),
+    }
 }
 
 struct Sender<'a>(BorrowedFd<'a>);

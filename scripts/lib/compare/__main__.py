@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
         type=size,
         default=max(512, 32 * CORES) * MIB,
         metavar="SIZE",
-        help="bytes of distinct blocks (default 512MiB); a run needs about 11 times that of memory",
+        help="bytes of distinct blocks (default 512MiB); a run needs about 9 times that in memory",
     )
     add("--trace", type=path, metavar="FILE", help="also replay these JSON lines of `hash_ids`")
     add(

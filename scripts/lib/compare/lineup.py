@@ -87,14 +87,8 @@ def contender(
     return Contender(system, role, language, cache(clients))
 
 
-def node(site: Site, working_set: int, *flags: str) -> Servers:
-    return cache(lambda: [servers.kvdock(site, room_for(working_set), *flags)])
-
-
-def copying(site: Site, working_set: int) -> Contender:
-    """What a tenant gets that may not borrow the node's pages."""
-    started = node(site, working_set, "--zero-copy=off")
-    return contender(site, "kvdock, copying", "context", "native", started, "kvdock")
+def node(site: Site, working_set: int) -> Servers:
+    return cache(lambda: [servers.kvdock(site, room_for(working_set))])
 
 
 def _text_peers(

@@ -84,17 +84,15 @@ def _serving_cost(contenders: list[Contender], blocks: Blocks, working_set: int)
 def over_tcp(size: int, site: Site, options: Options) -> list[Trial]:
     contenders = lineup.over_tcp(site, options.working_set)
     blocks = _blocks(size, options.working_set)
-    loaders = [*contenders, lineup.copying(site, options.working_set)]
 
-    def moving(op: str, contenders: list[Contender]) -> Trial:
+    def moving(op: str) -> Trial:
         work = Work(f"{op} {size_name(size)}", "bytes_per_s", None, targets.over_tcp)
         bare = [limits.bare_tcp(op, size, options.working_set, summed) for summed in (True, False)]
         entrants = [one.moving(op, blocks) for one in contenders]
         return Trial(_in_each_language(work), entrants + bare)
 
     # Stores come last, since they change the blocks' bytes.
-    cost = _serving_cost(loaders, blocks, options.working_set)
-    return [moving("load", loaders), cost, moving("store", contenders)]
+    return [moving("load"), _serving_cost(contenders, blocks, options.working_set), moving("store")]
 
 
 def local(size: int, site: Site, options: Options) -> list[Trial]:

@@ -278,7 +278,7 @@ impl Node {
                 },
             };
             match step {
-                Ok(()) => drop(wire.send(Packet::of_frame(challenge), context)),
+                Ok(()) => wire.send(Packet::of_frame(challenge), context),
                 Err(refusal) => return refuse(wire, refusal, &mut self.closed, context),
             }
         }

@@ -13,7 +13,7 @@ use super::{Act, Driver, memory, refuse};
 use crate::oracle::{Asked, Claim, Peer};
 use crate::packet::Packet;
 use crate::record::Mark;
-use crate::wire::{LEAST_LENT, Wire};
+use crate::wire::Wire;
 use crate::world::Context;
 
 #[derive(Debug)]
@@ -26,9 +26,6 @@ struct Link {
     unheard: Option<Packet>,
     asked: Option<Asked>,
     written: Vec<u8>,
-    /// The memory of the reply being written, if that is lent.
-    lent: Vec<Range<u64>>,
-    last_answered: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -169,9 +166,6 @@ impl StreamDriver {
         if !link.wire.has_room() || link.wire.has_host_left() {
             return 0;
         }
-        if link.written.is_empty() && self.server.is_lent(id) {
-            link.lent = self.ranges(id);
-        }
         let (before, mut room) = (link.written.len(), context.chunk());
         let _ = self.server.segments(id, |segment| {
             let memory = match segment {
@@ -186,19 +180,13 @@ impl StreamDriver {
         });
         let moved = link.written.len() - before;
         if let Some(packet) = Packet::cut(&mut link.written) {
-            // A host takes nothing from the reply to a request that the network has doubled.
-            let wait = link.asked.as_ref().map(Asked::wait);
-            let wait = wait.filter(|&(id, _)| link.last_answered.replace(id) != Some(id));
             context.oracle.node_sends(
                 &mut link.peer,
                 link.asked.take(),
                 &packet,
                 &mut context.record,
             );
-            let (sent, lent) = (link.wire.send(packet, context), std::mem::take(&mut link.lent));
-            if let Some((sent, (_, until))) = sent.zip(wait).filter(|_| !lent.is_empty()) {
-                context.oracle.lend(self.number, lent, until, sent);
-            }
+            link.wire.send(packet, context);
         }
         moved
     }
@@ -207,7 +195,7 @@ impl StreamDriver {
 impl Driver for StreamDriver {
     fn admit(
         &mut self,
-        mut wire: Wire,
+        wire: Wire,
         host: Authenticated,
         context: &mut Context,
     ) -> Result<(), Box<(Wire, Refusal)>> {
@@ -215,10 +203,6 @@ impl Driver for StreamDriver {
         match self.server.admit(host, kvdock_core::LinkMode::Streamed) {
             Ok(id) => {
                 let peer = context.oracle.node_admits(&hello);
-                if context.plan.lends {
-                    self.server.offer_loans(id, LEAST_LENT);
-                    wire.expect_loans();
-                }
                 self.links.insert(
                     id.0,
                     Link {
@@ -228,8 +212,6 @@ impl Driver for StreamDriver {
                         unheard: None,
                         asked: None,
                         written: Vec::new(),
-                        lent: Vec::new(),
-                        last_answered: None,
                     },
                 );
                 Ok(())

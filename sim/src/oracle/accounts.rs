@@ -8,8 +8,7 @@ use super::{Oracle, promise};
 use crate::record::{Mark, Record};
 use crate::world::Context;
 
-const MARKED: [(&str, Mark); 9] = [
-    ("bytes_lent", Mark::Lent),
+const MARKED: [(&str, Mark); 8] = [
     ("quarantined_bytes", Mark::Quarantined),
     ("lapsed_holds", Mark::LapsedHold),
     ("flash_rewritten_bytes", Mark::FlashRewrite),

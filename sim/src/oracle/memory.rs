@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::{Oracle, promise};
-use crate::wire::Sent;
 
 /// A transfer's hold on arena bytes, from its start to its completion.
 #[derive(Debug)]
@@ -15,8 +14,6 @@ struct Held {
     shard: u16,
     ranges: Vec<Range<u64>>,
     is_write: bool,
-    /// The reply that refers to this memory, and until when its host waits for it.
-    loan: Option<(Sent, u64)>,
 }
 
 #[derive(Debug, Default)]
@@ -28,9 +25,7 @@ pub struct Memory {
 impl Oracle {
     /// `is_write` says whether the transfer writes to the arena.
     pub fn claim(&mut self, shard: u16, ranges: Vec<Range<u64>>, is_write: bool) -> Claim {
-        let (memory, now) = (&mut self.memory, self.sessions.now());
-        let is_wanted = |(sent, until): &(Sent, u64)| sent.is_unread() && now <= *until;
-        memory.held.retain(|held| held.loan.as_ref().is_none_or(is_wanted));
+        let memory = &mut self.memory;
         if ranges.is_empty() {
             return Claim(0);
         }
@@ -47,14 +42,8 @@ impl Oracle {
             }
         }
         memory.claims += 1;
-        memory.held.push(Held { claim: memory.claims, shard, ranges, is_write, loan: None });
+        memory.held.push(Held { claim: memory.claims, shard, ranges, is_write });
         Claim(memory.claims)
-    }
-
-    /// The kernel reads this memory until the host has the reply.
-    pub fn lend(&mut self, shard: u16, ranges: Vec<Range<u64>>, until: u64, sent: Sent) {
-        let loan = Some((sent, until));
-        self.memory.held.push(Held { claim: u64::MAX, shard, ranges, is_write: false, loan });
     }
 
     /// `ranges` is what the core now says the transfer's memory is.

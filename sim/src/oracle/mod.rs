@@ -91,14 +91,6 @@ pub struct Asked {
     is_in_window: bool,
     /// Whether its connection's epoch and credential were still good.
     was_in_good_standing: (bool, bool),
-    arrived_at: u64,
-}
-
-impl Asked {
-    /// Its id, and the time by which its host has stopped waiting for it.
-    pub fn wait(&self) -> (u64, u64) {
-        (self.head.id, self.arrived_at + u64::from(self.head.budget_ms))
-    }
 }
 
 #[derive(Debug)]
@@ -228,7 +220,6 @@ impl Oracle {
             is_denied,
             is_in_window,
             was_in_good_standing,
-            arrived_at: self.sessions.now(),
         };
         self.blocks.request_arrives(&asked);
         Some(asked)

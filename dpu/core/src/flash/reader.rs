@@ -1,6 +1,6 @@
 //! Reads a record straight into the memory that it is then sent from.
 
-use kvdock_proto::{Item, Status};
+use kvdock_proto::{Checksum, Checksummer, Item, Status};
 
 use super::Flash;
 use super::format::{Trailer, fingerprint, record_bytes};
@@ -80,7 +80,9 @@ impl Flash {
         let expected = (self.tenant_tags[tenant], block.generation, block.length);
         let found = trailer
             .filter(|found| (found.tenant, found.generation, found.length) == expected)
-            .filter(is_named);
+            .filter(is_named)
+            // After a misdirected write the payload can be another tenant's, under a whole trailer.
+            .filter(|found| is_move || checksum_of(store, slot, memory) == found.checksum);
         self.counters[tenant].read_bytes += record_bytes(block.length);
         match found {
             Some(_) if is_move && is_live => {
@@ -120,4 +122,10 @@ impl Flash {
             store.unpin(carried.slot);
         }
     }
+}
+
+fn checksum_of(store: &Store, slot: Slot, memory: &impl Memory) -> Checksum {
+    let mut checksummer = Checksummer::new(&store[slot].key, store[slot].length);
+    store.payload(slot, memory).for_each(|piece| checksummer.update(piece));
+    checksummer.finish()
 }

@@ -1,6 +1,5 @@
 //! The shard's state, the actions that it emits, and its sense of time.
 
-mod loans;
 mod operations;
 mod requests;
 mod sessions;
@@ -16,7 +15,6 @@ use std::sync::Arc;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
-use self::loans::Loans;
 pub use self::requests::Rejected;
 pub use self::stats::Usage;
 pub use self::tenants::{Denial, Fate};
@@ -66,7 +64,6 @@ pub struct Shard {
     flash: Option<Flash>,
     outbox: Outbox,
     holds: Holds,
-    loans: Loans,
     sessions: Slab<Session>,
     exchanges: Exchanges,
     waiting: Vec<ExchangeId>,
@@ -89,7 +86,6 @@ impl Shard {
             flash: config.flash.as_ref().map(|flash| Flash::new(&config, flash)),
             outbox: Outbox::new(config.outer, config.tenants.len()),
             holds: Holds::new(&config),
-            loans: Loans::new(),
             sessions: Slab::new(),
             exchanges: Exchanges::new(config.max_exchanges, config.tenants.len()),
             routes: None,
@@ -141,7 +137,6 @@ impl Shard {
             self.counters[hold.tenant].lapsed_holds += u64::from(lapsed);
             lapsed
         });
-        self.end_lapsed_loans();
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
         if let Some(flash) = &mut self.flash {
             flash.check_devices(&mut self.store);

@@ -66,13 +66,7 @@ impl Shard {
         let namespace = self.store.namespaces.find(address.tenant, &address.identity)?;
         let slot = self.store.find(namespace, &address.key)?;
         let block = Some(&self.store[slot]).filter(|block| block.state == State::Committed)?;
-        let length = block.length as usize;
-        let mut bytes = Vec::with_capacity(length);
-        for range in self.store.ranges(slot) {
-            let piece = memory.bytes(range);
-            bytes.extend_from_slice(&piece[..piece.len().min(length - bytes.len())]);
-        }
-        Some((block.checksum, bytes))
+        Some((block.checksum, self.store.payload(slot, memory).collect::<Vec<_>>().concat()))
     }
 
     /// The first `count` of all [`Notice::Forget`] are durable.

@@ -58,11 +58,6 @@ impl Store {
         unpinned - unpinned / 4 / MIN_CHARGE * MIN_CHARGE
     }
 
-    pub fn not_guaranteed_to_others(&self, tenant: TenantId) -> u64 {
-        let all: u64 = self.accounts.iter().map(|account| account.guaranteed).sum();
-        self.arena_bytes.saturating_sub(all - self.accounts[tenant].guaranteed)
-    }
-
     /// Whether one request of `tenant` can take `bytes` now. `None` if it never can.
     pub fn has_room(&self, tenant: TenantId, bytes: u64) -> Option<bool> {
         let account = &self.accounts[tenant];

@@ -22,7 +22,7 @@ use crate::flash::{TRAILER_LEN, record_bytes};
 use crate::hash_index::HashIndex;
 use crate::namespaces::{NamespaceId, Namespaces};
 use crate::policy::{Policy, Standing};
-use crate::{NONE, ShardConfig, TenantId};
+use crate::{Memory, NONE, ShardConfig, TenantId};
 
 /// The least that a block takes, which is what bounds the number of blocks.
 pub(crate) const MIN_CHARGE: u64 = 4096;
@@ -202,6 +202,19 @@ impl Store {
         let first = self.extents.get(self.blocks[slot].extents);
         let follow = |&(_, next): &(_, ExtentId)| (next != NONE).then(|| self.extents.get(next));
         std::iter::successors(Some(first), follow).map(|(range, _)| range)
+    }
+
+    /// The block's bytes, piece by piece.
+    pub fn payload<'a>(
+        &self,
+        slot: Slot,
+        memory: &'a impl Memory,
+    ) -> impl Iterator<Item = &'a [u8]> {
+        self.ranges(slot).scan(u64::from(self.blocks[slot].length), |left, range| {
+            let length = (range.end - range.start).min(*left);
+            *left -= length;
+            Some(memory.bytes(range.start..range.start + length))
+        })
     }
 
     pub fn trailer(&self, slot: Slot) -> Range<u64> {

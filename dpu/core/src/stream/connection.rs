@@ -11,7 +11,6 @@ pub(super) struct Payload {
     pub exchange: ExchangeId,
     pub cursor: Cursor,
     pub left: usize,
-    pub is_lent: bool,
 }
 
 /// Why a connection moves no bytes, though the host is not at fault.
@@ -37,9 +36,6 @@ pub(super) struct Connection {
     pub payload: Option<Payload>,
     /// Set if payloads do not follow their frames.
     pub direct: Option<Direct>,
-    /// The least payload that its driver would lend, if it lends.
-    pub least_lent: Option<u64>,
-    pub gives_receipts: bool,
     /// That of the request at hand, from when its frame is in until its reply is out.
     pub op: Option<Op>,
     pub pause: Option<Pause>,
@@ -58,8 +54,6 @@ impl Connection {
             frame_done: 0,
             payload: None,
             direct: None,
-            least_lent: None,
-            gives_receipts: false,
             op: None,
             pause: None,
             last_progress: now,

@@ -103,7 +103,8 @@ impl StreamServer {
             return Err(cause.into());
         }
         if self.connections.len() >= self.max_connections {
-            return Err(RefusalCode::Overloaded.into());
+            let detail = "raise its max_connections".into();
+            return Err(Refusal { code: RefusalCode::Overloaded, detail });
         }
         let link = LinkId(self.connections.vacant_key());
         let (session, welcome) = self.shard.handle_link_up(link, mode, host.hello())?;
@@ -113,17 +114,6 @@ impl StreamServer {
         self.connections.insert(connection);
         self.note_actions();
         Ok(link)
-    }
-
-    /// The driver can hand this connection's payloads to the kernel by reference, and that pays
-    /// from `least` bytes on.
-    pub fn offer_loans(&mut self, link: LinkId, least: u64) {
-        self.connections[link.0].least_lent = Some(least);
-    }
-
-    /// Whether the payload at hand stays as it is until the host has read it.
-    pub fn is_lent(&self, link: LinkId) -> bool {
-        self.connections[link.0].payload.is_some_and(|payload| payload.is_lent)
     }
 
     pub fn want(&self, link: LinkId) -> Want {
@@ -169,7 +159,7 @@ impl StreamServer {
         let of_frame = bytes.min(connection.frame.len() - connection.frame_done);
         connection.frame_done += of_frame;
         bytes -= of_frame;
-        if let Some(Payload { exchange, cursor, left, .. }) = &mut connection.payload {
+        if let Some(Payload { exchange, cursor, left }) = &mut connection.payload {
             *left -= bytes;
             let mut unplaced = u32::try_from(bytes).unwrap_or(u32::MAX);
             while unplaced > 0
@@ -217,10 +207,6 @@ impl StreamServer {
     /// The host closed its end, or the connection failed.
     pub fn handle_hang_up(&mut self, link: LinkId) {
         let connection = &mut self.connections[link.0];
-        // One that the node is closing hears of its own shutdown, while the host reads on.
-        if !connection.is_closing {
-            self.shard.handle_receipt(connection.session, u64::MAX);
-        }
         if connection.is_writing || connection.is_idle() {
             connection.is_closing = true;
         } else if connection.direct.is_some() && !connection.has_bytes_left() {
@@ -373,7 +359,6 @@ impl StreamServer {
                 if let (Some(direct), Op::Put | Op::Get) = (direct, head.op) {
                     direct.check_places(items)?;
                 }
-                self.shard.handle_receipt(session, head.floor);
                 let is_new = connection.op.replace(head.op).is_none();
                 connection.last_progress = self.shard.now();
                 match self.shard.handle_request(session, head, items) {
@@ -398,11 +383,7 @@ impl StreamServer {
                     Err(Rejected::Detached) => return Err(RefusalCode::Superseded.into()),
                 }
             }
-            (Message::Receipt { floor }, None) => {
-                self.shard.handle_receipt(session, floor);
-                connection.gives_receipts = true;
-                connection.start_reading();
-            }
+            (Message::Receipt { .. }, None) => connection.start_reading(),
             (Message::Region(registration), Some(direct)) => {
                 direct.bind(registration);
                 connection.start_reading();
@@ -427,7 +408,6 @@ impl StreamServer {
                 );
             }
             (Message::Goodbye, _) => {
-                self.shard.handle_receipt(session, u64::MAX);
                 self.shard.handle_goodbye(session);
                 connection.is_closing = true;
             }
@@ -451,11 +431,7 @@ impl StreamServer {
                 // Either way the frame at hand is the one that announces the payload.
                 let left =
                     Header::decode(&connection.frame).map_or(0, |h| h.payload_len() as usize);
-                let least =
-                    connection.least_lent.filter(|_| is_to_host && connection.gives_receipts);
-                let is_lent = least.is_some_and(|least| self.shard.lend(exchange, least));
-                let cursor = Cursor::default();
-                connection.payload = Some(Payload { exchange, cursor, left, is_lent });
+                connection.payload = Some(Payload { exchange, cursor: Cursor::default(), left });
             }
             Action::Wait(_) => connection.pause = Some(Pause::Waiting),
             Action::Recheck(exchange) => self.shard.handle_recheck(exchange, arena),

@@ -41,7 +41,7 @@ pub enum Command {
         /// Which one [default: the only one, or the only one that can do more than read]
         #[arg(long, value_name = "ID")]
         credential: Option<String>,
-        /// How long the old one can read
+        /// How long the old one goes on working, less its admin right. For a leaked one, give 0s
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "1h")]
         grace: Duration,
     },

@@ -2,7 +2,6 @@
 
 mod direct;
 mod fleet;
-mod loans;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
