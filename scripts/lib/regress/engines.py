@@ -56,6 +56,7 @@ ALL = [
     *(_vllm(release, part) for release in (_OLDEST, _NEWEST) for part in (*_WITH_MODELS, "nixl")),
     # The CPU build has the V1 model runner, and the others the V2.
     _gate("vllm-cpu-build", _pytest("vllm_faults", "staging")),
+    _gate("vllm-cpu-kernels", f"{_pytest('vllm_models')} -k 'delta or ngram or convolution'"),
     _gate("lmcache", f"-m pytest {_TESTS}/test_lmcache*.py", f"vllm-{_NEWEST}", "python-lmcache"),
     _gate("sglang", f"-m pytest {_TESTS}/test_sglang*.py", "python-sglang"),
     _gate("first-token", f"{_TESTS}/first_token.py"),

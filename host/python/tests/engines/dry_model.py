@@ -340,6 +340,10 @@ class Runner:
         end = start + step.num_scheduled_tokens[name]
         known = max(sequence.prefill, start + 1)
         del sequence.tokens[known:], sequence.hashes[known:]
+        # Before 0.36, a step that was under way when vLLM rewound a request still adds its token.
+        spoiled = [WRONG_TOKEN] * (end - drafted - len(sequence.tokens))
+        sequence.tokens += spoiled
+        extend(sequence.hashes, spoiled)
         verdicts = [(one, one.is_right(sequence, start, weights)) for one in self._caches]
         is_right = _on_all_ranks(
             not fault and all(ok for c, ok in verdicts if not c.reads.is_draft)

@@ -1,5 +1,7 @@
 """Each kind of state and of parallelism gives on a hit what vLLM's own cache gives."""
 
+import os
+
 import pytest
 import tiny
 from engine import TWO_RANKS, Engine, connector, kv_digests, prompt, warm_up
@@ -24,6 +26,17 @@ DELTA_NET = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+IS_INTERPRETED = "TRITON_INTERPRET" in os.environ
+OWN_KERNELS = pytest.mark.skipif(
+    IS_INTERPRETED, reason="vLLM cannot run this on borrowed kernels; the CPU build's gate does"
+)
+
+
+def count_nans_without_triton(_):
+    """Triton's interpreter has no `isnan`."""
+    from vllm.v1.worker.gpu.sample import sampler
+
+    sampler.get_num_nans = lambda logits: logits.isnan().sum(-1).int()
 
 
 @pytest.mark.parametrize(
@@ -34,8 +47,16 @@ DELTA_NET = {
         ),
         pytest.param("mistral", {"sliding_window": 256}, {}, id="sliding"),
         pytest.param("lfm2", tiny.CONVOLUTION, RECURRENT, id="convolution"),
-        pytest.param("qwen3_next", DELTA_NET, {**RECURRENT, "dtype": "bfloat16"}, id="delta net"),
-        pytest.param("llama", {}, {"speculative_config": NGRAM}, id="ngram drafting"),
+        pytest.param(
+            "qwen3_next",
+            DELTA_NET,
+            {**RECURRENT, "dtype": "bfloat16"},
+            id="delta net",
+            marks=OWN_KERNELS,
+        ),
+        pytest.param(
+            "llama", {}, {"speculative_config": NGRAM}, id="ngram drafting", marks=OWN_KERNELS
+        ),
         pytest.param("llama", {}, {"tensor_parallel_size": 2}, id="tensor parallel"),
         pytest.param("llama", {}, {"pipeline_parallel_size": 2}, id="pipeline parallel"),
     ],
@@ -55,6 +76,8 @@ def test_a_hit_equals_an_own_hit_and_a_failed_load_is_computed(
     ) as engine:
         if "pipeline_parallel_size" in arguments:
             engine.on_workers(warm_up)
+        if IS_INTERPRETED:
+            engine.on_workers(count_nans_without_triton)
         cold, own_hit = engine.ask(asked), engine.ask(asked)
         assert cold.cached == 0 and own_hit.cached >= 1024
         assert engine.ask_kvdock(asked) == own_hit

@@ -14,6 +14,8 @@ from support import Node, Proxy
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.engine.core import EngineCore
 
+from kvdock.vllm._insides import release
+
 # So few blocks that requests preempt each other.
 TIGHT = {
     **{"full": 40, "draft": 40, "neighbour": 40, "sliding": 60, "sparse": 20},
@@ -33,7 +35,8 @@ def test_a_neighbours_failed_load_is_not_saved(model, node, is_async, is_first, 
         engine.submit(asked[:290]), engine.submit(asked)
         engine.drain()
     with DryEngine(model, patient(node), async_scheduling=is_async) as engine:
-        assert engine.ask(asked) >= 256
+        # Before 0.36 vLLM rewinds a request where it stands, and nothing more of it is saved.
+        assert engine.ask(asked) >= 256 or not (loads_async or release.is_at_least("0.36"))
 
 
 @either_scheduling
