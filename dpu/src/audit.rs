@@ -7,6 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
+use kvdock_core::Sighting;
+use kvdock_history::Doubt;
 use kvdock_proto::{Refusal, RefusalCode};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -22,13 +24,23 @@ const REFUSALS_PER_PERIOD: u64 = 100;
 const PERIOD: Duration = Duration::from_secs(60);
 const QUEUE_LEN: usize = 4096;
 
-/// Who was refused, and why.
-pub(crate) type Refused = (Caller, Value);
+/// What other threads tell the control plane.
+#[derive(Debug)]
+pub(crate) enum Event {
+    /// Who, and why.
+    Refused(Caller, Value),
+    /// Blocks were dropped that nobody had asked to drop: whose, and the cause's name.
+    Emptied(String, &'static str),
+    /// The bucket is another node's.
+    BucketLost,
+    /// A tenant's name, and the model that it uses.
+    Sighted(String, Sighting),
+}
 
-/// One thread's way to tell of refusals. It never waits for the disk.
+/// One thread's way to tell of events. It never waits for the disk.
 #[derive(Debug)]
 pub(crate) struct Reporter {
-    queue: mpsc::Sender<Refused>,
+    queue: mpsc::Sender<Event>,
     pub warnings: Throttle,
 }
 
@@ -39,13 +51,22 @@ impl Clone for Reporter {
 }
 
 impl Reporter {
-    pub fn new() -> (Self, mpsc::Receiver<Refused>) {
+    pub fn new() -> (Self, mpsc::Receiver<Event>) {
         let (queue, refusals) = mpsc::channel(QUEUE_LEN);
         (Self { queue, warnings: Throttle::new() }, refusals)
     }
 
     pub fn audit(&self, caller: &Caller, details: Value) {
-        let _ = self.queue.try_send((caller.clone(), details));
+        self.tell(Event::Refused(caller.clone(), details));
+    }
+
+    pub fn tell(&self, event: Event) {
+        let _ = self.queue.try_send(event);
+    }
+
+    pub fn emptied(&self, what: &str, doubt: Doubt) {
+        tracing::warn!("the blocks of {what} are dropped, because {doubt}");
+        self.tell(Event::Emptied(what.into(), doubt.name()));
     }
 
     /// `verb` says whether it had a session.
@@ -60,9 +81,8 @@ impl Reporter {
 
     /// `refusal` is the node's reason, if the node ended the connection.
     pub fn log_end(&mut self, caller: &Caller, refusal: Option<&Refusal>) {
-        use RefusalCode::{EpochEnded, Purged, ShuttingDown};
-        match refusal.filter(|refusal| !matches!(refusal.code, ShuttingDown | EpochEnded | Purged))
-        {
+        use RefusalCode::{EpochEnded, ShuttingDown};
+        match refusal.filter(|refusal| !matches!(refusal.code, ShuttingDown | EpochEnded)) {
             Some(refusal) => self.refuse("closed", caller, refusal),
             None => tracing::debug!("{caller} disconnected"),
         }

@@ -112,7 +112,7 @@ impl DataDir {
             };
             kept.with_context(|| format!("cannot write {path:?}"))?;
         }
-        let (path, bytes) = (self.file("fleet"), Zeroizing::new(state.encode()?));
+        let (path, bytes) = (self.file("fleet"), Zeroizing::new(state.encode()));
         write_durably(&path, &bytes).with_context(|| format!("cannot write {path:?}"))
     }
 }

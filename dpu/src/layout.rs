@@ -3,12 +3,13 @@
 use std::num::NonZeroUsize;
 use std::thread::available_parallelism;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label};
 use kvdock_core::{MemoryPlan, Outer, ShardConfig};
 use kvdock_proto::size;
 
 use crate::config::Config;
+use crate::random;
 
 /// A shard of this much takes the largest block. By default none is smaller.
 const ROOMY_SHARD: u64 = 144 << 20;
@@ -90,6 +91,11 @@ pub(crate) fn check_start(start: u32) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Every generation of an earlier start is below it.
+pub(crate) fn first_id(start: u32) -> u64 {
+    u64::from(start) << START_SHIFT
+}
+
 /// Each shard's config for the start with this number.
 pub(crate) fn shards(
     template: &ShardConfig,
@@ -97,7 +103,7 @@ pub(crate) fn shards(
     outer: Outer,
 ) -> anyhow::Result<Vec<ShardConfig>> {
     check_start(start)?;
-    let first_id = u64::from(start) << START_SHIFT;
+    let first_id = first_id(start);
     let incarnation = first_id | random()? >> (u64::BITS - START_SHIFT);
     let config = |shard| {
         let first_session = first_id + (u64::from(shard) << SHARD_SHIFT);
@@ -112,8 +118,4 @@ pub(crate) fn shards(
         })
     };
     (0..template.shards).map(config).collect()
-}
-
-fn random() -> anyhow::Result<u64> {
-    getrandom::u64().map_err(|error| anyhow!("no random bytes: {error}"))
 }

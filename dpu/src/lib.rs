@@ -21,6 +21,7 @@ mod listener;
 mod machine;
 mod node;
 mod peer;
+mod recorder;
 mod storage;
 mod tcp;
 mod throttle;
@@ -33,4 +34,13 @@ pub use node::Node;
 
 fn milliseconds(time: std::time::Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+fn random() -> anyhow::Result<u64> {
+    getrandom::u64().map_err(|error| anyhow::anyhow!("no random bytes: {error}"))
+}
+
+/// Above any epoch, and within what TOML can hold.
+fn random_id() -> anyhow::Result<u64> {
+    Ok(random()? >> 1 | 1 << 62)
 }

@@ -23,10 +23,7 @@ impl Lingering {
     pub fn part(&mut self, mut peer: Peer, closed: Closed) {
         match closed.refusal.filter(|_| closed.can_tell_host) {
             Some(refusal)
-                if matches!(
-                    refusal.code,
-                    RefusalCode::ShuttingDown | RefusalCode::EpochEnded | RefusalCode::Purged
-                ) =>
+                if matches!(refusal.code, RefusalCode::ShuttingDown | RefusalCode::EpochEnded) =>
             {
                 let mut reason = frame(&Message::Refusal(refusal));
                 if is_on_its_way(&mut peer, &mut reason) {

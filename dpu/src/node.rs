@@ -11,13 +11,14 @@ use kvdock_proto::{Link, size};
 use crate::acceptor::{Acceptor, Terms};
 use crate::audit::Reporter;
 use crate::config::{Config, DEFAULT_TENANT};
-use crate::control::{Beginning, Control, Shards};
+use crate::control::{Beginning, Control, OwnRun, Shards};
 use crate::data_dir::DataDir;
 use crate::direct::Hardware;
 use crate::doorbell::Doorbell;
+use crate::ledger::Past;
 use crate::listener::{Listener, bind};
 use crate::machine;
-use crate::storage::Storage;
+use crate::storage::{Storage, Stores};
 use crate::worker::{Worker, WorkerReport};
 
 /// A running node. Dropping it drains it.
@@ -38,19 +39,22 @@ impl Node {
         let data_dir = Arc::new(DataDir::open(&config.data_dir)?);
         let (unix, shm_offer) = listen_for_shm(config)?.unzip();
         let hardware = Hardware::open(&config.links, shm_offer)?;
-        let beginning = Beginning::new(config, data_dir.clone(), address)?;
+        let (mut past, stores) = (Past::read(&data_dir)?, Stores::find(config)?);
+        let inheritance = if past.is_new { stores.inheritance(config)? } else { None };
+        let beginning = Beginning::new(config, data_dir.clone(), address, &mut past, inheritance)?;
         let token_file = data_dir.token_path(DEFAULT_TENANT);
         let started = Instant::now();
-        let Storage { shards, cold, ledger } = Storage::open(config, &data_dir, &beginning)?;
+        let (reporter, events) = Reporter::new();
+        let Storage { shards, recorder, ledger, start } =
+            stores.open((config, &data_dir), &beginning, past, &reporter)?;
         let (shard_count, largest_block) = (shards.len(), shards[0].0.largest_block(u64::MAX));
 
         let stop = Doorbell::new()?;
         let mut node = Self { address, stop, threads: Vec::new(), _data_dir: data_dir };
         // Dropped before the node if the start fails, so that no shard waits for it.
-        let cold = cold;
+        let (recorder, new_marks) = recorder.unzip();
         let (mut inboxes, mut reports) = (Vec::new(), Vec::new());
-        let (mut control_of_shards, (reporter, refusals)) =
-            (Shards::new(&shards[0].0), Reporter::new());
+        let mut control_of_shards = Shards::new(&shards[0].0);
         for shard in shards {
             let name = format!("shard-{}", shard.0.shard);
             let (inbox, jobs, report, run) =
@@ -73,12 +77,19 @@ impl Node {
             let milliseconds = crate::milliseconds(started.elapsed());
             tracing::info!(%driver, blocks, summaries, milliseconds, "flash ready");
         }
-        if let Some(cold) = cold {
-            let drain_timeout = config.drain_timeout;
-            node.spawn("cold".into(), move || cold.run(blocks == 0, &ledger, drain_timeout))?;
+        if let Some(mut recorder) = recorder {
+            recorder.begin(blocks == 0)?;
+            let (reporter, drain_timeout) = (reporter.clone(), config.drain_timeout);
+            node.spawn("recorder".into(), move || recorder.run(reporter, drain_timeout))?;
         }
-        let (control, run) =
-            Control::prepare(beginning, control_of_shards, admin, refusals, node.stop.clone())?;
+        let own = OwnRun { ledger, start, new_marks };
+        let (control, run) = Control::prepare(
+            (beginning, own),
+            control_of_shards,
+            admin,
+            events,
+            node.stop.clone(),
+        )?;
         node.spawn("control".into(), run)?;
         let Control { gate, requests, is_ready } = control;
         is_ready.recv()??;

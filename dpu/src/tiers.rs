@@ -6,14 +6,14 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use kvdock_core::flash::{IoId, IoKind};
-use kvdock_core::{Notice, Shard};
+use kvdock_core::Shard;
+use kvdock_core::flash::{IoId, IoKind, Label};
 
 use crate::arena::Arena;
-use crate::cold::ShardPort;
 use crate::doorbell::Doorbell;
 use crate::flash::{Devices, Queue};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, flash_name};
+use crate::recorder::ShardPort;
 use crate::throttle::Throttle;
 
 /// A device that the shards use.
@@ -22,7 +22,7 @@ pub(crate) struct UsedDevice {
     /// Its position among the node's devices, some of which may be out of use.
     pub device: usize,
     pub path: PathBuf,
-    pub ledger_name: String,
+    pub label: Label,
 }
 
 /// What a shard's thread needs to make its [`Tiers`].
@@ -30,7 +30,7 @@ pub(crate) struct UsedDevice {
 pub(crate) struct TierParts {
     pub flash: Option<Devices>,
     pub in_use: Vec<UsedDevice>,
-    pub cold: Option<ShardPort>,
+    pub recorder: Option<ShardPort>,
     pub ledger: Arc<Ledger>,
 }
 
@@ -41,8 +41,6 @@ pub(crate) struct Tiers {
     parts: TierParts,
     /// Failed devices that the ledger does not have yet.
     unrecorded: Vec<usize>,
-    /// With no cold tier: how many invalidations there have been, and how many are recorded.
-    invalidations: (u64, u64),
     warnings: Throttle,
 }
 
@@ -55,17 +53,16 @@ impl Tiers {
         let queue = parts.flash.as_ref().map(|devices| unsafe { devices.queue(arena, doorbell) });
         let (queue, flash_driver) = queue.transpose()?.unzip();
         let (unrecorded, warnings) = (Vec::new(), Throttle::new());
-        Ok(Self { queue, flash_driver, parts, unrecorded, invalidations: (0, 0), warnings })
+        Ok(Self { queue, flash_driver, parts, unrecorded, warnings })
     }
 
     /// True if some flash I/O has ended.
     pub fn turn(&mut self, shard: &mut Shard, arena: &mut Arena) -> bool {
         let mut has_progressed = false;
         loop {
-            self.tell_outer_tiers(shard, arena);
+            self.parts.recorder.iter_mut().for_each(|port| port.pump(shard, arena));
             let ended = self.run_flash(shard, arena);
-            self.record_failures(shard);
-            if ended == 0 {
+            if !self.record_failures(shard) && ended == 0 {
                 return has_progressed;
             }
             has_progressed = true;
@@ -81,11 +78,11 @@ impl Tiers {
         self.queue.as_ref().is_none_or(Queue::is_idle)
     }
 
-    /// For a stop. True once the cold tier wants nothing more of this shard.
-    pub fn leave_cold_tier(&mut self) -> bool {
-        // The cold tier waits for its channels to close, and a hung device keeps the rest alive.
-        self.parts.cold.take_if(ShardPort::leave);
-        self.parts.cold.is_none()
+    /// For a stop. True once the recorder wants nothing more of this shard.
+    pub fn leave_recorder(&mut self) -> bool {
+        // It waits for its channels to close, and a hung device keeps the rest alive.
+        self.parts.recorder.take_if(ShardPort::leave);
+        self.parts.recorder.is_none()
     }
 
     fn run_flash(&mut self, shard: &mut Shard, arena: &mut Arena) -> usize {
@@ -107,37 +104,23 @@ impl Tiers {
         ended
     }
 
-    fn record_failures(&mut self, shard: &mut Shard) {
+    /// True if it has retired a device, which invalidations may have waited for.
+    fn record_failures(&mut self, shard: &mut Shard) -> bool {
         while let Some(used) = shard.poll_failed_device() {
             let path = &self.parts.in_use[used].path;
             tracing::error!("flash device {path:?} has failed or hangs; its blocks will miss");
             self.unrecorded.push(used);
         }
+        let count = self.unrecorded.len();
         self.unrecorded.retain(|&used| {
-            let recorded = self.parts.ledger.record_failure(&self.parts.in_use[used].ledger_name);
+            let recorded =
+                self.parts.ledger.record_failure(&flash_name(&self.parts.in_use[used].label));
             match &recorded {
                 Ok(()) => shard.handle_retired(used),
                 Err(error) => self.warnings.warn(format_args!("{error:#}")),
             }
             recorded.is_err()
         });
-    }
-
-    fn tell_outer_tiers(&mut self, shard: &mut Shard, arena: &mut Arena) {
-        if let Some(cold) = &mut self.parts.cold {
-            return cold.pump(shard, arena);
-        }
-        let (count, recorded) = &mut self.invalidations;
-        let notices = std::iter::from_fn(|| shard.poll_notice());
-        *count += notices.filter(|notice| matches!(notice, Notice::Forget(_))).count() as u64;
-        if recorded < count {
-            match self.parts.ledger.record_invalidation() {
-                Ok(()) => {
-                    *recorded = *count;
-                    shard.handle_forgotten(*count);
-                }
-                Err(error) => self.warnings.warn(format_args!("{error:#}")),
-            }
-        }
+        self.unrecorded.len() < count
     }
 }

@@ -12,7 +12,7 @@ use kvdock_core::{Denial, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
 use crate::arena::Arena;
-use crate::audit::Reporter;
+use crate::audit::{Event, Reporter};
 use crate::config::Config;
 use crate::direct::{Directs, Hardware};
 use crate::doorbell::Doorbell;
@@ -210,7 +210,7 @@ impl Worker {
     }
 
     fn save(&mut self) -> io::Result<()> {
-        self.turn_while(|worker| !worker.tiers.leave_cold_tier())?;
+        self.turn_while(|worker| !worker.tiers.leave_recorder())?;
         self.server.with_shard(Shard::save_all);
         self.turn_while(|worker| !worker.server.shard().is_saved())
     }
@@ -229,6 +229,10 @@ impl Worker {
             self.wait()?;
             jobs.try_iter().for_each(|job| job(self));
             self.report_denials();
+            while let Some(sighting) = self.server.with_shard(Shard::poll_sighting) {
+                let tenant = self.server.shard().tenants()[sighting.tenant].name.clone();
+                self.reporter.tell(Event::Sighted(tenant, sighting));
+            }
             self.is_lingering();
         }
         drop(jobs);

@@ -1,10 +1,10 @@
 //! What a control connection carries: one [`Request`], then its answer, each as JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Grant, Limits, Reports, Table, TableChange, TenantChange};
+use crate::{Grant, Limits, Reports, Run, Table, TableChange, TenantChange};
 
 /// No request is longer.
 pub const MAX_REQUEST: usize = 64 << 10;
@@ -33,6 +33,10 @@ pub enum Request {
     Usage,
     /// A list of the [`Identity`]s that the asker's tenant has here.
     Identities,
+    /// The [`Models`] that a tenant has used on this node.
+    Models { tenant: String },
+    /// [`Peer`], from another node of a routes file. With `run`, that has the name from now on.
+    Peer { node: String, run: Option<Run> },
     /// [`Fate`].
     Fate { identity: Identity, key: [u8; 32] },
 }
@@ -57,6 +61,22 @@ pub struct Status {
     pub table: Table,
     pub pending: Option<Table>,
     pub reports: Reports,
+    /// Why the node serves no blocks, though it is in the table.
+    #[serde(default)]
+    pub obstacle: Option<String>,
+}
+
+/// By content id: what people call it.
+pub type Models = BTreeMap<String, BTreeSet<String>>;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Peer {
+    /// The last that it knew under the asker's name.
+    pub run: Option<Run>,
+    /// Whether it has made sure of its own credentials.
+    pub is_confirmed: bool,
+    /// As in the state.
+    pub retired: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

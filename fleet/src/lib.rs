@@ -5,13 +5,21 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
+mod marks;
+mod missed;
+mod runs;
 mod state;
 mod steward;
+mod stored;
 mod table;
 mod tenant;
 
-pub use state::{State, VERSION};
+pub use marks::Marks;
+pub use missed::{MAX_MISSED_KEYS, Missed};
+pub use runs::Run;
+pub use state::State;
 pub use steward::{HANDOVER_MS, Report, Reports, Steward};
+pub use stored::{Pages, VERSION};
 pub use table::{Member, Table, TableChange};
 pub use tenant::{Credential, Grant, Limits, Right, Tenant, TenantChange, model_ids};
 

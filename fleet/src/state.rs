@@ -1,15 +1,10 @@
-//! The whole state, and its stored form.
+//! The whole state.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Member, Refused, Table, Tenant, require};
-
-/// Of the stored form.
-pub const VERSION: u32 = 1;
-/// etcd takes 1.5 MiB in a request by default.
-const MAX_LEN: usize = 1 << 20;
+use crate::{Member, Missed, Run, Table, Tenant};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct State {
@@ -23,46 +18,28 @@ pub struct State {
     /// The members before an operator's last change.
     pub previous: Option<Vec<Member>>,
     pub tenants: BTreeMap<String, Tenant>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct Stored<S> {
-    version: u32,
-    state: S,
+    /// By name, the last run that has served under it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub runs: BTreeMap<String, Run>,
+    /// Invalidations that wait for their nodes, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missed: Vec<Missed>,
+    /// Outside etcd, by id: when each credential that was retired or rotated ends.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub retired: BTreeMap<String, u64>,
 }
 
 impl State {
-    /// It has the tenants' secrets.
-    pub fn encode(&self) -> Result<Vec<u8>, Refused> {
-        let bytes = serde_json::to_vec(&Stored { version: VERSION, state: self });
-        let bytes = bytes.map_err(|error| Refused(error.to_string()))?;
-        require!(
-            bytes.len() <= MAX_LEN,
-            "the fleet's state would pass 1 MiB; retire some credentials"
-        );
-        Ok(bytes)
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Self, Refused> {
-        // The library's own message could quote a secret.
-        let damaged =
-            |error: serde_json::Error| Refused(format!("it is damaged at byte {}", error.column()));
-        let Stored::<serde::de::IgnoredAny> { version, .. } =
-            serde_json::from_slice(bytes).map_err(damaged)?;
-        require!(
-            version == VERSION,
-            "it has format version {version}, and this kvdockd reads {VERSION}; run the newer kvdockd"
-        );
-        Ok(serde_json::from_slice::<Stored<Self>>(bytes).map_err(damaged)?.state)
-    }
-
     /// The table that is, or is about to be.
     pub fn next_table(&self) -> &Table {
         self.pending.as_ref().unwrap_or(&self.table)
     }
 
     /// What a node files a tenant's blocks under.
-    pub fn mark(&self, node: &str, tenant: &Tenant) -> u64 {
-        tenant.mark ^ self.table.member(node).map_or(0, |member| member.mark)
+    pub fn mark(&self, node: &str, tenant: &str) -> u64 {
+        let of_run = |run: &Run| run.mark ^ run.tenant_marks.get(tenant).unwrap_or(&0);
+        self.tenants.get(tenant).map_or(0, |tenant| tenant.mark)
+            ^ self.table.member(node).map_or(0, |member| member.mark)
+            ^ self.runs.get(node).map_or(0, of_run)
     }
 }

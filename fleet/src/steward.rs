@@ -27,6 +27,9 @@ pub struct Report {
     pub stopped_for: u64,
     /// Of the last state that it has applied.
     pub serial: u64,
+    /// The latest version of the state that it reads, or zero for version 1.
+    #[serde(default)]
+    pub format: u32,
 }
 
 /// By the node's name.
@@ -63,10 +66,10 @@ impl Steward {
             let mut live = concerned.filter_map(|member| reports.get(&member.name));
             let is_due =
                 now - since >= PUBLISH_MS || live.all(|report| report.stopped_for >= pending.epoch);
-            return is_due.then(|| State {
-                table: pending.clone(),
-                pending: None,
-                ..state.clone()
+            return is_due.then(|| {
+                let mut next = State { table: pending.clone(), pending: None, ..state.clone() };
+                next.forget_removed_nodes();
+                next
             });
         }
         let members = self.observed(&state.table.members, reports, now);

@@ -93,6 +93,8 @@ impl State {
                         let Some(report) = reports.get(name) else { return Err(unknown(name)) };
                         let (name, address, weight) =
                             (name.clone(), report.address.clone(), report.weight);
+                        // Each has its own, in case that two later trade names. Zero stays zero.
+                        let mark = mark.wrapping_mul(2 * members.len() as u64 + 1);
                         members.push(Member {
                             name,
                             address,

@@ -13,8 +13,6 @@ const MAX_TENANTS: usize = 256;
 const MAX_CREDENTIALS: usize = 16;
 const MAX_MODELS: usize = 64;
 const MAX_MODEL_LEN: usize = 256;
-/// One more purges the whole tenant, which needs no list.
-const MAX_MODEL_MARKS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,6 +66,11 @@ impl Grant {
     /// `None` stands for every model.
     pub fn has_model(&self, model: Option<&String>) -> bool {
         self.models.is_empty() || model.is_some_and(|model| self.models.contains(model))
+    }
+
+    pub fn has_weights(&self, weights: &str) -> bool {
+        self.models.is_empty()
+            || self.models.iter().flat_map(|model| model_ids(model)).any(|id| id == weights)
     }
 
     /// Whether `other` allows nothing that this does not.
@@ -163,6 +166,9 @@ pub enum TenantChange {
     },
     Purge {
         model: Option<String>,
+        /// More `weights` that the model's name stands for.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ids: Vec<String>,
         /// The node draws it, since an earlier one would bring its blocks back.
         #[serde(skip)]
         mark: u64,
@@ -199,6 +205,7 @@ impl State {
             return Err(Refused(format!("there is no tenant {name:?}; {UNKNOWN}")));
         };
         tenant.credentials.retain(|credential| credential.is_live(now));
+        let before = tenant.credentials.clone();
         match change {
             TenantChange::Add { limits, grant, nonce } => {
                 tenant.limits = tenant.limits.changed(*limits);
@@ -217,9 +224,37 @@ impl State {
                 tenant.credentials.remove(tenant.position(id)?);
             }
             TenantChange::Retire { credential: None } => drop(self.tenants.remove(name)),
-            TenantChange::Purge { model, mark } => tenant.purge(model.as_deref(), *mark)?,
+            TenantChange::Purge { model, ids, mark } => {
+                tenant.purge(model.as_deref(), ids, *mark)?
+            }
+        }
+        if self.fleet == 0 {
+            self.note_retirements(&before, now);
         }
         self.check_tenants()
+    }
+
+    fn note_retirements(&mut self, before: &[Credential], now: u64) {
+        for old in before {
+            let ends = match self.credential(&old.token, now) {
+                Some(new) => new.grant.expires.filter(|_| new.is_rotated),
+                None => Some(0),
+            };
+            self.retired.extend(ends.map(|ends| (old.token.id().to_string(), ends)));
+        }
+    }
+
+    /// Takes in the retirements of another node, and ends each credential when those say.
+    pub fn merge_retired(&mut self, theirs: &BTreeMap<String, u64>) {
+        for (id, &ends) in theirs {
+            self.retired.entry(id.clone()).and_modify(|own| *own = ends.min(*own)).or_insert(ends);
+        }
+        for credential in self.tenants.values_mut().flat_map(|tenant| &mut tenant.credentials) {
+            if let Some(&ends) = self.retired.get(&credential.token.id().to_string()) {
+                let expires = &mut credential.grant.expires;
+                *expires = Some(expires.map_or(ends, |own| own.min(ends)));
+            }
+        }
     }
 
     /// Makes the tenant as a config file lists it, with the token of its file in place of any other
@@ -318,18 +353,19 @@ impl Tenant {
         self.add(new, now)
     }
 
-    fn purge(&mut self, model: Option<&str>, mark: u64) -> Result<(), Refused> {
+    fn purge(&mut self, model: Option<&str>, ids: &[String], mark: u64) -> Result<(), Refused> {
         // Made again, it would bring back an earlier mark, and that mark's blocks.
         if self.mark == mark {
             return Ok(());
         }
-        if let Some(model) = model {
-            check_model(model)?;
-            self.model_marks.extend(model_ids(model).map(|id| (id, mark)));
-        }
-        if model.is_none() || self.model_marks.len() > MAX_MODEL_MARKS {
+        let Some(model) = model else {
             (self.mark, self.model_marks) = (mark, BTreeMap::new());
-        }
+            return Ok(());
+        };
+        ids.iter().map(String::as_str).chain([model]).try_for_each(check_model)?;
+        // A content id has a colon, and each mark is kept for good.
+        let ids = model_ids(model).into_iter().chain(ids.iter().cloned());
+        self.model_marks.extend(ids.filter(|id| id.contains(':')).map(|id| (id, mark)));
         Ok(())
     }
 

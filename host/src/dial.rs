@@ -255,7 +255,7 @@ fn connect_locally(offer: &Endpoint) -> Result<Socket, Error> {
 }
 
 /// A new socket has room for these few bytes.
-pub(crate) fn send(socket: &mut Socket, frames: &[u8]) -> Result<(), Error> {
+fn send(socket: &mut Socket, frames: &[u8]) -> Result<(), Error> {
     match socket.write(&[IoSlice::new(frames)]) {
         Ok(sent) if sent == frames.len() => Ok(()),
         other => Err(Error::Lost(other.map_or_else(|e| e.to_string(), |_| "it is full".into()))),

@@ -8,8 +8,9 @@ use kvdock_proto::Op;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::completion::{Completion, Ticket};
-use crate::dial::{Dialed, Target};
-use crate::engine::{Call, CallId, NodeId, Router};
+use crate::defer::Unfinished;
+use crate::dial::{Dialed, Dialer, Target};
+use crate::engine::{Ask, Call, CallId, NodeId, Router};
 use crate::lent::Lent;
 use crate::shared::Watch;
 use crate::socket::{Doorbell, Socket};
@@ -61,7 +62,12 @@ impl Driver {
     }
 
     /// Does all that can be done without waiting.
-    pub fn advance(&mut self, mail: Vec<Mail>, mut dial: impl FnMut(NodeId, Target)) {
+    pub fn advance(
+        &mut self,
+        mail: Vec<Mail>,
+        dialer: &Arc<Dialer>,
+        mut dial: impl FnMut(NodeId, Target),
+    ) {
         self.router.handle_time(self.clock.elapsed());
         for mail in mail {
             match mail {
@@ -105,12 +111,23 @@ impl Driver {
                 dial(node, Target { address: address.into(), shard, resume: engine.resume(shard) });
             }
         }
-        while let Some((id, call)) = self.router.poll_finished() {
+        while let Some((id, mut call)) = self.router.poll_finished() {
+            let (answered, ask) = (std::mem::take(&mut call.answered), call.ask.clone());
+            let timeout = call.deadline.saturating_sub(self.clock.elapsed());
             let report = call.into_report();
-            if let Some((ticket, watch)) = self.tickets.remove(&id) {
+            let Some((ticket, watch)) = self.tickets.remove(&id) else { continue };
+            if let (Ask::Blocks { keys, .. }, false) =
+                (ask, answered.is_empty() || timeout.is_zero())
+            {
+                let (identity, routes) = (keys.identity().clone(), self.router.routes().clone());
+                let unfinished = Unfinished { identity, routes, timeout, report, answered };
+                let dialer = dialer.clone();
+                // With no thread the ticket is dropped, which fails the call.
+                let _ = std::thread::Builder::new()
+                    .spawn(move || ticket.complete(unfinished.finish(&dialer)));
+            } else {
                 let blocks = report.outcomes.len();
-                ticket
-                    .complete(watch.fault().map_or(report, |fault| Report::failed(blocks, fault)));
+                ticket.complete(watch.fault().map_or(report, |why| Report::failed(blocks, why)));
             }
         }
     }

@@ -194,7 +194,7 @@ impl Lane {
             let (mail, is_closing) = (std::mem::take(&mut desk.mail), desk.is_closing);
             drop(desk);
             let turn = catch_unwind(AssertUnwindSafe(|| {
-                driver.advance(mail, |node, target| self.dial(node, target));
+                driver.advance(mail, &self.dialer, |node, target| self.dial(node, target));
                 self.is_shut_out.store(driver.is_shut_out(), Ordering::Relaxed);
                 has_stopped = is_enough(&driver, is_closing) || self.clock.elapsed() >= until;
                 if !has_stopped {

@@ -27,6 +27,7 @@ mod client;
 mod completion;
 #[doc(hidden)]
 pub mod control;
+mod defer;
 mod dial;
 mod direct;
 mod driver;

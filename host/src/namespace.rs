@@ -8,7 +8,7 @@ use kvdock_proto::{BlockId, KeySpace, Op};
 use crate::engine::{Ask, Call};
 use crate::lane::Lanes;
 use crate::lent::{self, Lent};
-use crate::{Destination, Pending, Report, Source};
+use crate::{Destination, Error, Pending, Report, Source};
 
 /// The blocks of one [`CacheIdentity`](crate::CacheIdentity). Cheap to clone.
 ///
@@ -39,6 +39,12 @@ impl Namespace {
         Self { timeout, ..self.clone() }
     }
 
+    /// The same namespace, with what people call its model, such as `meta-llama/Llama-3.1-8B`.
+    /// `kvdock tenant purge --model` then takes that name. It is no part of any key.
+    pub fn with_model_name(&self, name: &str) -> Result<Self, Error> {
+        Ok(Self { keys: self.keys.with_model_name(name)?.into(), ..self.clone() })
+    }
+
     /// The same namespace, whose `start_` calls first run on the caller's thread for at most so long.
     /// It is for bindings whose blocking calls must come back now and then, and is not stable.
     #[doc(hidden)]
@@ -65,7 +71,8 @@ impl Namespace {
     }
 
     /// Removes blocks, and stops any store of them that is in progress. In a fleet it goes to every
-    /// node, and [`Error::Unacknowledged`](crate::Error::Unacknowledged) names any that did not answer.
+    /// node, and etcd keeps it for one that is not running. [`Error::Unacknowledged`] names any
+    /// other that did not answer.
     pub fn invalidate(&self, ids: &[BlockId]) -> Report {
         self.run(self.call_on(Op::Invalidate, ids))
     }

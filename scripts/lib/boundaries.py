@@ -8,7 +8,8 @@ import sys
 LAYERS = {
     "kvdock-proto": set(),
     "kvdock-core": {"kvdock-proto"},
-    "kvdock-cold": {"kvdock-proto", "kvdock-core"},
+    "kvdock-history": {"kvdock-proto", "kvdock-core"},
+    "kvdock-cold": {"kvdock-proto", "kvdock-core", "kvdock-history"},
     "kvdock-fleet": {"kvdock-proto"},
     "kvdock-spdk-sys": set(),
     "kvdock-doca-sys": set(),
@@ -16,6 +17,7 @@ LAYERS = {
     "kvdock-dpu": {
         "kvdock-proto",
         "kvdock-core",
+        "kvdock-history",
         "kvdock-cold",
         "kvdock-fleet",
         "kvdock-spdk-sys",
@@ -30,6 +32,7 @@ LAYERS = {
     "kvdock-sim": {
         "kvdock-proto",
         "kvdock-core",
+        "kvdock-history",
         "kvdock-cold",
         "kvdock-fleet",
         "kvdock",
@@ -38,6 +41,7 @@ LAYERS = {
     "kvdock-tests": {
         "kvdock-proto",
         "kvdock-core",
+        "kvdock-history",
         "kvdock-cold",
         "kvdock-dpu",
         "kvdock",
@@ -49,7 +53,7 @@ LAYERS = {
     },
 }
 # These must stay free of I/O, clocks and randomness, so that a simulator can run them.
-PURE = {"kvdock-proto", "kvdock-core", "kvdock-cold", "kvdock-fleet"}
+PURE = {"kvdock-proto", "kvdock-core", "kvdock-history", "kvdock-cold", "kvdock-fleet"}
 IMPURE = {"getrandom", "io-uring", "libc", "mio", "rustix", "tokio", "tracing"}
 
 

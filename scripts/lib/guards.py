@@ -11,6 +11,7 @@ from typing import NamedTuple
 SEEDS = 1500
 CORE, SHIM = "dpu/core/src", "host/src/engine"
 FLASH = f"{CORE}/flash"
+HISTORY = "dpu/history/src/lib.rs"
 
 
 class Guard(NamedTuple):
@@ -152,9 +153,10 @@ GUARDS = [
     Guard(
         "whole_or_miss",
         "dpu/cold/src/load.rs",
-        "tombstones.unwrap_or(Tombstones::All)",
-        "Tombstones::Of(Default::default())",
+        "self.broken_at.max(object.stamp)",
+        "0",
     ),
+    Guard("whole_or_miss", "dpu/cold/src/load.rs", "chain.next_unlisted()", "None"),
     # Tenants.
     Guard("tenant_scope", f"{CORE}/shard/requests.rs", "!session.rights.allow(head.op)", "false"),
     Guard(
@@ -169,12 +171,21 @@ GUARDS = [
     Guard(
         "whole_or_miss",
         f"{CORE}/tenant.rs",
-        "self.model_marks.get(&identity.weights).unwrap_or(&0)",
+        "self.model_marks.get(weights).unwrap_or(&0)",
         "&0",
     ),
     # A fleet.
     Guard("whole_or_miss", "fleet/src/state.rs", "tenant.mark", "0", "fleet"),
     Guard("whole_or_miss", "fleet/src/state.rs", "member.mark", "0", "fleet"),
+    Guard("whole_or_miss", f"{FLASH}/recover.rs", "self.missed.voids(&summary)", "false", "fleet"),
+    Guard(
+        "whole_or_miss", HISTORY, "if self.is_own(stamp) => stamp.position", "if true => 0", "fleet"
+    ),
+    Guard(
+        "whole_or_miss", HISTORY, "own.last.run == stamp.run)", "own.first == 0) || true", "fleet"
+    ),
+    Guard("whole_or_miss", HISTORY, "first.filter(|_| is_complete)", "first", "fleet"),
+    Guard("whole_or_miss", "fleet/src/missed.rs", "missed.node != node ||", "", "fleet"),
     Guard(
         "whole_or_miss",
         f"{SHIM}/router.rs",

@@ -1,7 +1,8 @@
 //! Messages to frames and back.
 
+use crate::identity::check_model_name;
 use crate::wire::Wire;
-use crate::{CacheIdentity, FrameError, HEADER_LEN, Header, Item, Message};
+use crate::{BlockKey, CacheIdentity, Deferral, FrameError, HEADER_LEN, Header, Item, Message};
 use crate::{Endpoint, Link, Places, Registration};
 use crate::{MAX_BODY, MAX_ITEMS, MAX_PLACES, MAX_REGION, NAMESPACE_SLOTS, REGION_SLOTS};
 
@@ -25,6 +26,9 @@ const ROUTES_QUERY: u8 = 17;
 const ROUTES: u8 = 18;
 const TEXT: u8 = 19;
 const RECEIPT: u8 = 20;
+const MODEL_NAME: u8 = 21;
+const DEFER: u8 = 22;
+const DEFERRED: u8 = 23;
 
 const REPLY_HEAD_LEN: usize = 33;
 const ITEM_LEN: usize = 62;
@@ -83,6 +87,9 @@ impl<'a> Message<'a> {
             Self::Routes { .. } => ROUTES,
             Self::Text(_) => TEXT,
             Self::Receipt { .. } => RECEIPT,
+            Self::ModelName(..) => MODEL_NAME,
+            Self::Defer(_) => DEFER,
+            Self::Deferred { .. } => DEFERRED,
         }
     }
 
@@ -111,6 +118,19 @@ impl<'a> Message<'a> {
             }
             Self::StatsQuery { id } | Self::RoutesQuery { id } => id.put(out),
             Self::Receipt { floor } => floor.put(out),
+            Self::ModelName(slot, name) => {
+                slot.put(out);
+                name.put(out);
+            }
+            Self::Defer(deferral) => {
+                deferral.identity.put(out);
+                deferral.node.put(out);
+                deferral.keys.iter().for_each(|key| key.put(out));
+            }
+            Self::Deferred { is_kept, has_stopped } => {
+                is_kept.put(out);
+                has_stopped.put(out);
+            }
             Self::Routes { session, id, routes } => {
                 session.put(out);
                 id.put(out);
@@ -186,6 +206,22 @@ impl<'a> Message<'a> {
             },
             TEXT => Self::Text(std::mem::take(body)),
             RECEIPT => Self::Receipt { floor: Wire::take(body)? },
+            MODEL_NAME => {
+                let (slot, name) = (Wire::take(body)?, String::take(body)?);
+                check_model_name(&name)?;
+                Self::ModelName(slot, name)
+            }
+            DEFER => {
+                let (identity, node) = (CacheIdentity::take(body)?, Wire::take(body)?);
+                identity.validate()?;
+                let keys;
+                (keys, *body) = body.as_chunks();
+                let keys = keys.iter().copied().map(BlockKey).collect();
+                Self::Defer(Box::new(Deferral { identity, node, keys }))
+            }
+            DEFERRED => {
+                Self::Deferred { is_kept: Wire::take(body)?, has_stopped: Wire::take(body)? }
+            }
             code => return Err(FrameError::UnknownCode { what: "message", code }),
         })
     }

@@ -87,7 +87,7 @@ codes! {
         WrongShard = 18, "wrong_shard", "the key belongs to another shard";
         UnknownNamespace = 19, "unknown_namespace", "the namespace was not registered on this connection";
         WrongTenant = 20, "wrong_tenant", "the identity names another tenant than the token does";
-        TableFull = 21, "table_full", "the tenant has reached the node's limit on namespaces or leases";
+        TableFull = 21, "table_full", "the tenant has reached the node's limit on leases";
         Exhausted = 22, "exhausted", "the node has run out of ids; restart it";
         UnknownChecksum = 23, "unknown_checksum", "the node does not know the checksum algorithm; upgrade it";
         NotDurable = 24, "not_durable", "the block is out of the cache, but a slow drive has not recorded that, so a restart could bring it back; invalidate it again";

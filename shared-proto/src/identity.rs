@@ -159,6 +159,10 @@ impl CacheIdentity {
     }
 }
 
+pub(crate) fn check_model_name(name: &str) -> Result<(), IdentityError> {
+    text_problem(name).map_or(Ok(()), |problem| Err(IdentityError { field: "model_name", problem }))
+}
+
 fn text_problem(text: &str) -> Option<&'static str> {
     if text.trim().is_empty() {
         Some("is empty")

@@ -73,13 +73,25 @@ impl BlockId {
 pub struct KeySpace {
     identity: CacheIdentity,
     digest: [u8; 32],
+    model_name: Option<String>,
 }
 
 impl KeySpace {
     /// Validates `identity`.
     pub fn new(identity: CacheIdentity) -> Result<Self, IdentityError> {
         identity.validate()?;
-        Ok(Self { digest: identity.digest(), identity })
+        Ok(Self { digest: identity.digest(), identity, model_name: None })
+    }
+
+    /// The same keys, with what people call their model.
+    pub fn with_model_name(&self, name: &str) -> Result<Self, IdentityError> {
+        crate::identity::check_model_name(name)?;
+        Ok(Self { model_name: Some(name.into()), ..self.clone() })
+    }
+
+    /// It is no part of any key.
+    pub fn model_name(&self) -> Option<&str> {
+        self.model_name.as_deref()
     }
 
     /// The identity that the keys belong to.

@@ -26,8 +26,8 @@ pub use identity::{CacheIdentity, IdentityError, Share};
 pub use key::{BlockId, BlockKey, KeySpace};
 pub use link::{Endpoint, MAX_PLACES, MAX_REGION, Place, Places, REGION_SLOTS, Registration};
 pub use message::{
-    CONTROL_SHARD, Challenge, Hello, Item, Limits, MAX_BLOCK, MAX_ITEMS, Message, NAMESPACE_SLOTS,
-    Refusal, ReplyHead, RequestHead, Resume, Welcome,
+    CONTROL_SHARD, Challenge, Deferral, Hello, Item, Limits, MAX_BLOCK, MAX_ITEMS, Message,
+    NAMESPACE_SLOTS, Refusal, ReplyHead, RequestHead, Resume, Welcome,
 };
 pub use routes::{MAX_NODES, Placement, Route, Routes};
 pub use token::{CredentialId, Token, TokenError};

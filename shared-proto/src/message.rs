@@ -192,6 +192,19 @@ impl Item {
     }
 }
 
+/// An invalidation, and the name of a node that has missed it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Deferral {
+    pub identity: CacheIdentity,
+    pub node: String,
+    pub keys: Vec<BlockKey>,
+}
+
+impl Deferral {
+    /// As many as fit in a frame beside the longest identity.
+    pub const MAX_KEYS: usize = 400;
+}
+
 /// Anything that a frame can carry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -242,6 +255,16 @@ pub enum Message<'a> {
     /// The host has read every reply below this id. A node does nothing about it.
     Receipt {
         floor: u64,
+    },
+    /// What people call the model in a namespace slot.
+    ModelName(u16, String),
+    /// On a control connection: has the fleet keep an invalidation for a node that missed it. One
+    /// with no keys ends the request.
+    Defer(Box<Deferral>),
+    Deferred {
+        is_kept: bool,
+        /// Whether the node has said that it has stopped.
+        has_stopped: bool,
     },
 }
 

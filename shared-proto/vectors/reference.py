@@ -142,6 +142,9 @@ def frames(key: bytes, checksum: int) -> dict[str, bytes]:
         "routes_query": frame(17, struct.pack("<Q", 24)),
         "routes": frame(18, struct.pack("<QQQ", 9, 24, 2) + routes),
         "text": frame(19, b"{}"),
+        "model_name": frame(21, struct.pack("<H", 5) + sized(b"org/model")),
+        "defer": frame(22, encode_identity(IDENTITY) + sized(b"b") + key),
+        "deferred": frame(23, b"\1\0"),
     }
 
 

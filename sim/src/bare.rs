@@ -6,9 +6,9 @@ use anyhow::{Context, ensure};
 use kvdock_core::flash::{
     FlashConfig, Geometry, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE, PAGE_LEN,
 };
-use kvdock_core::{Action, LinkId, LinkMode, Memory, MemoryPlan, Rejected, SessionHandle};
+use kvdock_core::{Action, Cursor, LinkId, LinkMode, Memory, MemoryPlan, Rejected, SessionHandle};
 use kvdock_core::{Shard, ShardConfig, TenantConfig, TransferEnd};
-use kvdock_proto::{BlockId, CacheIdentity, Checksum, Hello, Item, Limits};
+use kvdock_proto::{BlockId, CacheIdentity, Checksummer, Hello, Item, Limits};
 use kvdock_proto::{Message, Op, RequestHead, Status, Token, VERSION};
 
 use crate::Map;
@@ -27,23 +27,26 @@ pub struct Shape {
     pub is_flash: bool,
 }
 
-/// Only the pages that the core has written to exist.
+/// Only the pages that the core has written to exist. Every payload is zeros.
 #[derive(Debug, Default)]
-struct Sparse(Map<u64, Vec<u8>>);
+struct Sparse {
+    pages: Map<u64, Vec<u8>>,
+    zeros: Vec<u8>,
+}
 
 impl Memory for Sparse {
     fn bytes(&self, range: Range<u64>) -> &[u8] {
-        let page = self.0.get(&(range.start / PAGE)).map_or(&[0; PAGE_LEN][..], |page| page);
-        &page[within_page(range)]
+        let (page, within) = (self.pages.get(&(range.start / PAGE)), within_page(range));
+        page.and_then(|page| page.get(within.clone())).unwrap_or(&self.zeros[..within.len()])
     }
 
     fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8] {
-        let page = self.0.entry(range.start / PAGE).or_insert_with(|| vec![0; PAGE_LEN]);
+        let page = self.pages.entry(range.start / PAGE).or_insert_with(|| vec![0; PAGE_LEN]);
         &mut page[within_page(range)]
     }
 }
 
-#[allow(clippy::cast_possible_truncation)] // Both are at most a page.
+#[allow(clippy::cast_possible_truncation)] // Both are at most a block.
 fn within_page(range: Range<u64>) -> Range<usize> {
     let start = range.start % PAGE;
     start as usize..(start + range.end - range.start) as usize
@@ -104,7 +107,9 @@ impl BareNode {
             let mut shard = Shard::new(ShardConfig { shard, ..config.clone() });
             let (session, _) = shard.handle_link_up(LinkId(0), LinkMode::NodeInitiated, &hello)?;
             shard.handle_register(session, 0, &CacheIdentity::opaque(TENANT, "replay"));
-            anyhow::Ok(Part { shard, session, memory: Sparse::default() })
+            let memory =
+                Sparse { zeros: vec![0; PAGE_LEN.max(length as usize)], ..Sparse::default() };
+            anyhow::Ok(Part { shard, session, memory })
         };
         let (parts, device) = ((0..shards).map(part).collect::<Result<_, _>>()?, Sparse::default());
         Ok(Self { shape, parts, device, device_bytes_written: 0, requests: 0, clock: 0 })
@@ -130,7 +135,13 @@ impl BareNode {
             op,
             defer_commit: false,
         };
-        let (length, checksum) = (self.shape.length, Checksum { value: 0, algorithm: 1 });
+        let length = self.shape.length;
+        // Only what is read from flash is checked.
+        let mut checksum = Checksummer::new(&id.key(), length);
+        if self.shape.is_flash && op == Op::Put {
+            checksum.update(&self.parts[0].memory.zeros[..length as usize]);
+        }
+        let checksum = checksum.finish();
         let item = Item { length, checksum, depth: id.depth(), ..Item::new(id.key()) };
         let number = usize::from(item.key.shard(self.shape.shards));
         while let Part { shard, session, .. } = &mut self.parts[number]
@@ -140,11 +151,22 @@ impl BareNode {
         }
         let mut status = Status::Aborted;
         while let Some((_, action)) = self.parts[number].shard.poll_action() {
-            let shard = &mut self.parts[number].shard;
+            let Part { shard, memory, .. } = &mut self.parts[number];
             match action {
-                Action::Receive(id) | Action::Send(id) => {
+                Action::Receive(id) => {
+                    let mut cursor = Cursor::default();
+                    while let Some(span) = shard.next_span(id, &mut cursor, u32::MAX) {
+                        let start = span.arena.filter(|_| self.shape.is_flash);
+                        let pages =
+                            start.map(|at| at / PAGE..(at + u64::from(span.length)).div_ceil(PAGE));
+                        pages
+                            .into_iter()
+                            .flatten()
+                            .for_each(|page| drop(memory.pages.remove(&page)));
+                    }
                     shard.handle_transfer_end(id, TransferEnd::Complete);
                 }
+                Action::Send(id) => shard.handle_transfer_end(id, TransferEnd::Complete),
                 Action::Reply(id) => {
                     if let Message::Reply(_, [item]) = shard.reply(id) {
                         status = item.status;
@@ -172,13 +194,13 @@ impl BareNode {
             for (on_device, in_memory) in (io.offset / PAGE..).zip(pages) {
                 let (from, (to, page)) = match io.kind {
                     IoKind::Read => {
-                        (self.device.0.get(&on_device).cloned(), (&mut *memory, in_memory))
+                        (self.device.pages.get(&on_device).cloned(), (&mut *memory, in_memory))
                     }
-                    _ => (memory.0.remove(&in_memory), (&mut self.device, on_device)),
+                    _ => (memory.pages.remove(&in_memory), (&mut self.device, on_device)),
                 };
                 match from {
-                    Some(bytes) => drop(to.0.insert(page, bytes)),
-                    None => drop(to.0.remove(&page)),
+                    Some(bytes) => drop(to.pages.insert(page, bytes)),
+                    None => drop(to.pages.remove(&page)),
                 }
                 self.device_bytes_written += if io.kind == IoKind::Write { PAGE } else { 0 };
             }

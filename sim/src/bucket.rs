@@ -7,17 +7,20 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::task::Poll;
 
-use kvdock_cold::{Bucket, BucketError, Bytes};
+use kvdock_cold::{Bucket, BucketError, Bytes, Tag};
 
 use crate::plan::Fault;
 use crate::world::Context;
 
 #[derive(Clone, Debug)]
 enum Ask {
-    List,
+    /// It leaves out each object whose place this divides.
+    List(usize),
     Get(String, Range<u64>),
     Put(String, Bytes),
     Delete(String),
+    Read(String),
+    Swap(String, Bytes, Option<Tag>),
 }
 
 #[derive(Debug, Default)]
@@ -44,6 +47,12 @@ struct Store {
 pub struct SimulatedBucket(Rc<RefCell<Store>>);
 
 impl SimulatedBucket {
+    /// Another bucket with the same objects.
+    pub(crate) fn copy(&self) -> Self {
+        let objects = self.0.borrow().objects.clone();
+        Self(Rc::new(Store { objects, ..Store::default() }.into()))
+    }
+
     /// Answers every request at once, with no fault.
     pub fn serve(&self) {
         let store = &mut *self.0.borrow_mut();
@@ -79,6 +88,9 @@ impl SimulatedBucket {
                     bytes.truncate(context.below(bytes.len() + 1));
                 }
                 Ask::Get(_, range) if context.strikes(Fault::ShortRead) => range.end -= 1,
+                Ask::List(lost) if context.strikes(Fault::ShortListing) => {
+                    *lost = 2 + context.below(3)
+                }
                 _ => {}
             }
             request.answer.replace(Some(store.run(request.ask)));
@@ -100,9 +112,10 @@ impl Store {
     fn run(&mut self, ask: Ask) -> Result<Answer, BucketError> {
         let mut answer = Answer::default();
         match ask {
-            Ask::List => {
+            Ask::List(lost) => {
                 let sized = |(name, bytes): (&String, &Bytes)| (name.clone(), bytes.len() as u64);
-                answer.listing = self.objects.iter().map(sized).collect();
+                let listed = (1..).zip(&self.objects).filter(|(at, _)| at % lost != 0);
+                answer.listing = listed.map(|(_, object)| sized(object)).collect();
             }
             Ask::Get(name, range) => {
                 let bytes = self.objects.get(&name).ok_or(BucketError::NotFound)?;
@@ -110,15 +123,27 @@ impl Store {
                 answer.bytes = bytes.slice(within(range.start)..within(range.end));
             }
             Ask::Put(name, bytes) => drop(self.objects.insert(name, bytes)),
+            Ask::Read(name) => {
+                answer.bytes = self.objects.get(&name).ok_or(BucketError::NotFound)?.clone()
+            }
+            Ask::Swap(name, bytes, tag) if self.objects.get(&name).map(tag_of) == tag => {
+                self.objects.insert(name, bytes);
+            }
+            Ask::Swap(..) => return Err(BucketError::Other("PreconditionFailed".into())),
             Ask::Delete(name) => drop(self.objects.remove(&name)),
         }
         Ok(answer)
     }
 }
 
+/// As with S3, it follows from the content.
+fn tag_of(bytes: &Bytes) -> Tag {
+    bytes.escape_ascii().to_string()
+}
+
 impl Bucket for SimulatedBucket {
     async fn list(&self) -> Result<Vec<(String, u64)>, BucketError> {
-        Ok(self.ask(Ask::List).await?.listing)
+        Ok(self.ask(Ask::List(usize::MAX)).await?.listing)
     }
 
     async fn get(&self, name: &str, range: Range<u64>) -> Result<Bytes, BucketError> {
@@ -127,6 +152,18 @@ impl Bucket for SimulatedBucket {
 
     async fn put(&self, name: &str, bytes: Bytes) -> Result<(), BucketError> {
         self.ask(Ask::Put(name.into(), bytes)).await.map(drop)
+    }
+
+    async fn read(&self, name: &str) -> Result<Option<(Bytes, Tag)>, BucketError> {
+        match self.ask(Ask::Read(name.into())).await {
+            Err(BucketError::NotFound) => Ok(None),
+            answer => answer.map(|Answer { bytes, .. }| Some((bytes.clone(), tag_of(&bytes)))),
+        }
+    }
+
+    async fn swap(&self, name: &str, bytes: Bytes, tag: Option<Tag>) -> Result<Tag, BucketError> {
+        let new = tag_of(&bytes);
+        self.ask(Ask::Swap(name.into(), bytes, tag)).await.map(|_| new)
     }
 
     async fn delete(&self, name: &str) -> Result<(), BucketError> {

@@ -18,6 +18,7 @@ mod pair;
 mod placement;
 mod plan;
 mod record;
+mod recorder;
 mod replay;
 mod rogue;
 mod scale;

@@ -74,6 +74,7 @@ faults! {
     LateObject = "late_object", 10;
     TruncatedObject = "truncated_object", 20;
     ShortRead = "short_read", 20;
+    ShortListing = "short_listing", 2;
 }
 
 #[derive(Clone, Debug)]
@@ -163,7 +164,7 @@ impl Plan {
             max_sessions: sessions,
             max_exchanges: exchanges,
             holds_per_tenant: holds,
-            namespaces_per_tenant: namespaces,
+            identities_per_tenant: namespaces,
             max_hold_ms: rng.u32(200..3000),
             resume_ms: rng.u32(100..4000),
             ..ShardConfig::new(memory, tenants)
@@ -198,6 +199,7 @@ impl Plan {
                 max_blocks: rng.u16(8..100).into(),
                 pack_bytes: rng.u64(2000..30_000),
                 linger_ms: rng.u64(10..300),
+                beat_ms: rng.u64(100..1000),
                 warm_bytes: rng.u64(..3) * 40_000,
             });
         }

@@ -45,8 +45,8 @@ marks! {
     ColdStart = "cold.warm_start";
 }
 
-/// The simulator has no TLS.
-const OUT_OF_REACH: &str = "refusal.tls_required";
+/// The simulator has no TLS, and only an earlier release's node ends a session at a purge.
+const OUT_OF_REACH: [&str; 2] = ["refusal.tls_required", "refusal.purged"];
 
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -107,6 +107,6 @@ impl Record {
         let counts = [&self.faults, &self.successes, &self.statuses, &self.refusals, &self.marks];
         let names = faults.chain(successes).chain(statuses).chain(refusals).chain(marks);
         let all = names.zip(counts.into_iter().flatten().copied());
-        all.filter(|(name, _)| name != OUT_OF_REACH).collect()
+        all.filter(|(name, _)| !OUT_OF_REACH.contains(&name.as_str())).collect()
     }
 }

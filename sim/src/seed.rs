@@ -253,7 +253,7 @@ impl Run {
         blocks
     }
 
-    /// A tenant at its limit of namespaces can use only those that it has, so it tries each.
+    /// A credential may be limited to some models, so it tries each.
     fn store_and_load(&mut self) -> Option<(usize, BlockKey)> {
         (0..30).find_map(|attempt| {
             let (namespace, mut key) = (attempt % NAMESPACES, BlockKey::default());

@@ -20,6 +20,13 @@ async fn conforms(bucket: impl Bucket) {
     assert!(bucket.get("a/x", 8..20).await.ok().is_none_or(|bytes| bytes == "89"));
     assert_eq!(bucket.list().await.unwrap(), [("a/empty".into(), 0), ("a/x".into(), 10)]);
     bucket.delete("a/x").await.unwrap();
+    assert_eq!(bucket.read("head").await, Ok(None));
+    let first = bucket.swap("head", "1".into(), None).await.unwrap();
+    assert!(bucket.swap("head", "2".into(), None).await.is_err());
+    let second = bucket.swap("head", "3".into(), Some(first.clone())).await.unwrap();
+    assert!(bucket.swap("head", "4".into(), Some(first)).await.is_err());
+    assert_eq!(bucket.read("head").await, Ok(Some(("3".into(), second))));
+    bucket.delete("head").await.unwrap();
     // S3 lists a thousand at a time.
     let put = async |n| bucket.put(&format!("b/{n}"), "x".into()).await.unwrap();
     futures_util::stream::iter(0..1100).for_each_concurrent(16, put).await;
@@ -67,7 +74,8 @@ mod s3 {
     use crate::support::minio::{Minio, SECRET};
     use crate::support::node::{KVDOCKD, fresh_address};
     use crate::support::{
-        Blocks, assert_contains, assert_loads, assert_stores, chain, golden, ids, wait_until,
+        Blocks, assert_contains, assert_loads, assert_stores, chain, golden, hits, ids, model_of,
+        stored_in, wait_until,
     };
 
     fn count(minio: &Minio, suffix: &str) -> usize {
@@ -179,48 +187,83 @@ mod s3 {
             minio.put(name, vec![1]);
         }
         node.restart(&minio.flag(""));
-        wait_until("the orphan is gone", || minio.names().len() == 5);
+        let names = || minio.names().into_iter().filter(|name| name.contains('/'));
+        wait_until("the orphan is gone", || names().count() == 5);
         node.restart(&minio.flag("retention = '1s'"));
-        wait_until("the pack has expired", || minio.names().len() == 3);
-        assert!(minio.names().iter().all(|name| others.contains(&name.as_str())));
+        wait_until("the pack has expired", || names().count() == 3);
+        assert!(names().all(|name| others.contains(&name.as_str())));
     }
 
     #[test]
     #[ignore = "needs minio"]
-    fn a_purge_or_a_missed_invalidation_empties_the_bucket() {
-        for is_purge in [true, false] {
-            let minio = Minio::start();
-            let (mut node, blocks) = archived(&minio, 3);
-            if !is_purge {
-                node.restart("");
-                node.cache().invalidate(&ids(&blocks)[..1]);
-            }
-            node.restart(&(minio.flag("") + if is_purge { " --purge-tenant default" } else { "" }));
-            assert_contains(&node.process.logged("cold tier ready"), "blocks=0");
-            node.stop();
-            assert_eq!((count(&minio, ".pack"), count(&minio, ".manifest")), (0, 0));
-        }
-    }
-
-    #[test]
-    #[ignore = "needs minio"]
-    fn a_missed_invalidation_also_reaches_a_tenant_that_is_away() {
+    fn a_purge_empties_the_bucket() {
         let minio = Minio::start();
         let (mut node, _) = archived(&minio, 3);
-        for name in minio.names() {
-            minio.put(&name.replace("default/", "away/"), vec![1]);
-        }
+        node.restart(&(minio.flag("") + " --purge-tenant default"));
+        assert_contains(&node.process.logged("cold tier ready"), "blocks=0");
+        node.stop();
+        assert_eq!((count(&minio, ".pack"), count(&minio, ".manifest")), (0, 0));
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_bucket_that_was_left_out_loses_only_what_was_invalidated() {
+        let minio = Minio::start();
+        let (mut node, blocks) = archived(&minio, 3);
         node.restart("");
-        node.cache().invalidate(&ids(&chain(&node.cache(), 99, 1, 1)));
+        node.cache().invalidate(&ids(&blocks)[..1]);
+        node.restart(&minio.flag(""));
+        assert_contains(&node.process.logged("cold tier ready"), "blocks=2");
+        node.stop();
+        assert_eq!(blocks_in(&minio), 2);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn purges_move_with_the_bucket() {
+        let minio = Minio::start();
+        let mut node = Node::start(&minio.flag("keep = 'all'"));
+        node.ask("tenant purge default");
+        let blocks = ["purged", "kept"].map(|model| stored_in(&node.client(), model, 10));
+        node.stop();
+        node.restart(&minio.flag("keep = 'all'"));
+        node.ask("tenant purge default --model purged");
+        node.stop();
+        let heir = Node::start(&minio.flag(""));
+        let [purged, kept] = ["purged", "kept"].map(|model| model_of(&heir.client(), model));
+        wait_until("the others are back", || hits(&kept, &blocks[1]) == 10);
+        assert_eq!(hits(&purged, &blocks[0]), 0);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_second_node_leaves_a_prefix_that_is_in_use_alone() {
+        let minio = Minio::start();
+        let (mut first, blocks) = archived(&minio, 3);
+        first.restart(&minio.flag(""));
+        first.process.logged("cold tier ready");
+        let second = Node::start(&(minio.flag("keep = 'all'") + " --admin 0"));
+        second.process.logged("a prefix of its own");
+        assert_eq!(hits(&second.cache(), &blocks), 0);
+        wait_until("a metric says so", || second.page("/metrics").1.contains("cold_tier_owned 0"));
+        assert_stores(&second.cache(), &chain(&second.cache(), 50, 5, 1000));
+        first.stop();
+        assert_eq!(blocks_in(&minio), 3);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn tombstones_that_have_gone_missing_revive_nothing() {
+        let minio = Minio::start();
+        let (mut node, blocks) = archived(&minio, 10);
         node.restart(&minio.flag(""));
         node.process.logged("cold tier ready");
+        node.cache().invalidate(&ids(&blocks)[..1]);
         node.stop();
-        assert!(
-            minio
-                .names()
-                .iter()
-                .any(|name| name.starts_with("away/") && name.ends_with(".tombstones"))
-        );
+        for name in minio.names().iter().filter(|name| name.ends_with(".tombstones")) {
+            block_on(minio.bucket().delete(name)).unwrap();
+        }
+        assert_eq!(blocks_in(&minio), 0);
     }
 
     #[test]
@@ -247,9 +290,9 @@ mod s3 {
         let (mut node, blocks) = archived(&first, 3);
         node.restart(&second.flag(""));
         node.process.logged("is away");
-        node.cache().invalidate(&ids(&blocks));
+        node.cache().invalidate(&ids(&blocks)[1..]);
         node.restart(&first.flag(""));
-        assert_contains(&node.process.logged("cold tier ready"), "blocks=0");
+        assert_contains(&node.process.logged("cold tier ready"), "blocks=1");
     }
 
     #[test]
@@ -262,7 +305,7 @@ mod s3 {
         command.envs([("AWS_ACCESS_KEY_ID", "intruder"), ("AWS_SECRET_ACCESS_KEY", "intruder")]);
         let flags = format!("--log-level debug {}", minio.flag(""));
         let node = Node::start_with(command, tempfile::tempdir().unwrap(), &flags);
-        while !node.process.log().contains("cannot list it: SlowDown") {
+        while !node.process.log().contains("cannot read head: SlowDown") {
             let (mut socket, mut request) = (throttler.accept().unwrap().0, [0; 4096]);
             socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
             let length = socket.read(&mut request).unwrap();
@@ -273,7 +316,8 @@ mod s3 {
                 "HTTP/1.1 503 Slow Down\r\nconnection: close\r\ncontent-length: {}",
                 body.len()
             );
-            write!(socket, "{head}\r\n\r\n{body}").unwrap();
+            // The start may have stopped waiting for the purge marks.
+            let _ = write!(socket, "{head}\r\n\r\n{body}");
             assert_stores(&node.cache(), &chain(&node.cache(), fastrand::u32(..1 << 30), 2, 100));
         }
         assert!(!node.process.log().contains("Signature") && !node.process.log().contains(SECRET));
@@ -290,11 +334,29 @@ mod s3 {
         let name = format!("s3://bucket/some/prefix at {}", minio.endpoint);
         let journal = format!("cold-{:08x}", crc32fast::hash(name.as_bytes()));
         std::fs::copy(golden("v1/journal"), dir.path().join(journal)).unwrap();
+        std::fs::write(dir.path().join("tiers"), format!("version = 1\ncurrent = [{name:?}]"))
+            .unwrap();
         let node = Node::start_in(dir, &minio.flag("retention = '500y'"));
         assert_contains(&node.process.logged("cold tier ready"), "blocks=2");
         for (name, text) in [("kept", "first\n"), ("replaced", "second\n")] {
             wait_until("it is back", || node.kvdock(&format!("get {name} --output out")).code == 0);
             assert_eq!(std::fs::read_to_string(node.path("out")).unwrap(), text);
         }
+    }
+
+    /// Of its three blocks, one was invalidated and one is of a model that was purged.
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_bucket_with_a_head_opens_whole_under_a_new_node() {
+        let minio = Minio::start();
+        for object in std::fs::read_dir(golden("v2/bucket")).unwrap().map(Result::unwrap) {
+            let name = object.file_name().display().to_string();
+            let folder = if name.contains('.') { "default/" } else { "" };
+            minio.put(&format!("{folder}{name}"), std::fs::read(object.path()).unwrap());
+        }
+        let node = Node::start(&minio.flag("retention = '500y'"));
+        let get = |name: &str| node.kvdock(&format!("get {name} --output out")).code;
+        wait_until("it is back", || get("kept") == 0);
+        assert_eq!(["withdrawn", "kept --namespace purged"].map(get), [1, 1]);
     }
 }

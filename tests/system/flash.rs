@@ -1,13 +1,13 @@
 //! A node with flash, through stops, crashes and operators' mistakes.
 
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use kvdock::{Namespace, Outcome};
+use kvdock::Outcome;
 
 use crate::support::node::Node;
-use crate::support::{Blocks, assert_contains, assert_loads, assert_stores, blanks, chain};
+use crate::support::{assert_contains, assert_loads, assert_stores, chain, hits};
 use crate::support::{golden, ids, wait_until};
 
 const FLASH: &str = "--memory 16MiB --flash f --flash-size 128MiB";
@@ -45,15 +45,6 @@ fn on_aio_bdev() -> Setup {
     let config = crate::support::spdk_config(dir.path(), &dir.path().join("f"), 16 << 20);
     let flags = format!("--memory 16MiB --flash aio --spdk-config {}", config.display());
     (Node::start_in(dir, &flags), flags)
-}
-
-fn hits(cache: &Namespace, blocks: &Blocks) -> usize {
-    let mut loaded = blanks(blocks);
-    let report = cache.load(&mut loaded);
-    let outcomes = report.outcomes().iter().zip(loaded.iter().zip(blocks));
-    let hits: Vec<_> = outcomes.filter(|(outcome, _)| **outcome == Outcome::Done).collect();
-    assert!(hits.iter().all(|(_, (loaded, stored))| loaded == stored), "a hit has wrong bytes");
-    hits.len()
 }
 
 fn more_than_dram_holds_comes_back_after_a_stop((mut node, flags): Setup) {
@@ -165,7 +156,9 @@ fn rotted_flash_is_a_miss_and_can_be_stored_again() {
     node.restart(FLASH);
     let cache = node.cache();
     assert_eq!(hits(&cache, &blocks), 2);
-    wait_until("the node drops it", || cache.lookup(&ids(&blocks)).prefix() == 1);
+    // The node found it out itself, so no host was sent the bytes.
+    assert_eq!((node.stat("flash_bad_records"), node.stat("recheck.corrupt")), (1, 0));
+    assert_eq!(cache.lookup(&ids(&blocks)).prefix(), 1);
     assert_stores(&cache, &blocks);
     assert_loads(&cache, &blocks);
 }
@@ -192,6 +185,11 @@ fn what_is_not_its_own_is_erased_only_when_told() {
     node.assert_refuses("--flash tiny --flash-size 1MiB", "2 shards need 2 MiB");
     node.assert_refuses("--flash huge --flash-size 900TiB", "lower --flash-size");
     node.assert_refuses("--flash-size 1GiB", "add --flash");
+    let free = rustix::fs::statvfs(node.dir.path()).map(|own| own.f_bfree * own.f_frsize).unwrap();
+    let hollow = std::fs::File::create(node.path("hollow")).unwrap();
+    hollow.set_len(2 * free).unwrap();
+    node.assert_refuses("--flash hollow --memory 8GiB", "free");
+    assert_eq!(hollow.metadata().unwrap().blocks(), 0);
     std::fs::copy(node.path("short"), node.path("copy")).unwrap();
     node.assert_refuses("--flash short --flash copy", "is a copy of another");
 }
@@ -210,27 +208,6 @@ fn flash_keeps_its_shape_and_moves_to_a_new_node() {
     assert_loads(&heir.cache(), &blocks);
     heir.stop();
     assert_contains(&std::fs::read_to_string(heir.path("state")).unwrap(), "starts = 2");
-}
-
-#[test]
-fn a_device_that_was_away_during_an_invalidation_comes_back_empty() {
-    let both = "--flash a --flash b --flash-size 32MiB";
-    let mut node = Node::start(both);
-    let blocks = chain(&node.cache(), 1, 200, 100_000);
-    assert_stores(&node.cache(), &blocks);
-    node.stop();
-    node.restart("--flash a --flash gone");
-    node.process.logged("starting without flash device \"gone\"");
-    let on_a = hits(&node.cache(), &blocks);
-    assert!((40..160).contains(&on_a), "{on_a}");
-    node.restart(both);
-    assert_loads(&node.cache(), &blocks);
-
-    node.restart("--flash a");
-    node.cache().invalidate(&ids(&chain(&node.cache(), 999, 1, 1)));
-    node.restart(both);
-    node.process.logged("starts empty, because it failed or was away");
-    assert_eq!(hits(&node.cache(), &blocks), on_a);
 }
 
 #[test]
@@ -255,24 +232,8 @@ fn a_device_that_fails_costs_its_own_blocks_alone() {
     assert_eq!(node.cache().invalidate(&ids(&blocks)[40..]).prefix(), 10);
     node.stop();
     node.restart("--flash small --flash large");
-    node.process.logged("\"large\" starts empty");
+    node.process.logged("\"large\" are dropped, because it has failed");
     assert!(hits(&node.cache(), &blocks) <= 40);
-}
-
-#[test]
-fn a_backup_of_a_device_brings_no_invalidated_block_back() {
-    let flags = "--flash f --flash-size 8MiB";
-    let mut node = Node::start(flags);
-    let blocks = chain(&node.cache(), 1, 3, 1000);
-    assert_stores(&node.cache(), &blocks);
-    node.stop();
-    let backup = std::fs::read(node.path("f")).unwrap();
-    node.restart(flags);
-    node.cache().invalidate(&ids(&blocks));
-    node.stop();
-    std::fs::write(node.path("f"), backup).unwrap();
-    node.restart(flags);
-    assert_eq!(hits(&node.cache(), &blocks), 0);
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod drivers;
 mod faults;
 mod flash;
 mod fleet;
+mod history;
 mod link;
 mod observe;
 #[cfg(feature = "rdma")]

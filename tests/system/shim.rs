@@ -209,14 +209,12 @@ fn a_long_chain_loses_its_tail_first() {
 }
 
 #[test]
-fn a_namespace_past_the_limit_works_once_there_is_room() {
+fn idle_namespaces_lock_no_new_one_out() {
     let node = Node::start("--shards 1");
     let client = node.client();
     let open = |n: u32| client.namespace(CacheIdentity::opaque("default", &n.to_string())).unwrap();
-    let caches: Vec<_> = (0..=4096).map(open).collect();
+    let caches: Vec<_> = (0..5000).map(open).collect();
     let block = chain(&caches[0], 1, 1, 1);
-    caches[..4096].iter().for_each(|cache| assert_stores(cache, &block));
-    assert_eq!(caches[4096].store(&block).outcomes(), [Outcome::Refused(Status::TableFull)]);
-    node.client().namespace(caches[0].keys().identity().clone()).unwrap().invalidate(&ids(&block));
-    wait_until("it is let in", || caches[4096].store(&block).prefix() == 1);
+    caches.iter().for_each(|cache| assert_stores(cache, &block));
+    assert_loads(&caches[0], &block);
 }

@@ -208,3 +208,40 @@ fn resident_memory_stays_within_the_setting_and_the_stated_overhead() {
     let peak = node.process.peak_resident_bytes();
     assert!((240 * MIB..=(256 + 8 + 2) * MIB).contains(&peak), "{} MiB", peak / MIB);
 }
+
+#[test]
+fn a_node_out_of_descriptors_says_so_and_blames_no_host() {
+    let mut limited = Command::new("bash");
+    limited.args(["-c", r#"ulimit -n 64; exec "$@""#, "-", KVDOCKD]);
+    let node = Node::start_with(limited, tempfile::tempdir().unwrap(), "--shards 1");
+    let dial = |_| std::net::TcpStream::connect(&node.address).unwrap();
+    let waiting: Vec<_> = (0..100).map(dial).collect();
+    node.process.logged("descriptors");
+    assert!(!node.process.log().contains("stall"), "{}", node.process.log());
+    drop(waiting);
+    assert_serves(&node);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_nested_memory_limit_must_leave_room_for_the_overhead() {
+    for (membership, file) in [
+        ("4:cpu,memory:/pod/own", "memory/pod/memory.limit_in_bytes"),
+        ("0::/pod/own", "pod/memory.max"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        let limit = dir.path().join("groups").join(file);
+        fs::create_dir_all(limit.parent().unwrap()).unwrap();
+        fs::write(limit, format!("{}\n", 256 << 20)).unwrap();
+        fs::write(dir.path().join("own"), membership).unwrap();
+        let confined = || {
+            let script = r#"mount --bind groups /sys/fs/cgroup && mount --bind own /proc/$$/cgroup && exec "$@""#;
+            let mut command = Command::new("unshare");
+            command.args(["--map-root-user", "--mount", "sh", "-c", script, "-", KVDOCKD]);
+            command
+        };
+        let flags = ["--listen", &fresh_address(), "--data-dir", ".", "--memory", "256MiB"];
+        Process::spawn(confined().args(flags).current_dir(&dir)).logged("lower --memory");
+        assert_serves(&Node::start_with(confined(), dir, "--memory 192MiB"));
+    }
+}

@@ -6,6 +6,7 @@ use kvdock::{CacheIdentity, Client, Error, Namespace, Outcome, RefusalCode, Stat
 use kvdock_proto::Op;
 use serde_json::{Value, json};
 
+use crate::support::fleet::under_load;
 use crate::support::node::Node;
 use crate::support::raw::Raw;
 use crate::support::{assert_contains, assert_loads, assert_stores, chain, hits, ids, wait_until};
@@ -103,6 +104,7 @@ fn an_admin_gets_no_more_than_it_has() {
     as_admin("purge search".into()).assert_fails_with("only its own models");
     as_admin(format!("purge search --model {}", "x".repeat(5000)))
         .assert_fails_with("only its own");
+    cache(&node.client_as("admin"), "m").lookup(&ids(&chain(&node.cache(), 1, 1, 1)));
     node.ask("--token-file admin tenant purge search --model m");
     node.ask(&format!("--token-file admin tenant rotate search -o new --credential {own}"));
     assert!(audit(&node).iter().all(|line| line.to_string().len() < 2000));
@@ -125,7 +127,7 @@ fn a_change_reaches_every_node_that_is_named_without_a_table() {
 }
 
 #[test]
-fn a_rotated_credential_reads_until_it_is_retired_or_expires() {
+fn a_rotated_credential_works_until_it_is_retired_or_expires() {
     on_each_link(|mut node| {
         let id = node.ask("tenant add search -o old")["credential"].as_str().unwrap().to_owned();
         let old = node.client_as("old");
@@ -133,7 +135,7 @@ fn a_rotated_credential_reads_until_it_is_retired_or_expires() {
         assert_stores(&before, &blocks);
         node.ask("tenant rotate search -o new");
         assert_loads(&before, &blocks);
-        assert_eq!(before.store(&chain(&before, 2, 1, 1000)).outcomes(), DENIED);
+        assert_stores(&before, &chain(&before, 2, 1, 1000));
         node.ask(&format!("tenant retire search --credential {id}"));
         assert_eq!(hits(&before, &blocks), 0);
         assert!(is_shut_out(&node.client_as("old")));
@@ -170,6 +172,50 @@ fn a_purge_outlasts_a_restart_and_a_reused_name_finds_nothing() {
     node.ask("tenant retire search");
     node.ask("tenant add search -o second");
     assert_eq!([held(&node, "second"), held(&node, "token")], [[0, 0], [5, 5]]);
+}
+
+#[test]
+fn a_running_host_follows_its_token_file_and_loses_no_call() {
+    on_each_link(|mut node| {
+        let (cache, mut seeds) = (node.cache(), 0..);
+        let mut work = || {
+            let blocks = chain(&cache, 100 * seeds.next().unwrap(), 8, 1000);
+            assert_stores(&cache, &blocks);
+            assert_loads(&cache, &blocks);
+        };
+        work();
+        under_load(&cache, || node.ask("tenant rotate default -o new --grace 0s"));
+        work();
+        node.stop();
+        for name in ["token", "fleet"] {
+            std::fs::remove_file(node.path(name)).unwrap();
+        }
+        node.restart("");
+        wait_until("it has the new node's token", || {
+            cache.lookup(&ids(&chain(&cache, 1, 1, 1))).error().is_none()
+        });
+        work();
+    });
+}
+
+#[test]
+fn a_purge_takes_a_name_says_what_it_matched_and_disturbs_no_other_model() {
+    let mut node = Node::start("--flash=flash --flash-size 64MiB");
+    let client = node.client();
+    let caches = [("a", "Org/Llama"), ("b", "Org/Llama"), ("c", "Org/Qwen")]
+        .map(|(weights, name)| cache(&client, weights).with_model_name(name).unwrap());
+    let blocks = chain(&caches[0], 1, 5, 1000);
+    caches.iter().for_each(|cache| assert_stores(cache, &blocks));
+    node.stop();
+    node.restart("--flash=flash");
+    node.kvdock("tenant purge default --model Org/Lama").assert_fails_with("\"Org/Llama\"");
+    wait_until("the host is back", || hits(&caches[0], &blocks) == 5);
+    let purged = under_load(&caches[2], || node.ask("tenant purge default --model org/llama"));
+    let mut matched = [0, 1].map(|at| caches[at].keys().identity().weights.clone());
+    matched.sort();
+    assert_eq!(purged["matched"], json!(matched));
+    assert_eq!(caches.each_ref().map(|cache| hits(cache, &blocks)), [0, 0, 5]);
+    assert_stores(&caches[0], &blocks);
 }
 
 #[test]

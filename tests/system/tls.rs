@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::node::{KVDOCKD, free_address, program};
 use crate::support::node::{Node, Ran, kvdock};
-use crate::support::{assert_contains, assert_loads, assert_stores, cache_of, chain};
+use crate::support::{assert_contains, assert_loads, assert_stores, cache_of, chain, wait_until};
 
 const OWN: &str = "--tls-cert certs/node.pem --tls-key certs/node.key";
 const CLIENT: &str = "--tls-cert certs/client.pem --tls-key certs/client.key";
@@ -60,7 +60,7 @@ mod io_uring {
 
 #[test]
 fn each_side_refuses_the_wrong_peer_and_says_why() {
-    let mut node = start("--tls-client-ca certs/ca.pem");
+    let mut node = start("--tls-client-ca certs/ca.pem --admin 0");
     node.ask(&format!("--tls-ca certs/ca.pem {CLIENT} stats"));
     for (flags, cause) in [
         ("", "TLS"),
@@ -73,6 +73,10 @@ fn each_side_refuses_the_wrong_peer_and_says_why() {
         ("--tls-ca token", "token"),
     ] {
         node.kvdock(&format!("{flags} stats")).assert_fails_with(cause);
+    }
+    for cause in ["required", "no_certificate", "bad_certificate", "rejected_by_host"] {
+        let counted = format!("cause=\"tls_{cause}\"}}");
+        wait_until(&counted, || node.page("/metrics").1.contains(&counted));
     }
     node.restart("");
     node.kvdock("--tls-ca certs/ca.pem stats").assert_fails_with("TLS");

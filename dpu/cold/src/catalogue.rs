@@ -67,6 +67,16 @@ impl Catalogue {
         }
     }
 
+    /// Empties the packs with a lower stamp, and gives the number of their blocks.
+    pub fn void_below(&mut self, stamp: u64) -> usize {
+        let before = self.blocks.len();
+        self.blocks.retain(|_, location| location.stamp >= stamp);
+        for (_, count) in self.packs.range_mut(..(stamp, 0)) {
+            (*count, self.has_empty_packs) = (0, true);
+        }
+        before - self.blocks.len()
+    }
+
     /// Takes out the packs that are empty or older than `oldest`. With more than `max_blocks`,
     /// the oldest go until a sixteenth of that is free.
     pub fn trim(&mut self, oldest: u64, max_blocks: usize) -> Vec<PackId> {

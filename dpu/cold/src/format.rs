@@ -1,7 +1,9 @@
-//! Objects' names and bytes, and the journal's. `docs/cold.md` gives the layouts.
+//! Objects' names and bytes. `docs/cold.md` gives the layouts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use kvdock_core::Invalidation;
+use kvdock_history::Stamp;
 use kvdock_proto::{BlockKey, Checksum, Token};
 
 const MAGIC: [u8; 8] = *b"KVDOCKCD";
@@ -9,6 +11,8 @@ const VERSION: u32 = 1;
 /// Leaves room for every later stamp to have 16 digits too.
 const MAX_STAMP: u64 = 9_000_000_000_000_000;
 const JOURNAL: &str = "journal";
+pub(crate) const HEAD: &str = "head";
+pub(crate) const MARKS: &str = "marks";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
@@ -137,39 +141,110 @@ pub(crate) fn decode_manifest(name: &str, bytes: &[u8]) -> Result<Vec<Listed>, F
     Ok(blocks)
 }
 
-pub(crate) fn encode_tombstones(name: &str, tombstones: &Tombstones) -> Vec<u8> {
-    seal(name, |out| tombstones.put(out))
-}
-
-pub(crate) fn decode_tombstones(name: &str, bytes: &[u8]) -> Result<Tombstones, FormatError> {
-    Tombstones::take(&mut open(name, bytes)?)
-}
-
-/// In the journal, this name stands for each tenant that the bucket turns out to have.
-pub const EVERY_TENANT: &str = "*";
-
-/// Tombstones by tenant.
-pub(crate) type Journal = BTreeMap<String, Tombstones>;
-
-pub(crate) fn encode_journal<'a>(
-    tenants: impl Iterator<Item = (&'a String, &'a Tombstones)>,
-) -> Vec<u8> {
-    seal(JOURNAL, |out| {
-        for (tenant, tombstones) in tenants {
-            out.extend(tenant.bytes().chain([0]));
-            tombstones.put(out);
-        }
+/// `links` are the lists of tombstones before it, so that a start finds them with no listing.
+pub(crate) fn encode_tombstones(name: &str, tombstones: &Tombstones, links: &[Object]) -> Vec<u8> {
+    seal(name, |out| {
+        tombstones.put(out);
+        put_links(links, out);
     })
 }
 
-pub(crate) fn decode_journal(bytes: &[u8]) -> Result<Journal, FormatError> {
-    let (body, mut journal) = (&mut open(JOURNAL, bytes)?, Journal::new());
-    while let Some(end) = body.iter().position(|&byte| byte == 0) {
-        let tenant = String::from_utf8_lossy(&body[..end]).into_owned();
-        *body = &body[end + 1..];
-        journal.entry(tenant).or_default().add(Tombstones::take(body)?);
+pub(crate) fn decode_tombstones(
+    name: &str,
+    bytes: &[u8],
+) -> Result<(Tombstones, Vec<Object>), FormatError> {
+    let body = &mut open(name, bytes)?;
+    Ok((Tombstones::take(body)?, take_links(body)?))
+}
+
+/// Says whose the prefix is, and how much of that node's history it has seen.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Head {
+    pub stamp: Stamp,
+    pub is_running: bool,
+    /// Whether its node may have acknowledged an invalidation that the bucket lacks.
+    pub is_open: bool,
+    /// Rises with each write, which shows that the node is alive.
+    pub beat: u64,
+    /// No object has a higher stamp, or had one when this was written.
+    pub last_stamp: u64,
+    /// Packs with a lower stamp are void.
+    pub void_below: u64,
+    /// The checksum of the purge marks, unless a fleet keeps those.
+    pub marks: Option<u32>,
+    /// The latest lists of tombstones.
+    pub links: Vec<Object>,
+}
+
+impl Head {
+    pub fn encode(&self) -> Vec<u8> {
+        seal(HEAD, |out| {
+            out.extend(self.stamp.encode());
+            out.extend(
+                [self.beat, self.last_stamp, self.void_below].map(u64::to_le_bytes).concat(),
+            );
+            out.extend([self.is_running, self.is_open, self.marks.is_some()].map(u8::from));
+            out.extend(self.marks.unwrap_or(0).to_le_bytes());
+            put_links(&self.links, out);
+        })
     }
-    Ok(journal)
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
+        let (stamp, mut body) = Stamp::decode(open(HEAD, bytes)?).ok_or(FormatError::Damaged)?;
+        let body = &mut body;
+        let [beat, last_stamp, void_below] =
+            [take(body)?, take(body)?, take(body)?].map(u64::from_le_bytes);
+        let [is_running, is_open, has_marks] = take(body)?.map(|flag| flag == 1);
+        let marks = Some(u32::from_le_bytes(take(body)?)).filter(|_| has_marks);
+        let (last_stamp, links) = (last_stamp.min(MAX_STAMP), take_links(body)?);
+        Ok(Self { stamp, is_running, is_open, beat, last_stamp, void_below, marks, links })
+    }
+}
+
+pub(crate) fn encode_marks(marks: &[u8]) -> Vec<u8> {
+    seal(MARKS, |out| out.extend(marks))
+}
+
+pub(crate) fn decode_marks(bytes: &[u8]) -> Result<&[u8], FormatError> {
+    open(MARKS, bytes)
+}
+
+/// What a release with no journal of its own kept of the invalidations that a bucket lacked. `None`
+/// if that was all of them.
+pub fn decode_unsent(bytes: &[u8]) -> Result<Option<Vec<Invalidation>>, FormatError> {
+    let (body, mut entries) = (&mut open(JOURNAL, bytes)?, Vec::new());
+    while let Some(tenant) = take_text(body) {
+        // Flash had these already.
+        let entry = |block| Invalidation { tenant: tenant.clone(), block, before: 0 };
+        match Tombstones::take(body)? {
+            _ if tenant == "*" => return Ok(None),
+            Tombstones::All => entries.push(entry(None)),
+            Tombstones::Of(names) => entries.extend(names.into_iter().map(Some).map(entry)),
+        }
+    }
+    Ok(Some(entries))
+}
+
+fn put_links(links: &[Object], out: &mut Vec<u8>) {
+    for link in links {
+        out.extend(link.tenant.bytes().chain([0]).chain(link.stamp.to_le_bytes()));
+    }
+}
+
+fn take_links(body: &mut &[u8]) -> Result<Vec<Object>, FormatError> {
+    let mut links = Vec::new();
+    while let Some(tenant) = take_text(body) {
+        let link = Object::new(Kind::Tombstones, u64::from_le_bytes(take(body)?), &tenant);
+        links.push(Object::parse(&link.name()).ok_or(FormatError::Damaged)?);
+    }
+    Ok(links)
+}
+
+fn take_text(body: &mut &[u8]) -> Option<String> {
+    let end = body.iter().position(|&byte| byte == 0)?;
+    let text = String::from_utf8_lossy(&body[..end]).into_owned();
+    *body = &body[end + 1..];
+    Some(text)
 }
 
 /// The CRC covers the name too, so that the bytes are invalid under any other.

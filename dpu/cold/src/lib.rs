@@ -1,14 +1,15 @@
 //! The cold tier: blocks in packs in an object store, off the path of every request.
 //!
 //! An [`Archive`] takes the shards' notices, and hands out jobs for its driver to run on one
-//! thread. It has no I/O or clock of its own. Objects are never changed. Each is named by a stamp
-//! that only grows, and a tombstone voids its blocks in every pack with a lower stamp.
+//! thread. It has no I/O or clock of its own. Packs and tombstones are never changed. Each is
+//! named by a stamp that only grows, and a tombstone voids its blocks in every pack with a lower stamp.
 
 #![forbid(unsafe_code)]
 
 mod catalogue;
 mod format;
 mod load;
+mod owner;
 mod relay;
 mod restore;
 mod state;
@@ -22,9 +23,12 @@ use std::rc::Rc;
 
 pub use bytes::Bytes;
 use kvdock_core::Notice;
+use kvdock_history::{Doubt, Stamp};
 use kvdock_proto::Checksum;
 
-pub use self::format::{EVERY_TENANT, FormatError};
+pub use self::format::{FormatError, decode_unsent};
+use self::owner::Owner;
+pub use self::owner::{Past, read_bequest};
 pub use self::relay::{ShardEnd, ToArchive, ToShard};
 use self::state::State;
 
@@ -36,9 +40,16 @@ pub trait Bucket: Clone + 'static {
     /// The range is not empty. Past the object's end it gives less, or an error.
     async fn get(&self, name: &str, range: Range<u64>) -> Result<Bytes, BucketError>;
     async fn put(&self, name: &str, bytes: Bytes) -> Result<(), BucketError>;
+    /// All of an object, if it is there.
+    async fn read(&self, name: &str) -> Result<Option<(Bytes, Tag)>, BucketError>;
+    /// Fails unless the object has that tag or, with none, is absent.
+    async fn swap(&self, name: &str, bytes: Bytes, tag: Option<Tag>) -> Result<Tag, BucketError>;
     /// Succeeds if the object is absent, too.
     async fn delete(&self, name: &str) -> Result<(), BucketError>;
 }
+
+/// Names one content of an object.
+pub type Tag = String;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BucketError {
@@ -59,6 +70,8 @@ pub struct ColdConfig {
     /// A pack is written once it has this much, or has been open for `linger_ms`.
     pub pack_bytes: u64,
     pub linger_ms: u64,
+    /// How often the node shows that it is alive.
+    pub beat_ms: u64,
     /// So much of the newest packs is restored unasked.
     pub warm_bytes: u64,
 }
@@ -72,26 +85,38 @@ pub type Job = Pin<Box<dyn Future<Output = ()>>>;
 /// Something for the operator's log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Report {
-    Loaded { packs: usize, blocks: usize },
+    Loaded {
+        packs: usize,
+        blocks: usize,
+    },
     Trouble(String),
+    /// Another node did not stop cleanly, and has so many milliseconds to show that it is alive.
+    Waiting(u64),
+    /// The prefix is another node's, and is left alone from now on.
+    Lost,
+    /// The packs of one tenant or of all are void, or those up to some time.
+    Emptied(Option<String>, Doubt),
 }
 
 #[derive(Debug)]
 pub struct Archive<B> {
     state: Rc<RefCell<State>>,
     bucket: B,
-    /// Each shard's invalidations: how many have been acted on, and how many it knows are durable.
-    forgotten: Vec<(u64, u64)>,
+    /// How many of each shard's invalidations have been acted on.
+    forgotten: Vec<u64>,
     messages: VecDeque<(u16, ToShard)>,
 }
 
 impl<B: Bucket> Archive<B> {
-    /// `journal` is the last that [`Self::save_journal`] saved, in this run or an earlier one.
-    pub fn new(config: ColdConfig, bucket: B, journal: Option<&[u8]>) -> Result<Self, FormatError> {
-        let unsent = journal.map(format::decode_journal).transpose()?.unwrap_or_default();
-        let forgotten = vec![(0, 0); config.shards.into()];
-        let state = Rc::new(RefCell::new(State::new(config, unsent)));
-        Ok(Self { state, bucket, forgotten, messages: VecDeque::new() })
+    pub fn new(config: ColdConfig, bucket: B, past: Past) -> Self {
+        let forgotten = vec![0; config.shards.into()];
+        let state = Rc::new(RefCell::new(State::new(config, Owner::new(past))));
+        Self { state, bucket, forgotten, messages: VecDeque::new() }
+    }
+
+    /// The node's purge marks, for a node that takes its place. `None` if a fleet keeps them.
+    pub fn set_marks(&self, marks: Option<Bytes>) {
+        self.state.borrow_mut().owner.set_marks(marks);
     }
 
     /// Milliseconds: on a clock that does not jump, and since 1970.
@@ -103,9 +128,9 @@ impl<B: Bucket> Archive<B> {
     pub fn handle(&mut self, shard: u16, message: ToArchive) {
         let state = &mut *self.state.borrow_mut();
         match message {
-            ToArchive::Notice(Notice::Forget(address)) => {
-                state.forget(&state.inward(address));
-                self.forgotten[usize::from(shard)].0 += 1;
+            ToArchive::Invalidated(entry) => {
+                state.invalidate(&entry);
+                self.forgotten[usize::from(shard)] += u64::from(entry.block.is_some());
             }
             ToArchive::Notice(Notice::Missed(address)) => {
                 state.restores.ask(&state.inward(address))
@@ -117,42 +142,29 @@ impl<B: Bucket> Archive<B> {
             }
             ToArchive::Copy(address, block) => state.keep(&state.inward(address), block),
             ToArchive::Delivered(address) => state.restores.finish(&state.inward(address)),
-            ToArchive::Notice(Notice::Purged(tenant)) => {
-                state.purge(&state.config.tenants[state.own_tenants[tenant]].clone());
-            }
             // Every shard tells of it.
             ToArchive::Tenant(id, name) if id == state.own_tenants.len() => {
                 let tenant = state.tenant_id(&name);
                 state.own_tenants.push(tenant);
             }
-            ToArchive::Tenant(..) | ToArchive::Notice(Notice::Added(_)) => {}
+            ToArchive::Tenant(..) | ToArchive::Notice(_) => {}
         }
     }
 
-    /// Withdraws all that a tenant has, whether or not the node has that tenant. Before
-    /// the first job, that may be [`EVERY_TENANT`].
-    pub fn purge(&self, tenant: &str) {
-        self.state.borrow_mut().purge(tenant);
+    /// The journal is durable up to here, and the archive has been handed all of that.
+    pub fn set_position(&self, position: u64) {
+        self.state.borrow_mut().position = position;
     }
 
-    /// Has `save` keep what the bucket has not been told yet, if that has changed. It says whether
-    /// that is durable. Only then do the shards acknowledge their invalidations.
-    pub fn save_journal(&mut self, save: impl FnOnce(&[u8]) -> bool) {
-        let state = &mut *self.state.borrow_mut();
-        let unsent = state.sending.iter().chain(&state.unsent);
-        if state.is_journal_stale && save(&format::encode_journal(unsent)) {
-            state.is_journal_stale = false;
-            for (shard, (count, durable)) in (0..).zip(&mut self.forgotten) {
-                if std::mem::replace(durable, *count) < *count {
-                    self.messages.push_back((shard, ToShard::Forgotten(*count)));
-                }
-            }
-        }
+    /// How much of the node's history the bucket is known to have.
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.state.borrow().owner.written().map(|head| head.stamp)
     }
 
-    /// Whether a shard waits for the next journal.
-    pub fn has_new_invalidations(&self) -> bool {
-        self.forgotten.iter().any(|(count, durable)| durable < count)
+    /// Whether invalidations and purges so far may be acknowledged, once the journal has them.
+    pub fn may_acknowledge(&self) -> bool {
+        let state = self.state.borrow();
+        state.owner.has_warned(state.now)
     }
 
     /// The next message, and the shard that it is for.
@@ -162,12 +174,13 @@ impl<B: Bucket> Archive<B> {
             let (address, block) = state.restores.poll(&state.catalogue)?;
             let (address, shard) =
                 (state.outward(address)?, address.key.shard(state.config.shards));
-            Some((shard, ToShard::Restore(address, block, self.forgotten[usize::from(shard)].0)))
+            Some((shard, ToShard::Restore(address, block, self.forgotten[usize::from(shard)])))
         })
     }
 
     pub fn poll_job(&self) -> Option<Job> {
         upkeep::poll_job(&self.state, &self.bucket)
+            .or_else(|| owner::poll_job(&self.state, &self.bucket))
             .or_else(|| restore::poll_job(&self.state, &self.bucket))
     }
 
@@ -183,7 +196,7 @@ impl<B: Bucket> Archive<B> {
     /// Whether the bucket has all that it should.
     pub fn is_flushed(&self) -> bool {
         let state = self.state.borrow();
-        let has_work = state.staged_bytes > 0 || !state.unsent.is_empty();
-        !state.is_busy && !has_work && state.doomed.is_empty()
+        let has_stopped = state.owner.is_settled() && !state.owner.wanted.is_running;
+        has_stopped || state.owner.is_lost() || state.owner.is_watching()
     }
 }

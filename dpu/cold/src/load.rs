@@ -1,13 +1,16 @@
 //! Builds the catalogue from the bucket's manifests and tombstones, once after each start.
+//!
+//! A listing that is short may lose packs, but no tombstone: the head leads to every list of those.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use kvdock_history::Doubt;
 
 use crate::catalogue::Catalogue;
-use crate::format::{self, EVERY_TENANT, FormatError, Kind, Object, Tombstones};
+use crate::format::{self, FormatError, Kind, Object};
 use crate::state::State;
 use crate::{Bucket, BucketError, Report};
 
@@ -22,33 +25,85 @@ pub(crate) async fn run(shared: &RefCell<State>, bucket: &impl Bucket) -> Result
     let parse = |(name, size): (String, u64)| Some((Object::parse(&name)?, size));
     let sizes: BTreeMap<Object, u64> = listing.into_iter().filter_map(parse).collect();
     let (oldest, max_blocks) = (shared.borrow().oldest_stamp(), shared.borrow().config.max_blocks);
+    let head = shared.borrow().owner.wanted.clone();
+    let floor = oldest.max(head.void_below);
 
-    // Newest first, so that it is the oldest packs that do not fit, and tombstones last.
-    let of_kind = |kind| sizes.iter().rev().filter(move |(object, _)| object.kind == kind);
-    let wanted = of_kind(Kind::Manifest).chain(of_kind(Kind::Tombstones));
+    // Newest first, so that it is the oldest packs that do not fit.
     let read = async |(object, &size): (&Object, &u64)| {
-        let is_useful = object.stamp >= oldest && (1..=LONGEST_OBJECT).contains(&size);
+        let is_useful = object.stamp >= floor && (1..=LONGEST_OBJECT).contains(&size);
         let bytes = if is_useful { read(bucket, object, size).await? } else { Bytes::new() };
         Ok::<_, String>((object.clone(), bytes))
     };
-    let mut objects = stream::iter(wanted).map(read).buffered(CONCURRENT_READS);
-    let mut catalogue = Catalogue::default();
-    while let Some(read) = objects.next().await {
+    let read_all = |kind| {
+        let listed = sizes.iter().rev().filter(move |(object, _)| object.kind == kind);
+        stream::iter(listed).map(&read).buffered(CONCURRENT_READS)
+    };
+    let (mut catalogue, mut manifests) = (Catalogue::default(), read_all(Kind::Manifest));
+    while let Some(read) = manifests.next().await {
         let (object, bytes) = read?;
         let (name, tenant) = (object.name(), shared.borrow_mut().tenant_id(&object.tenant));
-        if object.kind == Kind::Manifest {
-            let listed = unless_newer(&name, format::decode_manifest(&name, &bytes))?;
-            let listed = listed.filter(|_| catalogue.blocks.len() < max_blocks).unwrap_or_default();
-            let pack_bytes = sizes.get(&Object { kind: Kind::Pack, ..object.clone() });
-            catalogue.add_pack((object.stamp, tenant), &listed, *pack_bytes.unwrap_or(&0));
-        } else if object.stamp >= oldest {
-            // Tombstones that cannot be read could have named any block.
-            let tombstones = unless_newer(&name, format::decode_tombstones(&name, &bytes))?;
-            catalogue.apply(tenant, &tombstones.unwrap_or(Tombstones::All), object.stamp);
-        }
+        let listed = unless_newer(&name, format::decode_manifest(&name, &bytes))?;
+        let listed = listed.filter(|_| catalogue.blocks.len() < max_blocks).unwrap_or_default();
+        let pack_bytes = sizes.get(&Object { kind: Kind::Pack, ..object.clone() });
+        catalogue.add_pack((object.stamp, tenant), &listed, *pack_bytes.unwrap_or(&0));
     }
-    shared.borrow_mut().take_over(catalogue, &sizes);
+
+    let mut chain = Chain { floor, catalogue, ..Chain::default() };
+    chain.linked.extend(head.links.iter().cloned());
+    let mut lists = read_all(Kind::Tombstones);
+    while let Some(read) = lists.next().await {
+        let (object, bytes) = read?;
+        chain.apply(shared, object, &bytes)?;
+    }
+    while let Some(object) = chain.next_unlisted() {
+        let name = object.name();
+        let found =
+            bucket.read(&name).await.map_err(|error| format!("cannot read {name}: {error}"))?;
+        chain.apply(shared, object, &found.unwrap_or_default().0)?;
+    }
+    shared.borrow_mut().take_over(chain, &sizes);
     Ok(())
+}
+
+/// The lists of tombstones, as they are applied.
+#[derive(Default)]
+struct Chain {
+    catalogue: Catalogue,
+    /// Nothing below this stamp counts.
+    floor: u64,
+    /// The stamp of the latest list that is missing or damaged. It could have named any block.
+    broken_at: u64,
+    applied: BTreeSet<Object>,
+    linked: BTreeSet<Object>,
+}
+
+impl Chain {
+    fn apply(
+        &mut self,
+        shared: &RefCell<State>,
+        object: Object,
+        bytes: &[u8],
+    ) -> Result<(), String> {
+        if object.stamp < self.floor {
+            return Ok(());
+        }
+        let name = object.name();
+        match unless_newer(&name, format::decode_tombstones(&name, bytes))? {
+            Some((tombstones, links)) => {
+                let tenant = shared.borrow_mut().tenant_id(&object.tenant);
+                self.catalogue.apply(tenant, &tombstones, object.stamp);
+                self.linked.extend(links);
+            }
+            None => self.broken_at = self.broken_at.max(object.stamp),
+        }
+        self.applied.insert(object);
+        Ok(())
+    }
+
+    fn next_unlisted(&self) -> Option<Object> {
+        let counts = |object: &&Object| object.stamp >= self.floor.max(self.broken_at);
+        self.linked.iter().rev().take_while(counts).find(|one| !self.applied.contains(one)).cloned()
+    }
 }
 
 async fn read(bucket: &impl Bucket, object: &Object, size: u64) -> Result<Bytes, String> {
@@ -71,19 +126,33 @@ fn unless_newer<T>(name: &str, decoded: Result<T, FormatError>) -> Result<Option
 }
 
 impl State {
-    fn take_over(&mut self, catalogue: Catalogue, sizes: &BTreeMap<Object, u64>) {
+    fn take_over(&mut self, chain: Chain, sizes: &BTreeMap<Object, u64>) {
+        let Chain { catalogue, broken_at, applied, linked, .. } = chain;
         (self.catalogue, self.is_loaded) = (catalogue, true);
-        if self.unsent.remove(EVERY_TENANT).is_some() {
-            let tenants = self.config.tenants.iter().filter(|tenant| *tenant != EVERY_TENANT);
-            self.unsent.extend(tenants.map(|tenant| (tenant.clone(), Tombstones::All)));
-            self.is_journal_stale = true;
+        let stamps = sizes.keys().chain(&applied).map(|object| object.stamp);
+        self.last_stamp = stamps.fold(self.last_stamp, u64::max);
+        let void_below = match self.owner.wanted.void_below {
+            u64::MAX => self.next_stamp(),
+            earlier => earlier.max(broken_at + 1),
+        };
+        let has_lost = self.catalogue.void_below(void_below) > 0;
+        let had_packs = sizes.keys().any(|object| object.kind == Kind::Manifest);
+        let doubt = self.doubt.filter(|_| had_packs).or(has_lost.then_some(Doubt::Failed));
+        doubt.into_iter().for_each(|doubt| self.report(Report::Emptied(None, doubt)));
+
+        // Those that nothing links to yet, as an earlier release left them.
+        let loose = applied.difference(&linked).filter(|object| object.stamp >= void_below);
+        self.owner.wanted.void_below = void_below;
+        self.owner.wanted.links.extend(loose.cloned());
+        if let [first, _, ..] = &self.owner.wanted.links[..] {
+            // An empty list takes their names over, so that the head stays small.
+            self.unsent.entry(first.tenant.clone()).or_default();
         }
         for (tenant, tombstones) in self.unsent.clone() {
             let tenant = self.tenant_id(&tenant);
             self.catalogue.apply(tenant, &tombstones, u64::MAX);
         }
         for object in sizes.keys() {
-            self.last_stamp = self.last_stamp.max(object.stamp);
             let is_orphan = object.kind == Kind::Pack
                 && object.stamp + ORPHAN_MS.min(self.config.retention_ms) < self.wall
                 && !sizes.contains_key(&Object { kind: Kind::Manifest, ..object.clone() });

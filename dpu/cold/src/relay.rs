@@ -4,12 +4,14 @@
 
 use std::collections::VecDeque;
 
-use kvdock_core::{Address, Memory, Notice, Shard, TenantId};
+use kvdock_core::{Address, Invalidation, Memory, Notice, Shard, TenantId};
 
 use crate::Block;
 
 #[derive(Debug)]
 pub enum ToArchive {
+    /// It is for the journal too.
+    Invalidated(Invalidation),
     Notice(Notice),
     /// A tenant that the shard has had no notice of before, and its name.
     Tenant(TenantId, String),
@@ -31,6 +33,8 @@ pub enum ToShard {
 #[derive(Debug, Default)]
 pub struct ShardEnd {
     unsent: Option<ToArchive>,
+    /// Blocks to copy, once no notice waits.
+    wants: VecDeque<Address>,
     /// Blocks that the shard has no room for yet.
     restores: VecDeque<(Address, Block, u64)>,
 }
@@ -49,16 +53,32 @@ impl ShardEnd {
             if self.unsent.is_some() {
                 return;
             }
-            self.unsent = shard.poll_notice().map(|notice| match notice {
-                Notice::Added(id) => ToArchive::Tenant(id, shard.tenants()[id].name.clone()),
+            let notice = shard.poll_notice();
+            let name = |id: TenantId| shard.tenants()[id].name.clone();
+            self.unsent = notice.map(|notice| match notice {
+                Notice::Added(id) => ToArchive::Tenant(id, name(id)),
+                Notice::Forget(Address { tenant, identity, key }, before) => {
+                    let (tenant, block) = (name(tenant), Some((identity, key)));
+                    ToArchive::Invalidated(Invalidation { tenant, block, before })
+                }
+                Notice::Purged(id, before) => {
+                    ToArchive::Invalidated(Invalidation { tenant: name(id), block: None, before })
+                }
                 other => ToArchive::Notice(other),
             });
+            if !shard.has_notices()
+                && self.unsent.is_none()
+                && let Some(address) = self.wants.pop_front()
+            {
+                let block = shard.export(&address, memory).map(|(sum, bytes)| (sum, bytes.into()));
+                self.unsent = Some(ToArchive::Copy(address, block));
+            }
             if self.unsent.is_none() {
                 self.unsent = self.restore(shard, memory);
             }
             if self.unsent.is_none() {
                 let Some(message) = receive() else { return };
-                self.handle(message, shard, memory);
+                self.handle(message, shard);
             }
         }
     }
@@ -69,13 +89,10 @@ impl ShardEnd {
         self.restores.pop_front().map(|(address, ..)| ToArchive::Delivered(address))
     }
 
-    fn handle(&mut self, message: ToShard, shard: &mut Shard, memory: &impl Memory) {
+    fn handle(&mut self, message: ToShard, shard: &mut Shard) {
         match message {
             ToShard::Forgotten(count) => shard.handle_forgotten(count),
-            ToShard::Want(address) => {
-                let block = shard.export(&address, memory).map(|(sum, bytes)| (sum, bytes.into()));
-                self.unsent = Some(ToArchive::Copy(address, block));
-            }
+            ToShard::Want(address) => self.wants.push_back(address),
             ToShard::Restore(address, block, forgotten) => {
                 self.restores.push_back((address, block, forgotten));
             }

@@ -92,7 +92,11 @@ pub(crate) fn is_intact(address: &Address, (checksum, bytes): &Block) -> bool {
 
 pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Option<Job> {
     let state = &mut *shared.borrow_mut();
-    if !state.is_loaded || state.is_flushing || state.now < state.restores.not_before {
+    if !state.is_loaded
+        || state.is_flushing
+        || state.owner.is_lost()
+        || state.now < state.restores.not_before
+    {
         return None;
     }
     let unwritten = state.sealed.as_ref().map(|pack| pack.object.stamp);

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use kvdock_core::{Address, TenantId};
+use kvdock_core::{Address, Invalidation, TenantId};
+use kvdock_history::Doubt;
 
 use crate::catalogue::Catalogue;
-use crate::format::{Journal, Name, Object, Tombstones};
+use crate::format::{Name, Object, Tombstones};
+use crate::owner::Owner;
 use crate::restore::Restores;
 use crate::{Block, ColdConfig, Report};
 
@@ -35,11 +37,15 @@ pub(crate) struct State {
     pub restores: Restores,
     pub reports: VecDeque<Report>,
 
-    /// Tombstones that the bucket lacks: those on their way, and the rest.
-    pub sending: Journal,
-    pub unsent: Journal,
+    pub owner: Owner,
+    /// Why the packs that are there at the start are void.
+    pub doubt: Option<Doubt>,
+    /// How much of the node's journal is durable, and has been acted on here.
+    pub position: u64,
+    /// By tenant, the tombstones that the bucket lacks: those on their way, and the rest.
+    pub sending: BTreeMap<String, Tombstones>,
+    pub unsent: BTreeMap<String, Tombstones>,
     pub unsent_since: u64,
-    pub is_journal_stale: bool,
     pub sent_tombstones: BTreeSet<Object>,
     pub doomed: BTreeSet<Object>,
 
@@ -61,7 +67,7 @@ pub(crate) fn cost(length: usize) -> u64 {
 }
 
 impl State {
-    pub fn new(config: ColdConfig, unsent: Journal) -> Self {
+    pub fn new(config: ColdConfig, owner: Owner) -> Self {
         Self {
             own_tenants: (0..config.tenants.len()).collect(),
             config,
@@ -72,10 +78,12 @@ impl State {
             catalogue: Catalogue::default(),
             restores: Restores::default(),
             reports: VecDeque::new(),
-            sending: Journal::new(),
-            unsent,
+            position: owner.wanted.stamp.position,
+            owner,
+            doubt: None,
+            sending: BTreeMap::new(),
+            unsent: BTreeMap::new(),
             unsent_since: 0,
-            is_journal_stale: false,
             sent_tombstones: BTreeSet::new(),
             doomed: BTreeSet::new(),
             wanted: BTreeMap::new(),
@@ -123,20 +131,24 @@ impl State {
         }
     }
 
-    pub fn forget(&mut self, &Address { tenant, identity, key }: &Address) {
+    pub fn invalidate(&mut self, Invalidation { tenant, block, .. }: &Invalidation) {
+        if tenant.is_empty() || self.owner.is_lost() {
+            return;
+        }
+        let tenant = self.tenant_id(tenant);
+        let Some(name) = block else {
+            self.staged_bytes -= self.open_packs.remove(&tenant).map_or(0, |pack| pack.bytes);
+            return self.withdraw(tenant, Tombstones::All);
+        };
         if let Some(pack) = self.open_packs.get_mut(&tenant)
-            && let Some((_, bytes)) = pack.blocks.remove(&(identity, key))
+            && let Some((_, bytes)) = pack.blocks.remove(name)
         {
             pack.bytes -= cost(bytes.len());
             self.staged_bytes -= cost(bytes.len());
         }
-        self.withdraw(tenant, Tombstones::Of([(identity, key)].into()));
-    }
-
-    pub fn purge(&mut self, tenant: &str) {
-        let tenant = self.tenant_id(tenant);
-        self.staged_bytes -= self.open_packs.remove(&tenant).map_or(0, |pack| pack.bytes);
-        self.withdraw(tenant, Tombstones::All);
+        // It stays so until the node stops, so that only a run's first invalidation waits for it.
+        self.owner.wanted.is_open = true;
+        self.withdraw(tenant, Tombstones::Of([*name].into()));
     }
 
     /// The tombstone is written even for a block that the catalogue lacks, since the catalogue
@@ -152,17 +164,17 @@ impl State {
         unsent.add(tombstones);
         if *unsent == Tombstones::All && !was_all {
             self.catalogue.apply(tenant, &Tombstones::All, u64::MAX);
-            let trouble = format!("too many invalidations wait for it, so tenant {name} loses all");
-            self.report(Report::Trouble(trouble));
+            self.report(Report::Emptied(Some(name), Doubt::TooFarBehind));
         }
-        self.is_journal_stale = true;
     }
 
     pub fn want(&mut self, address: &Address, length: u32) -> bool {
         let is_in = |pack: &OpenPack| pack.blocks.contains_key(&(address.identity, address.key));
-        let is_wanted = self.staged_bytes < 2 * self.config.pack_bytes
-            && !(self.catalogue.blocks.contains_key(address) || self.wanted.contains_key(address))
-            && !self.open_packs.get(&address.tenant).is_some_and(is_in);
+        let has_room = !self.owner.is_lost() && self.staged_bytes < 2 * self.config.pack_bytes;
+        let is_known = self.catalogue.blocks.contains_key(address)
+            || self.wanted.contains_key(address)
+            || self.open_packs.get(&address.tenant).is_some_and(is_in);
+        let is_wanted = has_room && !is_known;
         if is_wanted {
             self.wanted.insert(*address, length);
             self.staged_bytes += cost(length as usize);

@@ -19,11 +19,14 @@ pub(crate) struct SealedPack {
     bytes: Bytes,
     manifest: Bytes,
     cost: u64,
+    /// It waits until the head has this much of the journal, which a start would apply again.
+    position: u64,
 }
 
 enum Chore {
     Load,
-    Tombstones(String, Bytes, Object),
+    /// Each links to the one before. With the position that they bring the bucket to.
+    Tombstones(Vec<(Object, Bytes)>, u64),
     Pack(SealedPack),
     Delete(Object),
 }
@@ -44,14 +47,18 @@ async fn run(chore: Chore, shared: &RefCell<State>, bucket: &impl Bucket) -> Res
     };
     match chore {
         Chore::Load => load::run(shared, bucket).await?,
-        Chore::Tombstones(name, bytes, object) => {
-            // Even a put that fails may leave the object, to be deleted in its time.
-            shared.borrow_mut().sent_tombstones.insert(object);
-            put(name, bytes).await?;
-            let state = &mut *shared.borrow_mut();
-            (state.sending, state.is_journal_stale) = (Default::default(), true);
+        Chore::Tombstones(lists, position) => {
+            for (object, bytes) in lists {
+                // Even a put that fails may leave the object, to be deleted in its time.
+                shared.borrow_mut().sent_tombstones.insert(object.clone());
+                put(object.name(), bytes).await?;
+                let state = &mut *shared.borrow_mut();
+                state.sending.remove(&object.tenant);
+                state.owner.wanted.links = vec![object];
+            }
+            shared.borrow_mut().owner.wanted.stamp.position = position;
         }
-        Chore::Pack(SealedPack { object, bytes, manifest, cost }) => {
+        Chore::Pack(SealedPack { object, bytes, manifest, cost, .. }) => {
             put(object.name(), bytes).await?;
             put(Object { kind: Kind::Manifest, ..object }.name(), manifest).await?;
             let state = &mut *shared.borrow_mut();
@@ -68,7 +75,17 @@ async fn run(chore: Chore, shared: &RefCell<State>, bucket: &impl Bucket) -> Res
 
 impl State {
     fn next_chore(&mut self) -> Option<Chore> {
-        if self.is_busy || self.now < self.not_before {
+        if self.is_busy || self.now < self.not_before || self.owner.is_lost() {
+            return None;
+        }
+        if self.is_loaded && self.unsent.is_empty() {
+            let wanted = &mut self.owner.wanted;
+            wanted.stamp.position = self.position;
+            wanted.is_open &= !self.is_flushing;
+            wanted.is_running =
+                !self.is_flushing || self.staged_bytes > 0 || !self.doomed.is_empty();
+        }
+        if !self.owner.is_held(self.now, self.config.beat_ms) {
             return None;
         }
         let chore = if self.is_loaded { self.choose()? } else { Chore::Load };
@@ -82,27 +99,41 @@ impl State {
         let is_full = self.staged_bytes >= self.config.pack_bytes;
         let packs = self.open_packs.iter().filter(|(_, pack)| is_full || has_lingered(pack.since));
         let due_pack = packs.max_by_key(|(_, pack)| pack.bytes).map(|(&tenant, _)| tenant);
+        // Deletes come first, unless it may be they that fail.
+        let is_packs_turn = self.sealed.is_none() && (self.doomed.is_empty() || self.failures > 0);
+        let due_pack = due_pack.filter(|_| is_packs_turn);
         // A block that was stored again must have a later stamp than its tombstone.
-        let is_tombstone_due = has_lingered(self.unsent_since)
+        let are_tombstones_due = has_lingered(self.unsent_since)
             || self.unsent.values().any(Tombstones::are_many)
-            || due_pack
-                .is_some_and(|tenant| self.unsent.contains_key(&self.config.tenants[tenant]));
-        if is_tombstone_due && let Some((tenant, tombstones)) = self.unsent.pop_first() {
-            let object = Object::new(Kind::Tombstones, self.next_stamp(), &tenant);
-            let bytes = format::encode_tombstones(&object.name(), &tombstones);
-            self.sending.insert(tenant, tombstones);
-            return Some(Chore::Tombstones(object.name(), bytes.into(), object));
-        }
+            || due_pack.is_some();
+        let tombstones =
+            (are_tombstones_due && !self.unsent.is_empty()).then(|| self.list_tombstones());
         if self.sealed.is_none() {
             self.expire();
-            // Deletes come first, unless it may be they that fail.
-            let is_packs_turn = self.doomed.is_empty() || self.failures > 0;
-            due_pack.into_iter().filter(|_| is_packs_turn).for_each(|tenant| self.seal(tenant));
+            due_pack.into_iter().for_each(|tenant| self.seal(tenant));
         }
-        self.sealed
-            .clone()
-            .map(Chore::Pack)
-            .or_else(|| self.doomed.first().cloned().map(Chore::Delete))
+        let head = self.owner.written();
+        let may_follow = |pack: &SealedPack| {
+            head.is_some_and(|head| {
+                head.stamp.position >= pack.position && head.void_below < u64::MAX
+            })
+        };
+        tombstones.or_else(|| match &self.sealed {
+            Some(pack) => may_follow(pack).then(|| Chore::Pack(pack.clone())),
+            None => self.doomed.first().cloned().map(Chore::Delete),
+        })
+    }
+
+    fn list_tombstones(&mut self) -> Chore {
+        let (mut lists, mut links) = (Vec::new(), self.owner.wanted.links.clone());
+        for (tenant, tombstones) in std::mem::take(&mut self.unsent) {
+            let object = Object::new(Kind::Tombstones, self.next_stamp(), &tenant);
+            let bytes = format::encode_tombstones(&object.name(), &tombstones, &links);
+            self.sending.insert(tenant, tombstones);
+            links = vec![object.clone()];
+            lists.push((object, bytes.into()));
+        }
+        Chore::Tombstones(lists, self.position)
     }
 
     fn seal(&mut self, tenant: usize) {
@@ -119,7 +150,8 @@ impl State {
         let object = |kind| Object::new(kind, stamp, &self.config.tenants[tenant]);
         let manifest = format::encode_manifest(&object(Kind::Manifest).name(), &listed).into();
         let (object, bytes) = (object(Kind::Pack), bytes.into());
-        self.sealed = Some(SealedPack { object, bytes, manifest, cost: pack.bytes });
+        self.sealed =
+            Some(SealedPack { object, bytes, manifest, cost: pack.bytes, position: self.position });
     }
 
     /// Tombstones are deleted last, so each outlives the packs that it voids.

@@ -71,7 +71,8 @@ pub struct ShardConfig {
     pub max_exchanges: usize,
     /// Leases and reservations.
     pub holds_per_tenant: usize,
-    pub namespaces_per_tenant: usize,
+    /// How many of the newest identities are kept whole, to explain misses.
+    pub identities_per_tenant: usize,
     /// The longest that a lease, a reservation or a transfer can last.
     pub max_hold_ms: u32,
     /// How long a session that lost its link can be resumed.
@@ -98,7 +99,7 @@ impl ShardConfig {
             max_sessions: 2048,
             max_exchanges: 1024,
             holds_per_tenant: 65_536,
-            namespaces_per_tenant: 4096,
+            identities_per_tenant: 4096,
             max_hold_ms: 60_000,
             resume_ms: 10_000,
         }

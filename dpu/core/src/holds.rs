@@ -67,6 +67,10 @@ impl Holds {
         self.table.iter().any(|(_, hold)| hold.session == session)
     }
 
+    pub fn tickets_where(&self, picks: impl Fn(&Hold) -> bool) -> Vec<u64> {
+        self.table.iter().filter(|(_, hold)| picks(hold)).map(|(_, hold)| hold.ticket).collect()
+    }
+
     /// Takes over a pin that the caller has on the hold's block.
     pub fn insert(&mut self, hold: Hold) {
         self.counts[hold.tenant] += 1;

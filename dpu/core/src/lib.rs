@@ -27,7 +27,8 @@ use std::ops::Range;
 
 pub use config::{MemoryPlan, ShardConfig};
 pub use exchange::{Cursor, ExchangeId, Span};
-pub use outer::{Address, Notice, Outer};
+pub use namespaces::Sighting;
+pub use outer::{Address, Invalidation, Notice, Outer};
 pub use policy::Scoreboard;
 pub use session::{LinkId, LinkMode, SessionHandle};
 pub use shard::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage};

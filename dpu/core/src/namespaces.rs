@@ -1,87 +1,164 @@
-//! The identities that have blocks or sessions on this shard.
+//! The identities that have blocks or sessions on this shard. Those bound their number.
 
 use std::collections::BTreeMap;
 
-use kvdock_proto::{CacheIdentity, Status};
+use kvdock_proto::CacheIdentity;
 use slab::Slab;
 
-use crate::{TenantId, narrow};
+use crate::{TenantConfig, TenantId, narrow};
 
 pub(crate) type NamespaceId = u32;
+
+/// Past so many that the driver has not taken, sightings go untold.
+const MAX_SIGHTINGS: usize = 4096;
+
+/// A host has used a model for the first time, or has said what people call it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sighting {
+    pub tenant: TenantId,
+    pub weights: String,
+    pub name: Option<String>,
+}
+
+/// As much of an identity as a purge needs.
+#[derive(Clone, Debug)]
+struct Model {
+    weights: Box<str>,
+    /// The identity's own, with no mark.
+    digest: [u8; 32],
+    has_name: bool,
+}
 
 #[derive(Debug)]
 struct Namespace {
     tenant: TenantId,
     digest: [u8; 32],
     /// Unknown while it has only blocks that the cold tier gave back.
-    identity: Option<Box<CacheIdentity>>,
+    model: Option<Box<Model>>,
+    /// Its key among its tenant's recent identities, or zero.
+    serial: u64,
     /// Blocks and registrations.
     users: u64,
+}
+
+#[derive(Debug, Default)]
+struct Tenant {
+    by_digest: BTreeMap<[u8; 32], NamespaceId>,
+    /// Only these are kept whole, since one can take half as much memory as a block.
+    recent: BTreeMap<u64, CacheIdentity>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Namespaces {
     table: Slab<Namespace>,
-    by_tenant: Vec<BTreeMap<[u8; 32], NamespaceId>>,
-    limit_per_tenant: usize,
+    tenants: Vec<Tenant>,
+    most_recent: usize,
+    last_serial: u64,
+    pub sightings: Vec<Sighting>,
 }
 
 impl Namespaces {
-    pub fn new(tenants: usize, limit_per_tenant: usize) -> Self {
-        Self { table: Slab::new(), by_tenant: vec![BTreeMap::new(); tenants], limit_per_tenant }
+    pub fn new(tenants: usize, most_recent: usize) -> Self {
+        let tenants = std::iter::repeat_with(Tenant::default).take(tenants).collect();
+        Self { table: Slab::new(), tenants, most_recent, last_serial: 0, sightings: Vec::new() }
     }
 
-    /// Finds or adds the identity with `digest`, and retains it.
-    pub fn acquire(
-        &mut self,
-        tenant: TenantId,
-        digest: [u8; 32],
-        identity: Option<&CacheIdentity>,
-    ) -> Result<NamespaceId, Status> {
-        let known = &mut self.by_tenant[tenant];
-        if known.len() >= self.limit_per_tenant && !known.contains_key(&digest) {
-            return Err(Status::TableFull);
-        }
-        let add =
-            || narrow(self.table.insert(Namespace { tenant, digest, identity: None, users: 0 }));
-        let id = *known.entry(digest).or_insert_with(add);
-        if let (unknown @ None, Some(identity)) = (&mut self.table[id as usize].identity, identity)
-        {
-            *unknown = Some(Box::new(identity.clone()));
-        }
+    /// Finds or adds the namespace with `digest`, and retains it.
+    pub fn acquire(&mut self, tenant: TenantId, digest: [u8; 32]) -> NamespaceId {
+        let new = Namespace { tenant, digest, model: None, serial: 0, users: 0 };
+        let known = self.tenants[tenant].by_digest.entry(digest);
+        let id = *known.or_insert_with(|| narrow(self.table.insert(new)));
         self.retain(id);
-        Ok(id)
+        id
+    }
+
+    /// The same, for a host that has shown the identity.
+    pub fn register(
+        &mut self,
+        (tenant, config): (TenantId, &TenantConfig),
+        identity: &CacheIdentity,
+    ) -> NamespaceId {
+        let digest = identity.digest();
+        let id = self.acquire(tenant, config.file_under(&identity.weights, digest));
+        if self.table[id as usize].model.is_none() {
+            let model =
+                Model { weights: identity.weights.as_str().into(), digest, has_name: false };
+            self.table[id as usize].model = Some(model.into());
+            self.sight(Sighting { tenant, weights: identity.weights.clone(), name: None });
+        }
+        self.keep_whole(id, || identity.clone());
+        id
+    }
+
+    pub fn name_model(&mut self, id: NamespaceId, name: &str) {
+        let Namespace { tenant, model: Some(model), .. } = &mut self.table[id as usize] else {
+            return;
+        };
+        if !std::mem::replace(&mut model.has_name, true) {
+            let (tenant, weights) = (*tenant, model.weights.to_string());
+            self.sight(Sighting { tenant, weights, name: Some(name.into()) });
+        }
+    }
+
+    /// After a purge: trades a registration for one of the same identity, under the new marks.
+    pub fn renew(&mut self, old: NamespaceId, config: &TenantConfig) -> NamespaceId {
+        let Namespace { tenant, model: Some(ref model), serial, .. } = self.table[old as usize]
+        else {
+            return old;
+        };
+        let (model, identity) = (model.clone(), self.tenants[tenant].recent.remove(&serial));
+        let id = self.acquire(tenant, config.file_under(&model.weights, model.digest));
+        self.table[id as usize].model = Some(model);
+        identity.into_iter().for_each(|identity| self.keep_whole(id, || identity));
+        self.release(old);
+        id
+    }
+
+    fn keep_whole(&mut self, id: NamespaceId, identity: impl FnOnce() -> CacheIdentity) {
+        let namespace = &mut self.table[id as usize];
+        let recent = &mut self.tenants[namespace.tenant].recent;
+        if !recent.contains_key(&namespace.serial) {
+            self.last_serial += 1;
+            recent.insert(self.last_serial, identity());
+            namespace.serial = self.last_serial;
+        }
+        if recent.len() > self.most_recent {
+            recent.pop_first();
+        }
+    }
+
+    fn sight(&mut self, sighting: Sighting) {
+        if self.sightings.len() < MAX_SIGHTINGS {
+            self.sightings.push(sighting);
+        }
     }
 
     pub fn add_tenant(&mut self) {
-        self.by_tenant.push(BTreeMap::new());
+        self.tenants.push(Tenant::default());
     }
 
     pub fn identities(&self, tenant: TenantId) -> impl Iterator<Item = &CacheIdentity> {
-        self.by_tenant[tenant]
-            .values()
-            .filter_map(|&id| self.table[id as usize].identity.as_deref())
+        self.tenants[tenant].recent.values()
     }
 
-    /// The tenant's that are not known to have the `digest` of their identity, in order.
+    /// The tenant's that are filed under earlier marks, in order. One whose model is not known
+    /// counts if `is_all`.
     pub fn outdated(
         &self,
-        tenant: TenantId,
-        digest: impl Fn(&CacheIdentity) -> [u8; 32],
+        (tenant, config): (TenantId, &TenantConfig),
+        is_all: bool,
     ) -> Vec<NamespaceId> {
-        let is_outdated = |namespace: &Namespace| {
-            namespace.tenant == tenant
-                && namespace.identity.as_deref().is_none_or(|own| digest(own) != namespace.digest)
+        let is_outdated = |Namespace { model, digest, .. }: &Namespace| {
+            model
+                .as_ref()
+                .map_or(is_all, |own| config.file_under(&own.weights, own.digest) != *digest)
         };
-        self.table
-            .iter()
-            .filter(|(_, namespace)| is_outdated(namespace))
-            .map(|(id, _)| narrow(id))
-            .collect()
+        let own = self.table.iter().filter(|(_, namespace)| namespace.tenant == tenant);
+        own.filter(|(_, namespace)| is_outdated(namespace)).map(|(id, _)| narrow(id)).collect()
     }
 
     pub fn find(&self, tenant: TenantId, digest: &[u8; 32]) -> Option<NamespaceId> {
-        self.by_tenant[tenant].get(digest).copied()
+        self.tenants[tenant].by_digest.get(digest).copied()
     }
 
     pub fn retain(&mut self, id: NamespaceId) {
@@ -92,7 +169,9 @@ impl Namespaces {
         let namespace = &mut self.table[id as usize];
         namespace.users -= 1;
         if namespace.users == 0 {
-            self.by_tenant[namespace.tenant].remove(&namespace.digest);
+            let tenant = &mut self.tenants[namespace.tenant];
+            tenant.by_digest.remove(&namespace.digest);
+            tenant.recent.remove(&namespace.serial);
             self.table.remove(id as usize);
         }
     }
@@ -106,6 +185,6 @@ impl Namespaces {
     }
 
     pub fn count(&self, tenant: TenantId) -> usize {
-        self.by_tenant[tenant].len()
+        self.tenants[tenant].by_digest.len()
     }
 }

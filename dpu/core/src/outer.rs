@@ -1,12 +1,13 @@
-//! What a shard tells the tiers that lie outside it: the cold tier, and any that is away.
+//! What a shard tells the tiers that lie outside it: the cold tier, and the journal that
+//! keeps invalidations for any tier that misses them.
 
 use std::collections::VecDeque;
 
 use kvdock_proto::BlockKey;
 
-use crate::TenantId;
 use crate::namespaces::NamespaceId;
 use crate::store::{Slot, Store};
+use crate::{ShardConfig, TenantId};
 
 /// Past so many, misses and blocks go untold, and invalidations wait.
 const MAX_NOTICES: usize = 16_384;
@@ -15,9 +16,8 @@ const MAX_NOTICES: usize = 16_384;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outer {
     Nothing,
-    /// Only tiers that are not attached. They must learn that they have missed an invalidation.
-    Absent,
-    /// A cold tier. It is offered each block that is reused, or with `keeps_all` each new one.
+    Journal,
+    /// A journal and a cold tier. It is offered each block that is reused, or with `keeps_all` each new one.
     Cold {
         keeps_all: bool,
     },
@@ -38,24 +38,36 @@ impl Address {
     }
 }
 
+/// An invalidation or a purge, in the form that outlasts a start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalidation {
+    pub tenant: String,
+    /// What it is filed under, and its key. `None` is all of the tenant's.
+    pub block: Option<([u8; 32], BlockKey)>,
+    /// It spares this generation and later ones, so it can be applied twice.
+    pub before: u64,
+}
+
 /// The outer tiers must act on these in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// Call [`Shard::handle_forgotten`](crate::Shard::handle_forgotten) once no outer tier can
-    /// bring this block back, even after a crash.
-    Forget(Address),
+    /// bring this block back, even after a crash. It is of the generations below this one.
+    Forget(Address, u64),
     Missed(Address),
     /// A block of this length is worth keeping. [`Shard::export`](crate::Shard::export) copies it.
     Worthy(Address, u32),
     /// The shard has a new tenant.
     Added(TenantId),
-    /// None of the tenant's blocks can be asked for any more.
-    Purged(TenantId),
+    /// None of the tenant's blocks can be asked for any more. This shard's first generation
+    /// comes with it, since the purge need only be repeated on what earlier starts have stored.
+    Purged(TenantId, u64),
 }
 
 #[derive(Debug)]
 pub(crate) struct Outbox {
     outer: Outer,
+    first_generation: u64,
     pub notices: VecDeque<Notice>,
     forgotten: u64,
     acknowledged: u64,
@@ -63,9 +75,10 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(outer: Outer, tenants: usize) -> Self {
-        let (notices, restored) = (VecDeque::new(), vec![0; tenants]);
-        Self { outer, notices, forgotten: 0, acknowledged: 0, restored }
+    pub fn new(config: &ShardConfig) -> Self {
+        let (outer, first_generation) = (config.outer, config.generations.start);
+        let (notices, restored) = (VecDeque::new(), vec![0; config.tenants.len()]);
+        Self { outer, first_generation, notices, forgotten: 0, acknowledged: 0, restored }
     }
 
     /// How many [`Notice::Forget`] there have been.
@@ -85,10 +98,10 @@ impl Outbox {
         self.forgotten - self.acknowledged >= MAX_NOTICES as u64
     }
 
-    pub fn forget(&mut self, address: Address) {
+    pub fn forget(&mut self, address: Address, before: u64) {
         if self.outer != Outer::Nothing {
             self.forgotten += 1;
-            self.notices.push_back(Notice::Forget(address));
+            self.notices.push_back(Notice::Forget(address, before));
         }
     }
 
@@ -118,9 +131,13 @@ impl Outbox {
         self.tell(Notice::Added(tenant));
     }
 
+    pub fn purge(&mut self, tenant: TenantId) {
+        self.tell(Notice::Purged(tenant, self.first_generation));
+    }
+
     /// For what only an operator causes, which is never too much.
-    pub fn tell(&mut self, notice: Notice) {
-        if matches!(self.outer, Outer::Cold { .. }) {
+    fn tell(&mut self, notice: Notice) {
+        if self.outer != Outer::Nothing {
             self.notices.push_back(notice);
         }
     }

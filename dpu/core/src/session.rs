@@ -93,6 +93,10 @@ impl Session {
         }
     }
 
+    pub fn bound(&mut self) -> impl Iterator<Item = &mut NamespaceId> {
+        self.bindings.iter_mut().flatten()
+    }
+
     pub fn unbind_all(&mut self, namespaces: &mut Namespaces) {
         for slot in 0..NAMESPACE_SLOTS {
             self.bind(slot, namespaces, |_| Err(Status::UnknownNamespace));

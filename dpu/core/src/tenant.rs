@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvdock_proto::{CacheIdentity, CredentialId, Op};
+use kvdock_proto::{CredentialId, Op};
 
 /// A tenant's position in [`ShardConfig::tenants`](crate::ShardConfig::tenants). It never changes.
 pub type TenantId = usize;
@@ -78,10 +78,9 @@ impl TenantConfig {
         self.credentials.iter().find(|credential| credential.id == id)
     }
 
-    /// What the identity's blocks are filed under.
-    pub(crate) fn digest(&self, identity: &CacheIdentity) -> [u8; 32] {
-        let mark = self.mark ^ self.model_marks.get(&identity.weights).unwrap_or(&0);
-        let mut digest = identity.digest();
+    /// What blocks are filed under, given their identity's weights and digest.
+    pub(crate) fn file_under(&self, weights: &str, mut digest: [u8; 32]) -> [u8; 32] {
+        let mark = self.mark ^ self.model_marks.get(weights).unwrap_or(&0);
         digest
             .iter_mut()
             .zip(mark.to_le_bytes().iter().cycle())

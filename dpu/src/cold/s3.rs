@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::TryStreamExt;
-use kvdock_cold::{Bucket, BucketError, Bytes};
+use kvdock_cold::{Bucket, BucketError, Bytes, Tag};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{
-    ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig, StaticCredentialProvider,
+    ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, StaticCredentialProvider,
+    UpdateVersion,
 };
 
 use crate::config::ColdSettings;
 
+const LONGEST_READ: u64 = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for the largest pack at 1 MB/s.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
@@ -87,12 +89,35 @@ impl Bucket for S3 {
         self.0.put(&name.into(), bytes.into()).await.map(drop).map_err(|error| other(&error))
     }
 
+    async fn read(&self, name: &str) -> Result<Option<(Bytes, Tag)>, BucketError> {
+        let found = match self.0.get(&name.into()).await {
+            Err(object_store::Error::NotFound { .. }) => return Ok(None),
+            found => found.map_err(|error| other(&error))?,
+        };
+        if found.meta.size > LONGEST_READ {
+            return Err(BucketError::Other("it is too long to be kvdock's".into()));
+        }
+        let tag = found.meta.e_tag.clone().ok_or_else(no_tag)?;
+        Ok(Some((found.bytes().await.map_err(|error| other(&error))?, tag)))
+    }
+
+    async fn swap(&self, name: &str, bytes: Bytes, tag: Option<Tag>) -> Result<Tag, BucketError> {
+        let update = |tag| PutMode::Update(UpdateVersion { e_tag: Some(tag), version: None });
+        let mode = tag.map_or(PutMode::Create, update);
+        let put = self.0.put_opts(&name.into(), bytes.into(), mode.into()).await;
+        put.map_err(|error| other(&error))?.e_tag.ok_or_else(no_tag)
+    }
+
     async fn delete(&self, name: &str) -> Result<(), BucketError> {
         match self.0.delete(&name.into()).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => Err(other(&error)),
         }
     }
+}
+
+fn no_tag() -> BucketError {
+    BucketError::Other("the server gives no ETag".into())
 }
 
 /// A server's answer can echo the request's credentials, so only its error code is kept.

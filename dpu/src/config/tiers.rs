@@ -13,6 +13,7 @@ const DEFAULT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const DEFAULT_MAX_BLOCKS: u32 = 1_000_000;
 const PACK_BYTES: u64 = 32 << 20;
 const LINGER_MS: u64 = 5000;
+const BEAT_MS: u64 = 5000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct FlashSettings {
@@ -93,6 +94,7 @@ impl ColdSettings {
             max_blocks,
             pack_bytes,
             linger_ms,
+            beat_ms: BEAT_MS,
             warm_bytes,
         })
     }

@@ -4,13 +4,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvdock_core::{ShardConfig, TenantConfig};
-use kvdock_fleet::{DEFAULT_TENANT, Limits, State, Table};
+use kvdock_fleet::{DEFAULT_TENANT, Limits, Marks, State, Table};
+use kvdock_history::Stamp;
 
 use super::etcd::Etcd;
+use super::own_run::stamp_of;
 use super::tenants::{self, Room};
-use super::{member, routes_file, runtime, wall_time};
-use crate::config::{Config, Fleet};
+use super::{member, peers, routes_file, runtime, wall_time};
+use crate::config::{Config, EtcdSettings, Fleet};
 use crate::data_dir::DataDir;
+use crate::ledger::Past;
 
 #[derive(Debug)]
 pub(crate) struct Beginning {
@@ -23,62 +26,33 @@ pub(crate) struct Beginning {
     pub(super) state: State,
     /// The tenants whose blocks have gone out of reach since the node last ran.
     pub missed_purges: Vec<String>,
+    /// The count of starts of the node whose place this one takes.
+    pub known_start: u32,
 }
 
 impl Beginning {
-    pub fn new(config: &Config, data_dir: Arc<DataDir>, bound: SocketAddr) -> anyhow::Result<Self> {
+    /// Has the history start over unless it leads up to this start. A new one goes on from its
+    /// stores' `inheritance`, unless a fleet knows better.
+    pub fn new(
+        config: &Config,
+        data_dir: Arc<DataDir>,
+        bound: SocketAddr,
+        past: &mut Past,
+        inheritance: Option<(Stamp, Marks)>,
+    ) -> anyhow::Result<Self> {
         let (address, saved) = (config.fleet.advertised(bound), data_dir.fleet_state()?);
-        let (mut name, mut etcd) = (config.fleet.name.clone().unwrap_or(address.clone()), None);
-        let with_own_tenants = |table| -> anyhow::Result<State> {
-            let mut state = State {
-                serial: saved.serial,
-                table,
-                tenants: saved.tenants.clone(),
-                ..State::default()
-            };
-            declare(&mut state, config, &data_dir).map(|()| state)
-        };
-        let state = match &config.fleet.fleet {
-            Fleet::Alone => with_own_tenants(Table::default())?,
-            Fleet::RoutesFile(path) => {
-                let listed = routes_file::read(path)?;
-                let own = listed.members.iter().find(|member| member.address == address);
-                name = own
-                    .filter(|_| config.fleet.name.is_none())
-                    .map_or(name, |member| member.name.clone());
-                with_own_tenants(routes_file::succeed(path, &saved.table, listed, &name)?)?
-            }
-            Fleet::Etcd(settings) => {
-                let (client, runtime) = (Etcd::new(settings)?, runtime()?);
-                let first = || with_own_tenants(Table::default());
-                let state = runtime.block_on(member::first_state(&client, &saved, first));
-                runtime.shutdown_background();
-                // That one's connections have ended with its runtime.
-                etcd = Some(Etcd::new(settings)?);
-                state?
-            }
-        };
-        if matches!(config.fleet.fleet, Fleet::Alone) && saved.table.epoch > 0 {
-            tracing::warn!(
-                "this node was in a fleet, and now serves alone, without the fleet's later purges \
-                 and retirements; to rejoin, pass --etcd or --routes"
-            );
+        let name = config.fleet.name.clone().unwrap_or(address.clone());
+        let (last, marks) = inheritance.unzip();
+        if past.is_new {
+            past.saved.history.start_over(last);
+        } else if saved.fleet == 0 && saved.serial < past.saved.serial {
+            tracing::warn!("{:?} is older than the node's last purge", data_dir.file("fleet"));
+            past.saved.history.start_over(None);
         }
-        for tenant in
-            config.tenants.iter().filter(|tenant| !state.tenants.contains_key(&tenant.name))
-        {
-            tracing::warn!(
-                "the fleet has no tenant {}; with etcd, use `kvdock tenant add`",
-                tenant.name
-            );
-        }
-        let is_purged = |tenant: &&String| match state.tenants.get(*tenant) {
-            Some(now) => state.mark(&name, now) != saved.mark(&name, &saved.tenants[*tenant]),
-            None => etcd.is_some(),
-        };
-        let missed_purges = saved.tenants.keys().filter(is_purged).cloned().collect();
-        Ok(Self {
-            config: config.clone(),
+        let (state, missed_purges) = (State::default(), Vec::new());
+        let (config, etcd, known_start) = (config.clone(), None, 0);
+        let mut own = Self {
+            config,
             data_dir,
             name,
             address,
@@ -86,11 +60,138 @@ impl Beginning {
             saved,
             state,
             missed_purges,
-        })
+            known_start,
+        };
+        // Its blocks may have been replaced on the others since.
+        let had_company = own.saved.table.members.len() > 1;
+        let is_continuous = match &own.config.fleet.fleet.clone() {
+            Fleet::Alone => {
+                own.state = own.lone_state(marks)?;
+                !had_company
+            }
+            Fleet::RoutesFile(path) => {
+                own.follow_file(path, past.is_new, marks)?;
+                !had_company || own.saved.fleet == 0
+            }
+            Fleet::Etcd(settings) => own.follow_etcd(settings, past, marks)?,
+        };
+        own.warn_of_surprises();
+        let Self { state, saved, name, .. } = &own;
+        let history = &mut past.saved.history;
+        let last = state.runs.get(name).filter(|_| own.etcd.is_some());
+        if let Some(last) = last.filter(|last| !is_continuous || !history.includes(stamp_of(last)))
+        {
+            history.start_over(Some(stamp_of(last)));
+            own.known_start = last.start;
+        } else if !is_continuous {
+            history.start_over(None);
+        } else {
+            let old_name = own.old_name();
+            let is_purged = |tenant: &&String| match state.tenants.contains_key(*tenant) {
+                true => state.mark(name, tenant) != saved.mark(old_name, tenant),
+                false => own.etcd.is_some(),
+            };
+            let purged = saved.tenants.keys().filter(is_purged).filter(|_| !past.is_new);
+            own.missed_purges = purged.cloned().collect();
+        }
+        past.saved.serial = if own.etcd.is_some() { 0 } else { own.state.serial };
+        Ok(own)
     }
 
     pub fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
         tenants::configs(&self.state, &self.name, Room::of(shard), wall_time())
+    }
+
+    /// Those that travel with the node's blocks.
+    pub fn marks(&self) -> Option<Marks> {
+        self.etcd.is_none().then(|| routes_file::own_marks(&self.state, &self.name))
+    }
+
+    /// What its last table called it.
+    fn old_name(&self) -> &str {
+        match &self.saved.table.members[..] {
+            [only] if self.state.table.member(&only.name).is_none() => &only.name,
+            _ => &self.name,
+        }
+    }
+
+    /// With no table, and with the marks that its blocks are filed under.
+    fn lone_state(&self, inherited: Option<Marks>) -> anyhow::Result<State> {
+        let mut state = self.own_tenants(Table::default())?;
+        state.set_marks(inherited.unwrap_or_else(|| self.saved.marks(self.old_name(), 0)));
+        Ok(state)
+    }
+
+    fn own_tenants(&self, table: Table) -> anyhow::Result<State> {
+        let State { serial, tenants, retired, .. } = self.saved.clone();
+        let mut state = State { serial, table, tenants, ..State::default() };
+        declare(&mut state, &self.config, &self.data_dir)?;
+        state.merge_retired(&retired);
+        Ok(state)
+    }
+
+    fn follow_file(
+        &mut self,
+        path: &std::path::Path,
+        is_new: bool,
+        marks: Option<Marks>,
+    ) -> anyhow::Result<()> {
+        let listed = routes_file::read(path)?;
+        let own = listed.members.iter().find(|member| member.address == self.address);
+        if let Some(member) = own.filter(|_| self.config.fleet.name.is_none()) {
+            self.name.clone_from(&member.name);
+        }
+        let table =
+            routes_file::succeed(path, &self.saved.table, listed, &self.name, marks.is_some())?;
+        self.state = self.own_tenants(table)?;
+        if self.saved.fleet == 0 {
+            self.state.runs.clone_from(&self.saved.runs);
+        }
+        marks.into_iter().for_each(|marks| self.state.set_marks(marks));
+        let table = std::mem::replace(&mut self.state.table, self.saved.table.clone());
+        peers::note_departures(&mut self.state, &table, &self.name);
+        if table.member(&self.name).is_some()
+            && (is_new || self.saved.table.member(&self.name).is_none())
+        {
+            peers::await_peers(&mut self.state, &self.name);
+        }
+        self.state.table = table;
+        Ok(())
+    }
+
+    /// Whether its past is part of this fleet's.
+    fn follow_etcd(
+        &mut self,
+        settings: &EtcdSettings,
+        past: &Past,
+        marks: Option<Marks>,
+    ) -> anyhow::Result<bool> {
+        let (client, runtime) = (Etcd::new(settings)?, runtime()?);
+        let first = || Ok(State { retired: Default::default(), ..self.lone_state(marks.clone())? });
+        let own = (&*self.name, super::plane::report_id(&self.data_dir, &self.address));
+        let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
+        runtime.shutdown_background();
+        // That one's connections have ended with its runtime.
+        self.etcd = Some(Etcd::new(settings)?);
+        let has_founded;
+        (self.state, has_founded) = found?;
+        if has_founded {
+            self.data_dir.save_fleet_state(&self.state, &self.saved)?;
+        }
+        Ok(has_founded || (self.saved.fleet == self.state.fleet && !past.is_new))
+    }
+
+    fn warn_of_surprises(&self) {
+        if matches!(self.config.fleet.fleet, Fleet::Alone) && self.saved.table.epoch > 0 {
+            tracing::warn!(
+                "this node was in a fleet, and now serves alone, without the fleet's later purges \
+                 and retirements; to rejoin, pass --etcd or --routes"
+            );
+        }
+        let tenants = self.config.tenants.iter().map(|tenant| &tenant.name);
+        for name in tenants.filter(|name| !self.state.tenants.contains_key(*name)) {
+            tracing::warn!("the fleet has no tenant {name}; with etcd, use `kvdock tenant add`");
+        }
     }
 }
 

@@ -86,20 +86,26 @@ impl Etcd {
         Ok((entries.collect::<Result<_, _>>()?, number(&answer["header"]["revision"])))
     }
 
-    /// False if the key is no longer at `revision`, where zero stands for absent.
+    /// Puts each value, or deletes the key that has none. False, with nothing done, if `key` is no
+    /// longer at `revision`, where zero stands for absent.
     pub async fn swap(
         &self,
-        key: &str,
-        revision: i64,
-        value: &[u8],
+        (key, revision): (&str, i64),
+        changes: &[(String, Option<&[u8]>)],
         lease: Option<i64>,
     ) -> anyhow::Result<bool> {
-        let key = BASE64_STANDARD.encode(self.settings.prefix.clone() + key);
-        let put = json!({"key": key, "value": BASE64_STANDARD.encode(value), "lease": lease.unwrap_or(0).to_string()});
-        let compare = json!({"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string()});
-        let answer = self
-            .call("kv/txn", json!({"compare": [compare], "success": [{"request_put": put}]}))
-            .await?;
+        let encode = |key: &str| BASE64_STANDARD.encode(self.settings.prefix.clone() + key);
+        let change = |(key, value): &(String, Option<&[u8]>)| match value {
+            Some(value) => json!({"request_put": {
+                "key": encode(key),
+                "value": BASE64_STANDARD.encode(value),
+                "lease": lease.unwrap_or(0).to_string(),
+            }}),
+            None => json!({"request_delete_range": {"key": encode(key)}}),
+        };
+        let changes: Vec<_> = changes.iter().map(change).collect();
+        let compare = json!({"key": encode(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string()});
+        let answer = self.call("kv/txn", json!({"compare": [compare], "success": changes})).await?;
         Ok(answer["succeeded"] == true)
     }
 

@@ -1,48 +1,55 @@
 //! A node's part in a fleet on etcd: it holds a lease, follows the state, and helps to keep it.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use kvdock_fleet::{Report, State, Steward, TableChange};
+use kvdock_fleet::{Missed, Report, Run, State, Steward, TableChange};
+use kvdock_proto::BlockKey;
 use tokio::time::sleep;
 
 use super::etcd::Etcd;
 use super::mirror::Mirror;
 use super::plane::Plane;
-use super::random;
-use crate::milliseconds;
+use super::shards::tenant_id;
+use crate::{milliseconds, random};
 
 const LEASE_SECONDS: u64 = 5;
 const RENEWAL: Duration = Duration::from_secs(1);
 /// A node cannot know what was purged while it was away, so it does not serve without etcd.
 const TIME_TO_START: Duration = Duration::from_secs(15);
+const ATTEMPTS_TO_STOP: usize = 8;
 const RETRY: Duration = Duration::from_millis(250);
 
-/// The fleet's state, which is made from `first` if there has never been one.
+/// The fleet's state, and whether this node has made it, from `first`. `own` is its name, and its
+/// report's id.
 pub(super) async fn first_state(
     etcd: &Etcd,
+    own: (&str, u64),
     saved: &State,
     first: impl Fn() -> anyhow::Result<State>,
-) -> anyhow::Result<State> {
-    let started = Instant::now();
+) -> anyhow::Result<(State, bool)> {
+    let (started, fleet) = (Instant::now(), random()? | 1);
     let attempt = async || {
         etcd.connect().await?;
         loop {
             let (mirror, _) = Mirror::read(etcd).await?;
+            check_name(&mirror, own)?;
             match &mirror.state {
                 Some(state) if !is_behind(state, saved) => return anyhow::Ok(State::clone(state)),
                 _ if saved.fleet != 0 => restore(etcd, &mirror, saved).await?,
-                _ => drop(
-                    mirror.replace_state(etcd, State { fleet: random()? | 1, ..first()? }).await?,
-                ),
+                _ => drop(mirror.replace_state(etcd, State { fleet, ..first()? }).await?),
             }
         }
     };
     loop {
         match attempt().await {
-            Ok(state) => return Ok(state),
+            Ok(state) => {
+                let has_founded = state.fleet == fleet;
+                return Ok((state, has_founded));
+            }
             Err(error) if started.elapsed() > TIME_TO_START => {
                 return Err(cannot_start(etcd, &error));
             }
@@ -63,6 +70,7 @@ pub(super) async fn attend(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
         stopping_for: 0,
         stopped_for: 0,
         installed: None,
+        applied: Applied::default(),
     };
     loop {
         let Err(error) = member.keep_in_touch().await;
@@ -85,8 +93,46 @@ pub(super) async fn leave(plane: &Plane) {
     if let Some((etcd, lease)) =
         plane.etcd.as_ref().and_then(|etcd| Some((etcd, etcd.lease.get()?)))
     {
+        if plane.is_current.get() {
+            let _ = say_stopped(plane, etcd).await;
+        }
         let _ = etcd.revoke(lease).await;
     }
+}
+
+/// From then on an invalidation need not reach this node, which applies it before it serves again.
+async fn say_stopped(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
+    let (name, run) = (plane.name(), Run { has_stopped: true, ..plane.run.record() });
+    for _ in 0..ATTEMPTS_TO_STOP {
+        let (mirror, _) = Mirror::read(etcd).await?;
+        let is_own =
+            |state: &&Rc<State>| state.runs.get(&name).is_some_and(|last| last.id == run.id);
+        let Some(mut next) = mirror.state.as_ref().filter(is_own).map(|own| State::clone(own))
+        else {
+            break;
+        };
+        next.record_run(&name, run.clone());
+        if mirror.replace_state(etcd, next).await?.is_some() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn check_name(mirror: &Mirror, (name, id): (&str, u64)) -> anyhow::Result<()> {
+    let rival = mirror.reports.get(name).filter(|other| other.id != id);
+    rival.map_or(Ok(()), |Report { address, .. }| {
+        Err(anyhow!("the running node at {address:?} is named {name} too; pass another --name"))
+    })
+}
+
+/// What the shards have been given of the invalidations that the fleet kept for this node.
+#[derive(Default)]
+struct Applied {
+    /// All of the state with this serial.
+    serial: u64,
+    /// By shard, the number of the last one. Empty once the fleet has let go of them.
+    numbers: BTreeMap<u16, u64>,
 }
 
 struct Member<'a> {
@@ -98,6 +144,7 @@ struct Member<'a> {
     stopping_for: u64,
     stopped_for: u64,
     installed: Option<Rc<State>>,
+    applied: Applied,
 }
 
 impl Member<'_> {
@@ -114,7 +161,9 @@ impl Member<'_> {
             self.step(&mirror, &mut steward, &mut reported).await?;
             let nap = match () {
                 () if self.stopped_for < self.stopping_for => Duration::from_millis(2),
-                () if steward.is_waiting() => Duration::from_millis(50),
+                () if steward.is_waiting() || !self.applied.numbers.is_empty() => {
+                    Duration::from_millis(50)
+                }
                 () => RENEWAL.saturating_sub(renewed.elapsed()),
             };
             if let Ok(changes) = tokio::time::timeout(nap, etcd.changes(&mut watch)).await {
@@ -153,11 +202,9 @@ impl Member<'_> {
         let (report, name) =
             (Report { stopped_for: self.stopped_for, ..plane.report() }, &plane.name());
         let listed = mirror.reports.get(name);
-        if let Some(other) = listed.filter(|other| other.id != report.id) {
-            return Err(anyhow!(
-                "the running node at {:?} is named {name} too; pass another --name",
-                other.address
-            ));
+        check_name(mirror, (name, report.id))?;
+        if self.record_run(mirror, state).await? {
+            return Ok(());
         }
         if (reported.as_ref() != Some(&report) || listed.is_none())
             && mirror.replace_report(etcd, name, &report).await?
@@ -171,7 +218,9 @@ impl Member<'_> {
             && (etcd.settings.joins || state.table.epoch == 0);
         if self.wants_to_join && listed.is_some() {
             let mut next = State::clone(state);
-            next.change_table(&TableChange::Add(vec![name.clone()]), &mirror.reports, random()?)
+            // The first member keeps the blocks that it had alone.
+            let mark = if state.table.epoch == 0 { 0 } else { random()? };
+            next.change_table(&TableChange::Add(vec![name.clone()]), &mirror.reports, mark)
                 .context("cannot join")?;
             if mirror.replace_state(etcd, next).await?.is_some() {
                 plane.audit.borrow_mut().record("join", None, serde_json::json!({"node": name}));
@@ -182,6 +231,82 @@ impl Member<'_> {
             mirror.replace_state(etcd, next).await?;
         } else if listed.is_some() && state.pending.is_none() {
             plane.announce(Ok(()));
+            self.settle_missed(mirror, state).await?;
+        }
+        Ok(())
+    }
+
+    /// True if the state is about to change, by this node's doing or another's.
+    async fn record_run(&self, mirror: &Mirror, state: &State) -> anyhow::Result<bool> {
+        let (name, run) = (self.plane.name(), self.plane.run.record());
+        let last = state.runs.get(&name);
+        if last.is_some_and(|last| last.id == run.id)
+            || state.next_table().member(&name).is_none()
+            || !state.can_keep_runs(&mirror.reports)
+        {
+            return Ok(false);
+        }
+        let (mut next, is_stale) =
+            (state.clone(), last.is_some_and(|last| !self.plane.run.follows(last)));
+        let own = next.record_run(&name, run);
+        if is_stale {
+            own.mark = random()?;
+        }
+        if mirror.replace_state(self.etcd, next).await?.is_some() && is_stale {
+            self.plane.note_succession();
+        }
+        Ok(true)
+    }
+
+    async fn apply_missed(&mut self, state: &State) {
+        let (name, since) =
+            (self.plane.name(), std::mem::replace(&mut self.applied.serial, state.serial));
+        let own = state.missed.iter().filter(|missed| missed.node == name && missed.serial > since);
+        let own: Vec<Missed> = own.cloned().collect();
+        if own.is_empty() {
+            return;
+        }
+        let shards = self.plane.shards.room.shards;
+        let numbers = self.plane.shards.ask(move |worker| {
+            worker.server.with_shard(|shard| {
+                let (number, mut last) = (shard.number(), 0);
+                for Missed { tenant, weights, identity, keys, .. } in &own {
+                    let Some(tenant) = tenant_id(shard, tenant) else { continue };
+                    for key in keys
+                        .iter()
+                        .map(|key| BlockKey(key.0))
+                        .filter(|key| key.shard(shards) == number)
+                    {
+                        last = shard.invalidate(tenant, (weights, identity.0), key);
+                    }
+                }
+                (number, last)
+            })
+        });
+        for (shard, last) in numbers.await {
+            let known = self.applied.numbers.entry(shard).or_default();
+            *known = last.max(*known);
+        }
+    }
+
+    /// The fleet keeps them until the journal has them.
+    async fn settle_missed(&mut self, mirror: &Mirror, state: &State) -> anyhow::Result<()> {
+        let numbers = self.applied.numbers.clone();
+        if numbers.is_empty() {
+            return Ok(());
+        }
+        let has_all = move |shard: &kvdock_core::Shard| {
+            numbers.get(&shard.number()).is_none_or(|&last| shard.has_recorded(last))
+        };
+        let answers = self.plane.shards.ask(move |worker| has_all(worker.server.shard())).await;
+        if answers.into_iter().filter(|&has| has).count()
+            == usize::from(self.plane.shards.room.shards)
+        {
+            let mut next = state.clone();
+            next.settle_missed(&self.plane.name(), self.applied.serial);
+            if mirror.replace_state(self.etcd, next).await?.is_some() {
+                self.applied.numbers.clear();
+            }
         }
         Ok(())
     }
@@ -195,6 +320,7 @@ impl Member<'_> {
             if let Err(error) = self.plane.adopt(state.clone()).await {
                 tracing::warn!("{error:#}");
             }
+            self.apply_missed(state).await;
             self.installed = Some(state.clone());
         }
         let Some(pending) = &state.pending else {

@@ -115,6 +115,18 @@ fn node(page: &mut Page, plane: &Plane, usage: &Usage) {
         .for_each(|(_, bytes)| page.put(&[("tier", "flash")], bytes));
     page.family("flash_failed_logs", "Shards' parts of flash devices that are out of use.");
     each(usage, "flash_failed_logs").take(1).for_each(|(_, count)| page.put(&[], count));
+    page.family(
+        "cold_tier_owned",
+        "0 if the bucket's prefix is another node's, and so is not used.",
+    );
+    plane.config.cold.iter().for_each(|_| page.put(&[], u8::from(!plane.has_lost_bucket.get())));
+    page.family("emptied_total", "Times that blocks were dropped because they may not be current.");
+    let mut emptied = plane.emptied.borrow().clone();
+    emptied.entry("too_far_behind").or_default();
+    emptied.into_iter().for_each(|(cause, count)| page.put(&[("cause", cause)], count));
+    page.family("deferred_invalidations", "Blocks whose invalidation waits for an absent node.");
+    let deferred = plane.state().missed.iter().map(|missed| missed.keys.len()).sum::<usize>();
+    plane.etcd.iter().for_each(|_| page.put(&[], deferred));
     page.family("refused_handshakes_total", "Connections refused before they reached a shard.");
     let mut refused = plane.gate.lock().refused.clone();
     refused.entry("bad_token").or_default();

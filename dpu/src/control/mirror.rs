@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::Context;
-use kvdock_fleet::{Report, Reports, State};
+use kvdock_fleet::{Pages, Report, Reports, State};
 
 use super::etcd::{Entry, Etcd};
 
 const STATE: &str = "state";
+const PAGES: &str = "pages/";
+/// By default etcd takes 128 operations and 1.5 MiB in a transaction. A page has up to 256 KiB.
+const PAGES_AT_ONCE: usize = 4;
+const DELETES_AT_ONCE: usize = 100;
 /// Each running node has one key here, under its lease.
 const NODES: &str = "nodes/";
 
@@ -16,6 +20,8 @@ const NODES: &str = "nodes/";
 pub(super) struct Mirror {
     pub state: Option<Rc<State>>,
     pub reports: Reports,
+    root: Option<Vec<u8>>,
+    pages: Pages,
     /// By key.
     revisions: BTreeMap<String, i64>,
 }
@@ -29,11 +35,15 @@ impl Mirror {
     }
 
     pub fn update(&mut self, entries: Vec<Entry>) -> anyhow::Result<()> {
+        let has_new_root = entries.iter().any(|entry| entry.key == STATE);
         for Entry { key, value, revision } in entries {
             if key == STATE {
-                let state =
-                    value.as_deref().map(State::decode).transpose().context("the fleet's state")?;
-                self.state = state.map(Rc::new);
+                self.root.clone_from(&value);
+            } else if let Some(name) = key.strip_prefix(PAGES) {
+                match &value {
+                    Some(page) => self.pages.insert(name.into(), page.clone()),
+                    None => self.pages.remove(name),
+                };
             } else if let Some(name) = key.strip_prefix(NODES) {
                 match value.as_deref().and_then(|bytes| serde_json::from_slice(bytes).ok()) {
                     Some(report) => self.reports.insert(name.into(), report),
@@ -45,16 +55,30 @@ impl Mirror {
                 None => self.revisions.remove(&key),
             };
         }
+        // The watch brings whole transactions, so by now the pages are this root's.
+        if has_new_root {
+            let state = self.root.as_deref().map(|root| State::from_pages(root, &self.pages));
+            self.state = state.transpose().context("the fleet's state")?.map(Rc::new);
+        }
         Ok(())
     }
 
     /// Puts `next` in place of this state. Gives its serial, unless another node was first.
     pub async fn replace_state(&self, etcd: &Etcd, next: State) -> anyhow::Result<Option<u64>> {
         let next = State { serial: next.serial + 1, ..next };
-        Ok(etcd
-            .swap(STATE, self.revision(STATE), &next.encode()?, None)
-            .await?
-            .then_some(next.serial))
+        let ((root, pages), guard) = (next.to_pages(), (STATE, self.revision(STATE)));
+        let new = pages.iter().filter(|(name, _)| !self.pages.contains_key(*name));
+        let mut changes: Vec<_> =
+            new.map(|(name, page)| (format!("{PAGES}{name}"), Some(&page[..]))).collect();
+        while changes.len() > PAGES_AT_ONCE {
+            if !etcd.swap(guard, &changes.split_off(changes.len() - PAGES_AT_ONCE), None).await? {
+                return Ok(None);
+            }
+        }
+        let unused = self.pages.keys().filter(|name| !pages.contains_key(*name));
+        changes.extend(unused.take(DELETES_AT_ONCE).map(|name| (format!("{PAGES}{name}"), None)));
+        changes.push((STATE.into(), Some(&root)));
+        Ok(etcd.swap(guard, &changes, None).await?.then_some(next.serial))
     }
 
     pub async fn replace_report(
@@ -64,7 +88,9 @@ impl Mirror {
         report: &Report,
     ) -> anyhow::Result<bool> {
         let key = format!("{NODES}{name}");
-        etcd.swap(&key, self.revision(&key), &serde_json::to_vec(report)?, etcd.lease.get()).await
+        let report = serde_json::to_vec(report)?;
+        let put = [(key.clone(), Some(&report[..]))];
+        etcd.swap((&key, self.revision(&key)), &put, etcd.lease.get()).await
     }
 
     fn revision(&self, key: &str) -> i64 {

@@ -9,6 +9,10 @@ mod http;
 mod member;
 mod metrics;
 mod mirror;
+mod models;
+mod own_run;
+mod peer_link;
+mod peers;
 mod plane;
 mod requests;
 mod routes_file;
@@ -28,9 +32,11 @@ use tokio::task::{LocalSet, spawn_local};
 
 pub(crate) use self::beginning::Beginning;
 use self::certificates::Certificates;
+use self::models::Directory;
+pub(crate) use self::own_run::OwnRun;
 use self::plane::Plane;
 pub(crate) use self::shards::Shards;
-use crate::audit::Refused;
+use crate::audit::Event;
 use crate::config::Fleet;
 use crate::doorbell::Doorbell;
 use crate::gate::Gate;
@@ -51,18 +57,18 @@ pub(crate) struct Control {
 impl Control {
     /// Also gives the thread's body, which ends when `stop` rings.
     pub fn prepare(
-        beginning: Beginning,
+        (beginning, own): (Beginning, OwnRun),
         shards: Shards,
         admin: Option<TcpListener>,
-        mut refusals: bounded::Receiver<Refused>,
+        mut events: bounded::Receiver<Event>,
         stop: Doorbell,
     ) -> anyhow::Result<(Self, impl FnOnce() + Send + use<>)> {
-        let runtime = runtime()?;
+        let (runtime, models) = (runtime()?, Directory::open(beginning.data_dir.file("models"))?);
         let (gate, (requests, arrivals), (ready, is_ready)) =
             (Gate::default(), bounded::channel(REQUESTS_LEN), mpsc::channel());
         let control = Self { gate: gate.clone(), requests, is_ready };
         let run = move || {
-            let plane = Rc::new(Plane::new(beginning, shards, gate, ready));
+            let plane = Rc::new(Plane::new((beginning, own, models), shards, gate, ready));
             let ended = LocalSet::new().block_on(&runtime, async {
                 // It is only waited on, which works for any descriptor.
                 let stop =
@@ -76,16 +82,16 @@ impl Control {
                 tokio::select! {
                     _ = stop.readable() => Ok(()),
                     failed = follow(&plane) => failed,
-                    () = keep_house(&plane, certificates, &mut refusals) => Ok(()),
+                    () = keep_house(&plane, certificates, &mut events) => Ok(()),
                 }
             });
             plane.announce(ended);
             runtime.block_on(member::leave(&plane));
-            let mut audit = plane.audit.borrow_mut();
-            while let Ok((caller, details)) = refusals.try_recv() {
-                audit.refusal(&caller, details);
+            while let Ok(event) = events.try_recv() {
+                plane.take(event);
             }
-            audit.end_period();
+            plane.audit.borrow_mut().end_period();
+            plane.save_models(true);
             // A lookup of a name may hang.
             runtime.shutdown_background();
         };
@@ -103,25 +109,26 @@ async fn follow(plane: &Plane) -> anyhow::Result<()> {
         return member::attend(plane, etcd).await;
     }
     plane.change_locally(|_| Ok(())).await?;
-    plane.announce(Ok(()));
-    match &plane.config.fleet.fleet {
-        Fleet::RoutesFile(path) => routes_file::follow(plane, path).await,
-        _ => std::future::pending().await,
+    if let Fleet::RoutesFile(path) = &plane.config.fleet.fleet {
+        return routes_file::follow(plane, path).await;
     }
+    plane.announce(Ok(()));
+    std::future::pending().await
 }
 
 async fn keep_house(
     plane: &Plane,
     mut certificates: Certificates,
-    refusals: &mut bounded::Receiver<Refused>,
+    events: &mut bounded::Receiver<Event>,
 ) {
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            Some((caller, details)) = refusals.recv() => plane.audit.borrow_mut().refusal(&caller, details),
+            Some(event) = events.recv() => plane.take(event),
             _ = ticks.tick() => {
                 plane.audit.borrow_mut().tick();
+                plane.save_models(false);
                 plane.expire_credentials().await;
                 if let Err(error) = certificates.refresh(plane) {
                     tracing::warn!("keeping the certificate that it has: {error}");
@@ -129,10 +136,6 @@ async fn keep_house(
             }
         }
     }
-}
-
-fn random() -> anyhow::Result<u64> {
-    getrandom::u64().map_err(|error| anyhow::anyhow!("no random bytes: {error}"))
 }
 
 /// Seconds since 1970.

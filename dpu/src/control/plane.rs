@@ -7,13 +7,15 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use kvdock_fleet::admin::{Source, Status};
-use kvdock_fleet::{HANDOVER_MS, Report, Reports, State, Table};
+use kvdock_fleet::{HANDOVER_MS, Report, Reports, State, Table, VERSION};
 use kvdock_links::tls::ServerConfig;
 use tokio::sync::Mutex;
 
 use super::etcd::Etcd;
-use super::{Beginning, Shards, tenants, wall_time};
-use crate::audit::AuditLog;
+use super::models::Directory;
+use super::peers::Obstacle;
+use super::{Beginning, OwnRun, Shards, routes_file, tenants, wall_time};
+use crate::audit::{AuditLog, Event};
 use crate::config::{Config, Fleet};
 use crate::data_dir::DataDir;
 use crate::gate::Gate;
@@ -26,6 +28,15 @@ pub(super) struct Plane {
     pub gate: Gate,
     pub etcd: Option<Etcd>,
     pub audit: RefCell<AuditLog>,
+    pub run: OwnRun,
+    pub models: RefCell<Directory>,
+    /// How often blocks were dropped unasked, by cause.
+    pub emptied: RefCell<BTreeMap<&'static str, u64>>,
+    pub has_lost_bucket: Cell<bool>,
+    /// It takes effect with the next change of the state.
+    pub obstacle: Cell<Option<Obstacle>>,
+    /// Held while this node changes the state in etcd, so that it does not race itself.
+    pub etcd_turn: Mutex<()>,
     pub admin_tls: RefCell<Option<Arc<ServerConfig>>>,
     /// With etcd: what the nodes last said, and whether it still answers.
     pub reports: RefCell<Reports>,
@@ -44,7 +55,7 @@ pub(super) struct Plane {
 
 impl Plane {
     pub fn new(
-        beginning: Beginning,
+        (beginning, run, models): (Beginning, OwnRun, Directory),
         shards: Shards,
         gate: Gate,
         ready: mpsc::Sender<anyhow::Result<()>>,
@@ -57,6 +68,12 @@ impl Plane {
             saved: Rc::new(saved).into(),
             next_expiry: u64::MAX.into(),
             ready: Some(ready).into(),
+            run,
+            models: models.into(),
+            emptied: RefCell::default(),
+            has_lost_bucket: Cell::default(),
+            obstacle: Cell::default(),
+            etcd_turn: Mutex::default(),
             admin_tls: RefCell::default(),
             reports: RefCell::default(),
             self_service_turns: RefCell::default(),
@@ -106,20 +123,42 @@ impl Plane {
     /// Whether hosts can use the node.
     pub fn is_ready(&self) -> bool {
         let table = &self.state().table;
-        self.has_started() && (table.epoch == 0 || table.member(&self.name()).is_some())
+        let is_listed = table.epoch == 0 || table.member(&self.name()).is_some();
+        self.has_started() && is_listed && self.obstacle.get().is_none()
+    }
+
+    pub fn take(&self, event: Event) {
+        match event {
+            Event::Refused(caller, details) => self.audit.borrow_mut().refusal(&caller, details),
+            Event::Emptied(what, cause) => {
+                *self.emptied.borrow_mut().entry(cause).or_default() += 1;
+                let details = serde_json::json!({"what": what, "cause": cause});
+                self.audit.borrow_mut().record("emptied", None, details);
+            }
+            Event::BucketLost => self.has_lost_bucket.set(true),
+            Event::Sighted(tenant, sighting) => self.models.borrow_mut().add(tenant, sighting),
+        }
+    }
+
+    /// The node has a new mark, which puts all that it holds out of reach.
+    pub fn note_succession(&self) {
+        let what = format!("node {}", self.name());
+        tracing::warn!(
+            "the blocks of {what} are dropped, because its fleet has gone on without it: another \
+             node has had its name, or it was out of the table"
+        );
+        self.take(Event::Emptied(what, kvdock_history::Doubt::Forked.name()));
+    }
+
+    pub fn save_models(&self, is_last: bool) {
+        self.models.borrow_mut().save(is_last, |tenant| self.state().tenants.contains_key(tenant));
     }
 
     pub fn report(&self) -> Report {
-        let (state, host) = (self.state(), rustix::system::uname());
-        let place = [
-            host.nodename().to_bytes(),
-            self.data_dir.file("").as_os_str().as_encoded_bytes(),
-            self.address.as_bytes(),
-        ]
-        .join(&0);
+        let state = self.state();
         let weight = self.etcd.as_ref().and_then(|etcd| etcd.settings.weight);
         Report {
-            id: crc32fast::hash(&place).into(),
+            id: report_id(&self.data_dir, &self.address),
             address: self.address.clone(),
             weight: weight.map_or(self.shards.weight, Into::into),
             shards: self.shards.room.shards,
@@ -127,6 +166,7 @@ impl Plane {
             epoch: state.table.epoch,
             stopped_for: 0,
             serial: state.serial,
+            format: VERSION,
         }
     }
 
@@ -145,6 +185,7 @@ impl Plane {
             table,
             pending,
             reports,
+            obstacle: self.obstacle.get().map(|obstacle| obstacle.to_string()),
         }
     }
 
@@ -154,11 +195,18 @@ impl Plane {
         change: impl FnOnce(&mut State) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut epoch = self.turn.lock().await;
-        let mut next = State::clone(&self.state());
+        let (old, name) = (self.state(), self.name());
+        let mut next = State::clone(&old);
         change(&mut next)?;
+        let marks = routes_file::own_marks(&next, &name);
+        let has_new_marks = marks != routes_file::own_marks(&old, &name);
+        next.serial += u64::from(has_new_marks);
         let next = Rc::new(next);
         self.save(&next)?;
-        self.install(next, &mut epoch).await;
+        self.install(next.clone(), &mut epoch).await;
+        if has_new_marks {
+            self.run.spread_marks(&marks, next.serial).await;
+        }
         Ok(())
     }
 
@@ -192,7 +240,10 @@ impl Plane {
 
     async fn install(&self, next: Rc<State>, epoch: &mut u64) {
         let (now, is_member) = (wall_time(), next.table.member(&self.name()).is_some());
-        let configs = tenants::configs(&next, &self.name(), self.shards.room, now);
+        let mut configs = tenants::configs(&next, &self.name(), self.shards.room, now);
+        if self.obstacle.get().is_some() {
+            configs.iter_mut().for_each(|tenant| tenant.credentials.clear());
+        }
         let routes = (next.table.epoch > *epoch).then(|| Arc::new(next.table.routes()));
         let is_new = routes.is_some();
         self.shards
@@ -205,7 +256,7 @@ impl Plane {
             next.tenants
                 .values()
                 .flat_map(|tenant| &tenant.credentials)
-                .filter(|own| own.is_live(now))
+                .filter(|own| own.is_live(now) && self.obstacle.get() != Some(Obstacle::Refused))
         };
         self.gate.lock().tokens = live().map(|own| (own.token.id(), own.token.clone())).collect();
         self.next_expiry.set(live().filter_map(|own| own.grant.expires).min().unwrap_or(u64::MAX));
@@ -215,4 +266,12 @@ impl Plane {
         }
         self.state.replace(next);
     }
+}
+
+/// The same for each start of one node, so that it does not take its own last report for a rival's.
+pub(super) fn report_id(data_dir: &DataDir, address: &str) -> u64 {
+    let (host, path) = (rustix::system::uname(), data_dir.file(""));
+    let place =
+        [host.nodename().to_bytes(), path.as_os_str().as_encoded_bytes(), address.as_bytes()];
+    crc32fast::hash(&place.join(&0)).into()
 }

@@ -1,19 +1,23 @@
 //! Who may ask what of the control plane, and the answers.
 
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use kvdock_fleet::admin::{Answer, Changed, Fate, Identity, MAYBE_MADE, Request, Tenants};
-use kvdock_fleet::{DEFAULT_TENANT, Grant, Reports, Right, State, TenantChange, model_ids};
-use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
+use kvdock_fleet::{DEFAULT_TENANT, Grant, MAX_MISSED_KEYS, Reports, Right, State, TenantChange};
+use kvdock_proto::{BlockKey, CacheIdentity, Deferral, Message, Token, size};
 use serde_json::{Value, json};
 
+use super::etcd::Etcd;
 use super::mirror::Mirror;
 use super::plane::Plane;
 use super::shards::tenant_id;
 use super::tenants::guaranteed_in_all;
-use super::{random, wall_time};
+use super::{peers, wall_time};
+use crate::audit::Event;
 use crate::peer::Caller;
+use crate::random;
 
 /// How long a change waits for every node to apply it.
 const TIME_TO_SPREAD: Duration = Duration::from_secs(3);
@@ -58,6 +62,39 @@ pub(super) async fn answer(
     json!(answer).to_string().into()
 }
 
+/// Has etcd keep an invalidation for a node that has missed it.
+pub(super) async fn defer(plane: &Plane, token: &Token, deferral: &Deferral) -> Message<'static> {
+    let (loser, has_stopped) = (RefCell::new(None), Cell::new(false));
+    let change = |state: &mut State, reports: &Reports| {
+        let grant = &state.credential(token, wall_time()).context("the token was retired")?.grant;
+        let is_allowed = deferral.identity.tenant == token.tenant()
+            && grant.rights.contains(&Right::Invalidate)
+            && grant.has_weights(&deferral.identity.weights);
+        ensure!(is_allowed, "the token has no right to that");
+        ensure!(state.can_keep_runs(reports), "a node runs an earlier release");
+        has_stopped.set(state.runs.get(&deferral.node).is_some_and(|run| run.has_stopped));
+        loser.replace(state.defer(deferral, random()?)?);
+        Ok(())
+    };
+    let kept = match &plane.etcd {
+        Some(etcd) => swap_state(plane, etcd, change).await,
+        None => Err(anyhow!("the fleet has no etcd")),
+    };
+    match (&kept, loser.take()) {
+        (Err(error), _) => tracing::debug!("an invalidation is not kept for a node: {error:#}"),
+        (Ok(_), Some((node, tenant))) => {
+            let what = format!("tenant {tenant} on node {node}");
+            tracing::warn!(
+                "the blocks of {what} are dropped, because over {MAX_MISSED_KEYS} invalidations \
+                 wait for nodes that are away"
+            );
+            plane.take(Event::Emptied(what, kvdock_history::Doubt::TooFarBehind.name()));
+        }
+        (Ok(_), None) => {}
+    }
+    Message::Deferred { is_kept: kept.is_ok(), has_stopped: has_stopped.get() }
+}
+
 fn describe(request: &Request) -> Value {
     fn redact(value: &mut Value) {
         match value {
@@ -98,6 +135,9 @@ fn authorize(state: &State, token: &Token, request: &Request) -> anyhow::Result<
         Request::Identities | Request::Fate { .. } => {
             ensure!(grant.rights.contains(&Right::Read), "the token has no right to read")
         }
+        Request::Models { tenant } if tenant == token.tenant() => {}
+        // A node whose token was rotated a moment ago must still be able to learn of that.
+        Request::Peer { run: None, .. } if token.tenant() == DEFAULT_TENANT => {}
         Request::ChangeTenant { tenant, change }
             if tenant == token.tenant() && change.is_self_service() =>
         {
@@ -105,14 +145,19 @@ fn authorize(state: &State, token: &Token, request: &Request) -> anyhow::Result<
                 grant.rights.contains(&Right::Admin),
                 "that needs a token with the admin right"
             );
-            if let TenantChange::Purge { model, .. } = change {
+            if let TenantChange::Purge { model, ids, .. } = change {
+                let is_own =
+                    grant.has_model(model.as_ref()) && ids.iter().all(|id| grant.has_weights(id));
                 ensure!(
-                    is_operator(token, grant) || grant.has_model(model.as_ref()),
+                    is_operator(token, grant) || is_own,
                     "the token can purge only its own models; name one with --model"
                 );
             }
         }
-        Request::ChangeTable(_) | Request::ChangeTenant { .. } => {
+        Request::ChangeTable(_)
+        | Request::ChangeTenant { .. }
+        | Request::Models { .. }
+        | Request::Peer { .. } => {
             ensure!(
                 is_operator(token, grant),
                 "that needs a token of tenant {DEFAULT_TENANT} with the admin right"
@@ -131,12 +176,14 @@ async fn run(
     let (state, own, sees_all) =
         (plane.state(), token.tenant().to_owned(), is_operator(token, &grant));
     let visible = state.tenants.iter().filter(|(name, _)| sees_all || *name == token.tenant());
-    let may_use = move |identity: &CacheIdentity| {
-        grant.models.is_empty()
-            || grant.models.iter().any(|model| model_ids(model).contains(&identity.weights))
-    };
     Ok(match request {
         Request::Status => json!(plane.status()),
+        Request::Models { tenant } => {
+            let mut models = plane.models.borrow().of(tenant);
+            models.retain(|weights, _| sees_all || grant.has_weights(weights));
+            json!(models)
+        }
+        Request::Peer { node, run } => json!(peers::answer(plane, node, run.as_ref()).await?),
         Request::Usage => {
             json!(plane.shards.usage(visible.map(|(name, _)| name.clone()).collect()).await)
         }
@@ -158,7 +205,7 @@ async fn run(
                 let shard = worker.server.shard();
                 let all =
                     tenant_id(shard, &own).into_iter().flat_map(|tenant| shard.identities(tenant));
-                all.filter(|identity| may_use(identity)).cloned().collect()
+                all.filter(|identity| grant.has_weights(&identity.weights)).cloned().collect()
             });
             let mut found: Vec<_> = found.await.into_iter().flatten().collect();
             found.sort_by_cached_key(CacheIdentity::digest);
@@ -167,7 +214,7 @@ async fn run(
         }
         Request::Fate { identity: Identity(identity), key } => {
             ensure!(
-                identity.tenant == own && may_use(identity),
+                identity.tenant == own && grant.has_weights(&identity.weights),
                 "the token has no right to this model"
             );
             let (identity, key) = (identity.clone(), BlockKey(*key));
@@ -274,6 +321,17 @@ async fn change_state(
         plane.change_locally(|state| change(state, &Reports::new())).await?;
         return Ok(Changed { epoch: plane.state().table.epoch, behind: Vec::new() });
     };
+    let (serial, epoch) = swap_state(plane, etcd, change).await?;
+    Ok(spread(plane, serial, epoch).await)
+}
+
+/// Gives the serial of a state that has the change, and the epoch of its next table.
+async fn swap_state(
+    plane: &Plane,
+    etcd: &Etcd,
+    change: impl Fn(&mut State, &Reports) -> anyhow::Result<()>,
+) -> anyhow::Result<(u64, u64)> {
+    let _turn = plane.etcd_turn.lock().await;
     let unreachable =
         || format!("etcd at {} failed, and {MAYBE_MADE}; it is safe to repeat", etcd.endpoint());
     for _ in 0..ATTEMPTS {
@@ -300,7 +358,7 @@ async fn change_state(
             mirror.replace_state(etcd, next).await.with_context(unreachable)?
         };
         if let Some(serial) = serial {
-            return Ok(spread(plane, serial, epoch).await);
+            return Ok((serial, epoch));
         }
     }
     bail!("the fleet's state keeps changing; try again")

@@ -5,14 +5,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use kvdock_fleet::{HANDOVER_MS, Member, Table};
+use kvdock_fleet::{HANDOVER_MS, Marks, Member, State, Table};
 use serde::Deserialize;
 use tokio::time::sleep;
 
+use super::TICK;
+use super::peers::{self, Peers};
 use super::plane::Plane;
-use super::{TICK, random};
 use crate::config::{check_address, check_name, read_toml};
 use crate::data_dir::check_version;
+use crate::random;
 
 const VERSION: u32 = 1;
 /// The part of a member's mark that the file does not give.
@@ -65,17 +67,20 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Table> {
 }
 
 /// The table that follows `old` on the node `name`, which rejoins empty if it has been left out.
+/// An heir keeps what it has inherited until its peers say otherwise.
 pub(super) fn succeed(
     path: &Path,
     old: &Table,
     mut listed: Table,
     name: &str,
+    is_heir: bool,
 ) -> anyhow::Result<Table> {
+    let is_founder = listed.epoch == 1 || listed.members.len() == 1;
     if let Some(own) = listed.members.iter_mut().find(|member| member.name == name) {
         own.mark |= OWN_MARK
             & match old.member(name) {
                 Some(before) => before.mark,
-                None if old.epoch == 0 => 0,
+                None if old.epoch == 0 && (is_founder || is_heir) => 0,
                 None => random()? | 1,
             };
     }
@@ -87,8 +92,16 @@ pub(super) fn succeed(
     Ok(listed)
 }
 
-pub(super) async fn follow(plane: &Plane, path: &Path) -> ! {
-    let (mut last_read, mut complaint) = (None, String::new());
+/// The marks that travel with a node's blocks, less the part that the file gives.
+pub(super) fn own_marks(state: &State, name: &str) -> Marks {
+    state.marks(name, state.table.member(name).map_or(0, |member| member.mark & !OWN_MARK))
+}
+
+/// It returns only if the start fails.
+pub(super) async fn follow(plane: &Plane, path: &Path) -> anyhow::Result<()> {
+    let (mut last_read, mut complaint, mut peers) = (None, String::new(), Peers::default());
+    peers.consult(plane, &plane.state().table).await?;
+    plane.announce(Ok(()));
     loop {
         sleep(TICK).await;
         let listed = read(path);
@@ -101,9 +114,10 @@ pub(super) async fn follow(plane: &Plane, path: &Path) -> ! {
         let failure = async {
             let listed = listed?;
             let name = plane.name_in(&listed);
-            let table = succeed(path, &plane.state().table, listed, &name)?;
+            let table = succeed(path, &plane.state().table, listed, &name, false)?;
             plane.rename(name);
-            move_to(plane, table).await
+            move_to(plane, table, &mut peers).await?;
+            peers.consult(plane, &plane.state().table).await
         }
         .await;
         let failure = failure.err().map(|error| format!("{error:#}")).unwrap_or_default();
@@ -113,12 +127,22 @@ pub(super) async fn follow(plane: &Plane, path: &Path) -> ! {
     }
 }
 
-async fn move_to(plane: &Plane, table: Table) -> anyhow::Result<()> {
+async fn move_to(plane: &Plane, table: Table, peers: &mut Peers) -> anyhow::Result<()> {
     if table.epoch == plane.state().table.epoch {
         return Ok(());
     }
     // A node that cannot record the table must not stop serving at each try.
     plane.change_locally(|_| Ok(())).await?;
+    let (old, name) = (plane.state().table.clone(), plane.name());
+    if old.member(&name).is_none() && table.member(&name).is_some() {
+        plane
+            .change_locally(|state| {
+                peers::await_peers(state, &name);
+                Ok(())
+            })
+            .await?;
+        peers.consult(plane, &table).await?;
+    }
     let since = Instant::now();
     plane.begin_handover().await;
     while !plane.has_stopped().await && since.elapsed() < Duration::from_millis(HANDOVER_MS / 2) {
@@ -127,6 +151,7 @@ async fn move_to(plane: &Plane, table: Table) -> anyhow::Result<()> {
     plane.audit.borrow_mut().record("routes_file", None, serde_json::json!({"epoch": table.epoch}));
     plane
         .change_locally(|state| {
+            peers::note_departures(state, &table, &name);
             state.table = table;
             Ok(())
         })

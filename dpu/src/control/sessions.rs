@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use kvdock_fleet::admin::MAX_REQUEST;
-use kvdock_proto::{Header, Limits, Message, RefusalCode, Welcome};
+use kvdock_proto::{Deferral, Header, Limits, Message, RefusalCode, Welcome};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
@@ -20,6 +20,8 @@ use crate::peer::{Arrival, Peer};
 
 /// For each tenant, so that none can shut the operators out.
 const AT_ONCE: usize = 16;
+/// As many as one call can have.
+const MAX_KEYS: usize = 65_536;
 /// For the request, and again for the answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -58,12 +60,19 @@ async fn converse(plane: &Plane, Arrival { peer, host, .. }: Arrival) -> anyhow:
         &mut out,
     );
     timeout(PATIENCE, link.send(&std::mem::take(&mut out))).await??;
-    let request = timeout(PATIENCE, link.receive_text()).await??;
-    Message::encode_text(
-        &requests::answer(plane, &link.peer.caller, &token, &request).await,
-        &mut out,
-    );
+    match timeout(PATIENCE, link.receive()).await?? {
+        Asked::Text(request) => {
+            let answer = requests::answer(plane, &link.peer.caller, &token, &request).await;
+            Message::encode_text(&answer, &mut out);
+        }
+        Asked::Defer(deferral) => requests::defer(plane, &token, &deferral).await.encode(&mut out),
+    }
     Ok(timeout(PATIENCE, link.send(&out)).await??)
+}
+
+enum Asked {
+    Text(Vec<u8>),
+    Defer(Box<Deferral>),
 }
 
 struct Link {
@@ -94,12 +103,16 @@ impl Link {
         self.run(Interest::WRITABLE, Peer::flush).await
     }
 
-    async fn receive_text(&mut self) -> anyhow::Result<Vec<u8>> {
-        let mut text = Vec::new();
-        while text.len() <= MAX_REQUEST {
+    async fn receive(&mut self) -> anyhow::Result<Asked> {
+        let (mut text, mut keys) = (Vec::new(), Vec::new());
+        while text.len() <= MAX_REQUEST && keys.len() <= MAX_KEYS {
             match Message::decode(&self.receive_frame().await?, &mut Vec::new())? {
-                Message::Text([]) => return Ok(text),
+                Message::Text([]) => return Ok(Asked::Text(text)),
                 Message::Text(piece) => text.extend_from_slice(piece),
+                Message::Defer(last) if last.keys.is_empty() => {
+                    return Ok(Asked::Defer(Box::new(Deferral { keys, ..*last })));
+                }
+                Message::Defer(piece) => keys.extend(piece.keys),
                 _ => bail!("it is not a request"),
             }
         }

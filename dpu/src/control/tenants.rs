@@ -54,7 +54,7 @@ pub(super) fn configs(state: &State, node: &str, room: Room, now: u64) -> Vec<Te
             connections: part(limits.connections),
             bytes_per_s: part(limits.bytes_per_s),
             bytes_in_flight: part(limits.bytes_in_flight),
-            mark: state.mark(node, tenant),
+            mark: state.mark(node, name),
             model_marks: tenant.model_marks.clone(),
         }
     };

@@ -32,12 +32,14 @@ pub(crate) struct Survey {
     devices: Devices,
     io: Blocking,
     found: Vec<Contents>,
+    notes: Vec<Vec<u8>>,
 }
 
 impl Survey {
     pub fn new(devices: &Devices) -> anyhow::Result<Self> {
         let io = Blocking::new(devices, PROBE).context("cannot start flash I/O")?;
-        let mut survey = Self { devices: devices.clone(), io, found: Vec::new() };
+        let notes = vec![Vec::new(); devices.names.len()];
+        let mut survey = Self { devices: devices.clone(), io, found: Vec::new(), notes };
         for (device, name) in devices.names.iter().enumerate() {
             let contents = survey.examine(device).unwrap_or_else(|error| {
                 tracing::warn!("cannot read {}: {error}", describe(name));
@@ -52,17 +54,26 @@ impl Survey {
         if let Contents::Ours(label) = &self.found[device] { Some(label) } else { None }
     }
 
-    pub fn labels(&self) -> impl Iterator<Item = &Label> {
-        (0..self.found.len()).filter_map(|device| self.label(device))
+    pub fn is_damaged(&self, device: usize) -> bool {
+        matches!(self.found[device], Contents::Damaged)
+    }
+
+    pub fn note(&self, device: usize) -> &[u8] {
+        &self.notes[device]
+    }
+
+    /// Each with its note.
+    pub fn labels(&self) -> impl Iterator<Item = (&Label, &[u8])> {
+        (0..self.found.len()).filter_map(|device| Some((self.label(device)?, self.note(device))))
     }
 
     /// Each device's label for this start, or `None` for one that cannot be read.
-    /// `is_stale` says whether a device has missed an invalidation.
+    /// `is_stale` says whether a device must be emptied.
     pub fn plan(
         &self,
         settings: &FlashSettings,
         shards: u16,
-        is_stale: impl Fn(&Label) -> bool,
+        is_stale: impl Fn(usize) -> bool,
     ) -> anyhow::Result<Vec<Option<Label>>> {
         let mut labels: Vec<Option<Label>> = Vec::new();
         for (device, name) in self.devices.names.iter().enumerate() {
@@ -80,22 +91,18 @@ impl Survey {
         device: usize,
         settings: &FlashSettings,
         shards: u16,
-        is_stale: impl Fn(&Label) -> bool,
+        is_stale: impl Fn(usize) -> bool,
     ) -> anyhow::Result<Option<Label>> {
         let (actual, name) = (self.devices.size(device)?, describe(&self.devices.names[device]));
         let obstacle = match self.found[device] {
             Contents::Unreadable => return Ok(None),
-            Contents::Blank => None,
-            Contents::Damaged => {
-                tracing::warn!("{name} starts empty, because its label is damaged");
-                None
-            }
+            Contents::Blank | Contents::Damaged => None,
             Contents::Foreign => Some(
                 "it holds data that is not kvdock's, or has lost its first label; name another"
                     .into(),
             ),
             Contents::Newer(version) => Some(format!(
-                "it has format version {version}, and this kvdockd reads {VERSION}; run the newer one"
+                "it has format version {version}, and this kvdockd reads up to {VERSION}; run the newer one"
             )),
             Contents::Ours(label) if label.shards != shards => Some(format!(
                 "it was formatted for {0} shards; use --shards {0} with devices that all were",
@@ -109,10 +116,7 @@ impl Survey {
                 "it is smaller than the {} it was formatted with; restore it",
                 size::format(label.size)
             )),
-            Contents::Ours(label) if is_stale(&label) => {
-                tracing::warn!(
-                    "{name} starts empty, because it failed or was away during an invalidation, or is an old copy"
-                );
+            Contents::Ours(label) if is_stale(device) => {
                 return Ok(Some(Label { id: new_id()?, ..label }));
             }
             Contents::Ours(label) => return Ok(Some(label)),
@@ -133,18 +137,14 @@ impl Survey {
         Ok(Some(Label { id: new_id()?, size, shards, start: 0 }))
     }
 
-    /// False if the device fails. It writes one copy at a time, so that a power cut leaves one whole.
-    pub fn write(&mut self, device: usize, label: &Label) -> anyhow::Result<bool> {
+    /// False if the device fails.
+    pub fn write(&mut self, device: usize, label: &Label, note: &[u8]) -> anyhow::Result<bool> {
         let name = describe(&self.devices.names[device]);
         if let Some(file) = self.devices.file(device).filter(|file| files::is_regular(file)) {
             let is_blank = matches!(self.found[device], Contents::Blank);
             files::allocate(file, label.size, is_blank).context(name.clone())?;
         }
-        label.encode(self.io.memory().bytes_mut(0..PAGE));
-        let written = Label::COPIES.into_iter().try_for_each(|offset| {
-            self.io.run((device, IoKind::Write, offset), std::slice::from_ref(&(0..PAGE)))?;
-            self.io.run((device, IoKind::Flush, 0), &[])
-        });
+        let written = write_label(&mut self.io, device, label, note);
         Ok(written.inspect_err(|error| tracing::error!("cannot write to {name}: {error}")).is_ok())
     }
 
@@ -152,7 +152,12 @@ impl Survey {
         let size = self.devices.size(device)?;
         let mut copies = Vec::new();
         for offset in Label::COPIES.into_iter().filter(|offset| offset + PAGE <= size) {
-            copies.push(Label::decode(self.read(device, offset..offset + PAGE)?));
+            let copy = Label::decode(self.read(device, offset..offset + PAGE)?);
+            let copy = copy.map(|(label, note)| (label, note.to_vec()));
+            if let (Ok((_, note)), false) = (&copy, copies.iter().any(Result::is_ok)) {
+                self.notes[device].clone_from(note);
+            }
+            copies.push(copy.map(|(label, _)| label));
         }
         // The first copy is the later one.
         Ok(match copies[..] {
@@ -198,6 +203,20 @@ impl Survey {
         self.io.run((device, IoKind::Read, range.start), std::slice::from_ref(&piece))?;
         Ok(self.io.memory().bytes_mut(piece))
     }
+}
+
+/// One copy at a time, so that a power cut leaves one whole.
+pub(crate) fn write_label(
+    io: &mut Blocking,
+    device: usize,
+    label: &Label,
+    note: &[u8],
+) -> io::Result<()> {
+    label.encode(note, io.memory().bytes_mut(0..PAGE));
+    Label::COPIES.into_iter().try_for_each(|offset| {
+        io.run((device, IoKind::Write, offset), std::slice::from_ref(&(0..PAGE)))?;
+        io.run((device, IoKind::Flush, 0), &[])
+    })
 }
 
 fn new_id() -> anyhow::Result<[u8; 16]> {

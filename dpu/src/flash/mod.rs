@@ -17,7 +17,7 @@ use std::sync::Arc;
 use anyhow::Context;
 
 pub use self::blocking::Blocking;
-pub(crate) use self::labels::Survey;
+pub(crate) use self::labels::{Survey, write_label};
 use self::queue::Driver;
 pub(crate) use self::queue::Queue;
 use self::threads::Threads;
@@ -124,6 +124,6 @@ impl Devices {
     }
 }
 
-fn describe(name: &Path) -> String {
+pub(crate) fn describe(name: &Path) -> String {
     format!("flash device {name:?}")
 }

@@ -48,7 +48,7 @@ fn a_change_that_is_refused_leaves_the_state() {
 
 #[test]
 fn a_node_keeps_its_blocks_through_a_drain_and_not_through_a_removal() {
-    let mark = |state: &State| state.mark("a", &state.tenants[DEFAULT_TENANT]);
+    let mark = |state: &State| state.mark("a", DEFAULT_TENANT);
     for (leave, keeps) in [(Drain(names("a")), true), (Remove(names("a")), false)] {
         for come_back in [Add(names("a")), Rollback(2)] {
             let mut state = fleet("ab");

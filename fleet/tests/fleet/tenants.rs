@@ -36,12 +36,15 @@ fn rotate(old_expires: u64, expires: Option<u64>) -> TenantChange {
     Rotate { credential: None, old_expires, expires, nonce: [2; 32] }
 }
 
+fn purge(model: Option<&str>, mark: u64) -> TenantChange {
+    Purge { model: model.map(Into::into), ids: Vec::new(), mark }
+}
+
 #[test]
 fn a_repeated_change_does_nothing() {
     let limits = Limits { cap: Some(9), ..Limits::default() };
-    let purge = |model: Option<&str>| Purge { model: model.map(Into::into), mark: 7 };
     for change in
-        [add(grant(), 2), Set { limits }, rotate(2000, None), purge(None), purge(Some("m"))]
+        [add(grant(), 2), Set { limits }, rotate(2000, None), purge(None, 7), purge(Some("m"), 7)]
     {
         let mut state = with_acme();
         make(&mut state, &change);
@@ -52,12 +55,13 @@ fn a_repeated_change_does_nothing() {
 }
 
 #[test]
-fn a_rotated_credential_only_reads_until_it_expires() {
-    let mut state = with_acme();
+fn a_rotated_credential_keeps_all_rights_but_admin_until_it_expires() {
+    let (mut state, all) = (fleet("a"), BTreeSet::from([Right::Read, Right::Write, Right::Admin]));
+    make(&mut state, &add(Grant { rights: all.clone(), ..grant() }, 1));
     make(&mut state, &rotate(2000, None));
     let rights = |nonce, now| Some(state.credential(&token(nonce), now)?.grant.rights.clone());
-    assert_eq!([rights(1, 1999), rights(1, 2000)], [Some([Right::Read].into()), None]);
-    assert_eq!(rights(2, u64::MAX), Some(grant().rights));
+    assert_eq!([rights(1, 1999), rights(1, 2000)], [Some(grant().rights), None]);
+    assert_eq!(rights(2, u64::MAX), Some(all));
 }
 
 #[test]
@@ -91,7 +95,7 @@ fn changes_that_make_no_sense_are_refused() {
         ("acme", Set { limits }, "more than its cap"),
         ("acme", add(Grant::default(), 2), "needs some right"),
         ("acme", add(Grant { expires: Some(NOW), ..grant() }, 2), "expired already"),
-        ("acme", Purge { model: Some("a\nb".into()), mark: 7 }, "control character"),
+        ("acme", purge(Some("a\nb"), 7), "control character"),
         ("Acme", add(grant(), 2), "lower case"),
         ("nobody", Set { limits }, "no tenant"),
     ] {
@@ -109,7 +113,7 @@ fn a_name_that_is_used_again_has_another_mark() {
     assert_ne!(state.tenants["acme"].mark, with_acme().tenants["acme"].mark);
 }
 
-/// Each purge is made twice, and there are enough to overflow the list of models.
+/// Each purge is made twice.
 #[test]
 fn a_model_never_has_an_earlier_mark_again() {
     let (mut state, mut rng) = (with_acme(), fastrand::Rng::with_seed(0));
@@ -120,9 +124,9 @@ fn a_model_never_has_an_earlier_mark_again() {
     };
     let mut seen = BTreeSet::from([0]);
     for model in (0..400).map(|number| format!("model {number}")) {
-        let purge = Purge { model: Some(model.clone()), mark: rng.u64(..) };
+        let purge = purge(Some(&model), rng.u64(..));
         (0..2).for_each(|_| make(&mut state, &purge));
         assert!(seen.insert(mark_of(&state, &model)), "{model}");
     }
-    assert!(state.tenants["acme"].model_marks.len() < 400);
+    assert_eq!(mark_of(&state, "never purged"), 0);
 }

@@ -77,15 +77,12 @@ pub fn who_is_behind(names: &[String]) -> String {
 
 fn describe(control: &Control) -> Output {
     let status = &control.status;
+    let probes = control.probe_members();
     let (source, reports) = match status.source {
         Source::Etcd => ("etcd", status.reports.clone()),
         Source::Alone => ("alone", status.reports.clone()),
         Source::RoutesFile => {
-            let answers = control.ask_each::<Status>(&Request::Status).into_iter();
-            (
-                "routes_file",
-                answers.filter_map(|(_, answer)| answer.ok()).flat_map(|own| own.reports).collect(),
-            )
+            ("routes_file", probes.values().flatten().flat_map(|own| own.reports.clone()).collect())
         }
     };
     let members = status.table.members.iter().map(|member| &member.name);
@@ -98,14 +95,13 @@ fn describe(control: &Control) -> Output {
     if status.source == Source::Etcd {
         fields.push(("etcd_is_up", Value::Flag(status.is_current)));
     }
-    fields.push((
-        "nodes",
-        Value::Rows(names.into_iter().map(|name| row(status, &reports, name)).collect()),
-    ));
+    let problem = |name: &str| Some(format!("{:#}", probes.get(name)?.as_ref().err()?));
+    let rows = names.into_iter().map(|name| row(status, &reports, name, problem(name)));
+    fields.push(("nodes", Value::Rows(rows.collect())));
     Output::table(fields)
 }
 
-fn row(status: &Status, reports: &Reports, name: &str) -> Row {
+fn row(status: &Status, reports: &Reports, name: &str, problem: Option<String>) -> Row {
     let (member, report) = (status.table.member(name), reports.get(name));
     let serving = status.table.members.iter().filter(|member| member.is_serving());
     let total: f64 = serving.map(|member| f64::from(member.weight)).sum();
@@ -114,7 +110,7 @@ fn row(status: &Status, reports: &Reports, name: &str) -> Row {
         None => ("spare", 0.0),
         Some(member) if !member.is_serving() => (member.standing(), 0.0),
         Some(member) => (
-            if report.is_some() { "serving" } else { "unreachable" },
+            if problem.is_none() { "serving" } else { "unreachable" },
             f64::from(member.weight) / total,
         ),
     };
@@ -130,5 +126,6 @@ fn row(status: &Status, reports: &Reports, name: &str) -> Row {
         ("shards", Value::or_unknown(report.map(|report| Value::Count(report.shards.into())))),
         ("epoch", Value::or_unknown(report.map(|report| Value::Count(report.epoch)))),
         ("version", Value::or_unknown(report.map(|report| Value::Text(report.version.clone())))),
+        ("problem", Value::or_unknown(problem.map(Value::Text))),
     ]
 }

@@ -1,7 +1,10 @@
 //! Requests to the control planes of a node, or of a fleet's nodes.
 
-use anyhow::{Context, anyhow};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, anyhow, ensure};
 use kvdock::Options;
+use kvdock_fleet::Member;
 use kvdock_fleet::admin::{Answer, MAX_ANSWER, Request, Status};
 use serde::de::DeserializeOwned;
 
@@ -79,23 +82,36 @@ impl Control {
             () if is_down => Err(anyhow!("it is down")),
             () => ask(&self.options, address, request),
         };
-        std::thread::scope(|scope| {
-            let start = |member| {
-                (
-                    member,
-                    std::thread::Builder::new().spawn_scoped(scope, move || ask_member(member)),
-                )
-            };
-            let asking: Vec<_> = members.into_iter().map(start).collect();
-            let answers = asking.into_iter().map(|(member, thread)| {
-                let answer = thread.context("cannot start a thread").and_then(|thread| {
-                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                });
-                (member.0.clone(), answer)
-            });
-            answers.collect()
-        })
+        let names = members.iter().map(|(name, ..)| (*name).clone());
+        names.zip(at_once(&members, ask_member)).collect()
     }
+
+    /// By name, what each member says at the address that hosts are given for it.
+    pub fn probe_members(&self) -> BTreeMap<String, anyhow::Result<Status>> {
+        let members: Vec<_> = self.status.table.members.iter().filter(|one| !one.is_down).collect();
+        let probe = |Member { name, address, .. }: &Member| {
+            let status: Status = ask(&self.options, address, &Request::Status)?;
+            ensure!(status.node == *name, "the node at {address:?} is {:?}", status.node);
+            status.obstacle.clone().map_or(Ok(status), |obstacle| Err(Declined(obstacle).into()))
+        };
+        members.iter().map(|member| member.name.clone()).zip(at_once(&members, probe)).collect()
+    }
+}
+
+fn at_once<M: Copy + Send, T: Send>(
+    members: &[M],
+    ask: impl Fn(M) -> anyhow::Result<T> + Sync,
+) -> Vec<anyhow::Result<T>> {
+    let ask = &ask;
+    std::thread::scope(|scope| {
+        let start = |&member| std::thread::Builder::new().spawn_scoped(scope, move || ask(member));
+        let asking: Vec<_> = members.iter().map(start).collect();
+        let answers = asking.into_iter().map(|thread| {
+            let thread = thread.context("cannot start a thread")?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        answers.collect()
+    })
 }
 
 fn ask<T: DeserializeOwned>(

@@ -43,12 +43,14 @@ pub fn run(Command::Init { directory, hosts, days }: &Command) -> anyhow::Result
     }
     fs::create_dir_all(directory).with_context(|| format!("cannot make {directory:?}"))?;
     let issuer = authority(directory)?;
-    for (name, hosts, usage) in
-        [("node", hosts.clone(), ServerAuth), ("client", Vec::new(), ClientAuth)]
-    {
+    // The nodes of a routes file are each other's clients.
+    for (name, hosts, usages) in [
+        ("node", hosts.clone(), vec![ServerAuth, ClientAuth]),
+        ("client", Vec::new(), vec![ClientAuth]),
+    ] {
         let (mut params, key) = (params(name, hosts, *days)?, KeyPair::generate()?);
         (params.key_usages, params.extended_key_usages) =
-            (vec![KeyUsagePurpose::DigitalSignature], vec![usage]);
+            (vec![KeyUsagePurpose::DigitalSignature], usages);
         (params.is_ca, params.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
         save(directory, name, &key, &params.signed_by(&key, &issuer)?.pem())?;
     }

@@ -63,11 +63,21 @@ class Client:
         return self._native.get().tenant
 
     def namespace(
-        self, identity: CacheIdentity | str, *, timeout: float | None = None
+        self,
+        identity: CacheIdentity | str,
+        *,
+        timeout: float | None = None,
+        model_name: str | None = None,
     ) -> "Namespace":
-        """The blocks of `identity`. With a mere name, change it whenever their meaning changes."""
+        """The blocks of `identity`. With a mere name, change it whenever their meaning changes.
+
+        `model_name` is what people call the model, for `kvdock tenant purge --model`. It is no part
+        of any key.
+        """
         seconds = self._timeout if timeout is None else timeout
-        return Namespace(_PerProcess(lambda: self._native.get().namespace(identity, seconds)))
+        return Namespace(
+            _PerProcess(lambda: self._native.get().namespace(identity, seconds, model_name))
+        )
 
     def link(self) -> str:
         """The link in use. Raises `kvdock.Error` if the node does not answer."""

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from . import CacheIdentity, Client, Report, Share, SharedBuffer, content_id
 from ._buffers import as_bytes
+from ._model.source import name_of
 
 
 class PrefixCache:
@@ -49,7 +50,7 @@ class PrefixCache:
             layers=Share(0, len(layers), len(layers)),
             heads=Share(0, heads, heads),
         )
-        self._cache = client.namespace(identity)
+        self._cache = client.namespace(identity, model_name=name_of(model.name_or_path))
         self._spare_buffers: list[SharedBuffer] = []
 
     def save(self, tokens: Sequence[int], past_key_values: Any) -> Report:

@@ -57,12 +57,20 @@ impl Client {
         self.options.token.tenant()
     }
 
-    fn namespace(&self, named: &Bound<'_, PyAny>, timeout: f64) -> PyResult<Namespace> {
+    fn namespace(
+        &self,
+        named: &Bound<'_, PyAny>,
+        timeout: f64,
+        model_name: Option<&str>,
+    ) -> PyResult<Namespace> {
         let identity = match named.cast::<PyString>() {
             Ok(name) => CacheIdentity::opaque(self.tenant(), name.to_str()?),
             Err(_) => identity(named, self.tenant())?,
         };
-        let namespace = self.client.get()?.namespace(identity).map_err(to_python)?;
+        let mut namespace = self.client.get()?.namespace(identity).map_err(to_python)?;
+        if let Some(name) = model_name {
+            namespace = namespace.with_model_name(name).map_err(to_python)?;
+        }
         Ok(Namespace(Local::new(namespace.with_timeout(duration(timeout)?))))
     }
 

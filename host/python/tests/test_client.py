@@ -197,6 +197,21 @@ def test_a_forked_child_gets_connections_of_its_own(node, cache):
     assert inherited.wait().prefix == 1 and cache.lookup(["child"]).prefix == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_cannot_load_into_its_parents_shared_buffer(cache):
+    buffer = memoryview(kvdock.SharedBuffer(4096))
+    assert cache.store(["a", "b"], [b"a" * 4096, b"b" * 4096]) and cache.load(["a"], [buffer])
+    if (child := os.fork()) == 0:
+        code = 1
+        try:
+            own = memoryview(kvdock.SharedBuffer(4096))
+            code = 0 if not cache.load(["b"], [buffer]) and cache.load(["b"], [own]) else 1
+        finally:
+            os._exit(code)
+    assert os.waitpid(child, 0)[1] == 0
+    assert bytes(buffer) == b"a" * 4096
+
+
 def test_the_wheel_carries_both_commands(node):
     flags = ["--server", node.address, "--token-file", node.token_file]
     assert subprocess.run([command("kvdock"), *flags, "put", "a", __file__]).returncode == 0

@@ -59,6 +59,8 @@ pub struct Call<P> {
     pub(super) first_pieces: Vec<usize>,
     pub error: Option<Error>,
     pub stats: Stats,
+    /// If an invalidation has failed only because some nodes were silent: what the others said.
+    pub answered: Vec<Option<Outcome>>,
     pub(super) routes: Option<Routes>,
     /// How many of its parts the sessions have.
     pub(super) parts: usize,
@@ -72,6 +74,7 @@ impl<P: Piece> Call<P> {
             items: Vec::new(),
             outcomes: Vec::new(),
             anchors: Vec::new(),
+            answered: Vec::new(),
             routes: None,
             pieces: Vec::new(),
             first_pieces: Vec::new(),

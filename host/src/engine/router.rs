@@ -295,6 +295,9 @@ impl<S: Stream, P: Piece> Router<S, P> {
             (call.stats.epoch, call.stats.nodes) = (self.routes.epoch, self.nodes.len());
             call.stats.unreachable = names.into_iter().chain(down).collect();
         } else if let Some(cause) = causes.into_iter().next() {
+            if call.error.is_none() && self.routes.epoch > 0 {
+                call.answered.clone_from(&call.outcomes);
+            }
             call.error = Some(Error::Unacknowledged { nodes: names, cause: cause.into() });
         }
         if call.ask.op() == Some(Op::Invalidate) && call.error.is_some() && has_copies {

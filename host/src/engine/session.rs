@@ -66,8 +66,8 @@ impl Session {
     /// A new connection is ready. Unanswered requests are sent again where that is safe.
     pub fn handle_welcome<P>(&mut self, welcome: Welcome, calls: &mut Calls<P>) {
         let old = self.terms.replace(welcome);
-        self.sent = 0;
-        self.forget_slots();
+        (self.sent, self.registrations) = (0, 0);
+        self.slots.clear();
         if welcome.resumed && old.is_some_and(|old| old.limits == welcome.limits) {
             return;
         }
@@ -183,6 +183,7 @@ impl Session {
             None => self.slots.push(keys.clone()),
         }
         emit(&Message::Register(slot, Box::new(keys.identity().clone())));
+        keys.model_name().iter().for_each(|&name| emit(&Message::ModelName(slot, name.into())));
         slot
     }
 
@@ -258,15 +259,6 @@ impl Session {
             });
         }
         calls.end_part(part.call);
-        if items.iter().any(|item| item.status == Status::TableFull) {
-            // A refused registration stays refused until it is made again.
-            self.forget_slots();
-        }
-    }
-
-    fn forget_slots(&mut self) {
-        self.slots.clear();
-        self.registrations = 0;
     }
 
     pub fn handle_routes<P>(

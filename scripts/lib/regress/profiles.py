@@ -122,7 +122,7 @@ _CPU = [
     Gate("etcd-tests", f"{_TEST} --test system -- --ignored fleet::etcd::", 20, (program("etcd"),)),
     Gate(
         "partitions",
-        f"{_TEST} --test system -- --ignored fleet::partitions::",
+        f"{_TEST} --test system -- --ignored fleet::partitions:: startup::",
         20,
         (program("etcd"), network_namespaces),
     ),

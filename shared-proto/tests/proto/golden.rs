@@ -101,6 +101,7 @@ fn messages_match_the_published_bytes() {
     };
     let reply = ReplyHead { incarnation: 7, epoch: 2, session: 9, id: 22, op: Op::Get };
     let refusal = Refusal { code: RefusalCode::Stalled, detail: "slow".into() };
+    let deferral = Deferral { identity: identity(), node: "b".into(), keys: vec![greeting().0] };
     for (name, message) in [
         ("refusal", Message::Refusal(refusal)),
         ("goodbye", Message::Goodbye),
@@ -113,6 +114,9 @@ fn messages_match_the_published_bytes() {
         ("routes_query", Message::RoutesQuery { id: 24 }),
         ("routes", Message::Routes { session: 9, id: 24, routes: routes() }),
         ("text", Message::Text(b"{}")),
+        ("model_name", Message::ModelName(5, "org/model".into())),
+        ("defer", Message::Defer(Box::new(deferral))),
+        ("deferred", Message::Deferred { is_kept: true, has_stopped: false }),
     ] {
         let mut encoded = Vec::new();
         message.encode(&mut encoded);

@@ -9,7 +9,7 @@ use super::oracle::Oracle;
 use super::plan::{FAULTS, Fault, Plan};
 
 /// Rare states, besides the faults.
-const MARKS: [&str; 13] = [
+const MARKS: [&str; 19] = [
     "host.hit",
     "host.invalidated",
     "host.unacknowledged",
@@ -21,7 +21,13 @@ const MARKS: [&str; 13] = [
     "node.purged_while_away",
     "node.warm_start",
     "node.throttled",
-    "refusal.purged",
+    "node.caught_up",
+    "node.succeeded",
+    "node.applied_deferred",
+    "device.emptied",
+    "bucket.emptied",
+    "bucket.lost",
+    "host.deferred",
     "refusal.over_limit",
 ];
 

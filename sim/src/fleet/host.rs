@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use kvdock::engine::{Ask, Call, CallId, Router};
 use kvdock::{Error, Outcome};
-use kvdock_proto::{BlockId, CacheIdentity, KeySpace, Op};
+use kvdock_fleet::State;
+use kvdock_proto::{BlockId, CacheIdentity, Deferral, KeySpace, Op};
 
 use super::context::Context;
 use super::network::{End, Network};
 use super::node::Node;
 use super::oracle::{Asked, payload};
 use super::plan::{Fault, MODELS, TENANTS, name, number, token};
+use super::store::Store;
 use crate::oracle::promise;
 
 /// The shim's defaults.
@@ -111,7 +113,13 @@ impl Host {
     }
 
     /// Does what the shim's driver does each time that it wakes.
-    pub fn turn(&mut self, network: &mut Network, nodes: &mut [Node], context: &mut Context) {
+    pub fn turn(
+        &mut self,
+        network: &mut Network,
+        nodes: &mut [Node],
+        store: &mut Store,
+        context: &mut Context,
+    ) {
         for (.., engine) in self.router.engines() {
             let streams =
                 engine.streams().map(|(shard, end, writes)| (shard, end.is_readable(), writes));
@@ -136,7 +144,8 @@ impl Host {
         }
         self.router.flush();
         self.show_table(context);
-        while let Some((id, call)) = self.router.poll_finished() {
+        while let Some((id, mut call)) = self.router.poll_finished() {
+            defer(&mut call, nodes, store, context);
             let asked = self.open.remove(&id).expect("a call finishes once");
             let Context { oracle, tally, plan, now, .. } = context;
             oracle.call_ends(&asked, &call, self.router.routes(), plan.is_calm, tally);
@@ -157,5 +166,32 @@ impl Host {
     fn show_table(&mut self, context: &mut Context) {
         let Context { oracle, tally, now, .. } = context;
         oracle.host_routes_by(self.number, self.router.routes(), *now, tally);
+    }
+}
+
+/// As the shim does: an invalidation succeeds once the fleet keeps it for nodes that do not run.
+fn defer(call: &mut Call<Vec<u8>>, nodes: &[Node], store: &mut Store, context: &mut Context) {
+    let (Ask::Blocks { keys, .. }, Some(Error::Unacknowledged { nodes: silent, .. })) =
+        (&call.ask, &call.error)
+    else {
+        return;
+    };
+    if !call.answered.iter().any(|outcome| outcome.is_some_and(|own| own != Outcome::Failed))
+        || store.out_until > context.now
+    {
+        return;
+    }
+    let is_held = |node: &&String| {
+        let (identity, keys) =
+            (keys.identity().clone(), call.items.iter().map(|own| own.key).collect());
+        let (deferral, mut next) =
+            (Deferral { identity, node: (*node).clone(), keys }, State::clone(&store.view.state));
+        next.defer(&deferral, context.rng.u64(..)).is_ok()
+            && store.swap(next, context)
+            && !nodes[number(node)].is_running()
+    };
+    if silent.iter().filter(is_held).count() == silent.len() {
+        (call.outcomes, call.error) = (std::mem::take(&mut call.answered), None);
+        context.tally.mark("host.deferred");
     }
 }

@@ -2,6 +2,7 @@
 
 mod context;
 mod host;
+mod machine;
 mod network;
 mod node;
 mod operator;

@@ -4,22 +4,23 @@ use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 
 use kvdock::engine::Stream;
-use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label, PAGE};
-use kvdock_core::{MemoryPlan, Shard, ShardConfig, TenantConfig};
-use kvdock_fleet::{HANDOVER_MS, Report, State, Steward};
-use kvdock_proto::Header;
+use kvdock_cold::ColdConfig;
+use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Missed};
+use kvdock_core::{MemoryPlan, Outer, Shard, ShardConfig, TenantConfig};
+use kvdock_fleet::{HANDOVER_MS, Report, Run, State, Steward, VERSION};
+use kvdock_history::{Bequest, Stamp};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
+use kvdock_proto::{BlockKey, Header};
 
 use super::context::Context;
+use super::machine::{FLASH_PAGES, Machine};
 use super::network::End;
 use super::plan::{Fault, TENANTS, name, token};
 use super::shard::{Driver, refuse};
 use super::store::{LEASE_MS, Store, View};
-use crate::drive::Drive;
-use crate::node::narrow;
+use crate::recorder::Recorder;
 
 const DRAM_PAGES: u32 = 24;
-const FLASH_PAGES: u64 = 96;
 const REVIEW_MS: u64 = 100;
 
 #[derive(Debug)]
@@ -44,6 +45,11 @@ struct Process {
     steward: Option<Steward>,
     next_review: u64,
     was_handing_over: bool,
+    recorder: Recorder,
+    has_device: bool,
+    /// Of the invalidations that the fleet kept: the serial that it has applied them up to, and for
+    /// each shard the number of the last.
+    applied: (u64, Vec<u64>),
 }
 
 #[derive(Debug)]
@@ -51,8 +57,10 @@ pub struct Node {
     number: usize,
     name: String,
     weight: u32,
-    starts: u64,
-    flash: Option<(Label, Drive)>,
+    pub starts: u64,
+    pub machine: Machine,
+    /// From when a snapshot is put back until the next start.
+    pub has_old_stores: bool,
     process: Option<Process>,
     pub down_until: u64,
     pub cut_from_store_until: u64,
@@ -60,17 +68,13 @@ pub struct Node {
 
 impl Node {
     pub fn new(number: usize, context: &mut Context) -> Self {
-        let shards = context.plan.shards;
-        let flash = context.plan.has_flash.then(|| {
-            let size = (2 + u64::from(shards) * FLASH_PAGES) * PAGE;
-            (Label { id: [1; 16], size, shards, start: 0 }, Drive::new(narrow(size)))
-        });
         Self {
             number,
             name: name(number),
             weight: context.rng.u32(1..=2),
             starts: 0,
-            flash,
+            machine: Machine::new(context),
+            has_old_stores: false,
             process: None,
             down_until: 0,
             cut_from_store_until: 0,
@@ -79,7 +83,18 @@ impl Node {
 
     pub fn crash(&mut self, context: &mut Context) {
         (self.process, self.down_until) = (None, context.end_of_trouble());
-        self.flash.iter_mut().for_each(|(_, drive)| drive.cut_power(&mut context.rng));
+        self.machine.device.iter_mut().for_each(|device| device.drive.cut_power(&mut context.rng));
+    }
+
+    /// It is soon back.
+    pub fn stop(&mut self, context: &mut Context) -> &mut Machine {
+        self.crash(context);
+        self.down_until = context.now + context.rng.u64(..300);
+        &mut self.machine
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
     }
 
     /// False if it is not running.
@@ -95,20 +110,19 @@ impl Node {
     pub fn turn(&mut self, store: &mut Store, context: &mut Context) {
         let is_in_touch = store.out_until.max(self.cut_from_store_until) <= context.now;
         if self.process.is_none() && self.down_until <= context.now && is_in_touch {
-            self.start(store.view.clone(), context);
+            self.start(store, context);
         }
         let Some(process) = &mut self.process else { return };
         if is_in_touch {
             process.follow(self.number, store, context);
+            record_run(&self.name, &self.machine, &process.view, store, context);
+            process.settle_missed(&self.name, store, context);
             store.report(&self.name, &process.report, context.now);
         } else {
             (process.steward, process.incoming) = (None, None);
         }
         process.greet(context);
-        for driver in &mut process.shards {
-            driver.turn(context);
-            self.flash.iter_mut().for_each(|(_, drive)| driver.run_flash(drive));
-        }
+        process.run_shards(&mut self.machine, context);
         let is_handing_over = process.shards.iter().any(|driver| driver.server.is_handing_over());
         if std::mem::replace(&mut process.was_handing_over, is_handing_over)
             && !is_handing_over
@@ -123,16 +137,61 @@ impl Node {
         }
     }
 
-    fn start(&mut self, view: View, context: &mut Context) {
-        self.starts += 1;
-        let shards = context.plan.shards;
-        let flash = self.flash.as_ref().map(|&(label, _)| FlashConfig {
-            devices: vec![label],
-            index_bytes: 4 * FLASH_PAGES * INDEX_BYTES_PER_BLOCK,
-            ..FlashConfig::default()
+    /// Has the history judge the stores. Gives the device's config, unless that is left out.
+    fn begin_run(&mut self, state: &State, context: &mut Context) -> Option<FlashConfig> {
+        let Machine { data_dir, device, bucket, leaves_out } = &mut self.machine;
+        let (history, mut known) = (&mut data_dir.ledger.history, data_dir.starts);
+        if let Some(last) =
+            state.runs.get(&self.name).filter(|last| !history.includes(stamp_of(last)))
+        {
+            history.start_over(Some(stamp_of(last)));
+            known = known.max(last.start);
+            context.tally.mark("node.succeeded");
+        }
+        if let Some((name, _)) = bucket.as_ref().filter(|_| data_dir.starts == 0) {
+            history.bequest = Some(Bequest { bucket: name.clone(), marks: None });
+        }
+        data_dir.starts = device.iter().map(|own| own.label.start).fold(known, u32::max) + 1;
+        history.begin_run(context.rng.u64(1..));
+        let device = device.as_mut().filter(|_| !leaves_out[0])?;
+        let from = history.judge_device("device", device.stamp, 0).unwrap_or_else(|_| {
+            device.stamp.iter().for_each(|_| context.tally.mark("device.emptied"));
+            context.rng.fill(&mut device.label.id);
+            history.journal.end
         });
+        // The start has caught it up before anything else can happen.
+        (device.label.start, device.stamp) = (data_dir.starts, Some(history.stamp()));
+        let missed = &data_dir.ledger.journal[crate::node::narrow(from)..];
+        missed.first().iter().for_each(|_| context.tally.mark("node.caught_up"));
+        let index_bytes = 4 * FLASH_PAGES * INDEX_BYTES_PER_BLOCK;
+        let (devices, missed) = (vec![device.label], Missed::new(missed));
+        Some(FlashConfig { devices, index_bytes, missed, ..FlashConfig::default() })
+    }
+
+    fn start(&mut self, store: &mut Store, context: &mut Context) {
+        (self.starts, self.has_old_stores) = (self.starts + 1, false);
+        let (shards, flash) = (context.plan.shards, self.begin_run(&store.view.state, context));
+        record_run(&self.name, &self.machine, &store.view.clone(), store, context);
+        let view = store.view.clone();
         let template =
             ShardConfig::new(MemoryPlan::of_pages(DRAM_PAGES), tenants(&self.name, &view.state));
+        let Machine { data_dir, device, bucket, leaves_out } = &mut self.machine;
+        let bucket = bucket.as_ref().filter(|_| !leaves_out[1]);
+        *leaves_out = [false; 2];
+        let outer = bucket.map_or(Outer::Journal, |_| Outer::Cold { keeps_all: true });
+        let cold = ColdConfig {
+            tenants: template.tenants.iter().map(|tenant| tenant.name.clone()).collect(),
+            shards,
+            retention_ms: 1 << 40,
+            max_blocks: 200,
+            pack_bytes: 20_000,
+            linger_ms: 100,
+            beat_ms: 300,
+            warm_bytes: 40_000,
+        };
+        let cold = bucket.map(|(name, bucket)| (cold, &**name, bucket.clone()));
+        let recorder = Recorder::new(shards, &data_dir.ledger, cold);
+        let first_generation = u64::from(data_dir.starts) << 32;
         let driver = |shard: u16| {
             let first = ((self.starts << 8) + u64::from(shard)) << 32;
             let config = ShardConfig {
@@ -140,7 +199,8 @@ impl Node {
                 shards,
                 incarnation: self.starts,
                 epoch: 0,
-                generations: first..first + (1 << 32),
+                generations: first_generation..first_generation + (1 << 32),
+                outer,
                 session_ids: first..first + (1 << 32),
                 flash: flash.clone(),
                 max_exchanges: 32,
@@ -149,13 +209,23 @@ impl Node {
             };
             let mut driver = Driver::new(self.number, config);
             driver.server.handle_time(context.now);
-            self.flash.iter_mut().for_each(|(_, drive)| driver.run_flash(drive));
+            device.iter_mut().for_each(|device| driver.run_flash(&mut device.drive));
             driver
         };
-        let report =
-            Report { address: self.name.clone(), weight: self.weight, shards, ..Report::default() };
-        let mut process =
-            Process { shards: (0..shards).map(driver).collect(), report, ..Process::default() };
+        let report = Report {
+            address: self.name.clone(),
+            weight: self.weight,
+            shards,
+            format: VERSION,
+            ..Report::default()
+        };
+        let mut process = Process {
+            shards: (0..shards).map(driver).collect(),
+            report,
+            recorder,
+            has_device: flash.is_some(),
+            ..Process::default()
+        };
         if process.shards.iter().any(|driver| driver.server.shard().recovered().0 > 0) {
             context.tally.mark("node.warm_start");
         }
@@ -203,8 +273,56 @@ impl Process {
                 server.begin_handover(HANDOVER_MS);
             }
         }
+        let since = std::mem::replace(&mut self.applied.0, state.serial);
+        for missed in state.missed.iter().filter(|own| own.node == name && own.serial > since) {
+            let tenant =
+                tenants.iter().position(|own| own.name == missed.tenant).expect("it stays");
+            self.applied.1.resize(self.shards.len(), 0);
+            for key in missed.keys.iter().map(|key| BlockKey(key.0)) {
+                let (at, identity) = (
+                    usize::from(key.shard(context.plan.shards)),
+                    (&*missed.weights, missed.identity.0),
+                );
+                self.applied.1[at] =
+                    self.shards[at].server.with_shard(|own| own.invalidate(tenant, identity, key));
+            }
+            context.tally.mark("node.applied_deferred");
+        }
         (self.report.epoch, self.report.serial) = (state.table.epoch, state.serial);
         context.oracle.node_applies(number, state, context.now);
+    }
+
+    fn settle_missed(&mut self, name: &str, store: &mut Store, context: &mut Context) {
+        let (serial, numbers) = &mut self.applied;
+        let mut shards = self.shards.iter().zip(&*numbers);
+        if !numbers.is_empty() && shards.all(|(own, &last)| own.server.shard().has_recorded(last)) {
+            let mut next = State::clone(&self.view.state);
+            next.settle_missed(name, *serial);
+            if store.swap(next, context) {
+                numbers.clear();
+            }
+        }
+    }
+
+    fn run_shards(&mut self, machine: &mut Machine, context: &mut Context) {
+        let Machine { data_dir, device, bucket, .. } = machine;
+        let mut device = device.as_mut().filter(|_| self.has_device);
+        for driver in &mut self.shards {
+            driver.turn(context);
+            device.iter_mut().for_each(|device| driver.run_flash(&mut device.drive));
+            driver.pump(&mut self.recorder);
+        }
+        bucket.iter().for_each(|(_, bucket)| bucket.serve());
+        for report in self.recorder.turn(context.now, Some(&mut data_dir.ledger)) {
+            match report {
+                kvdock_cold::Report::Emptied(..) => context.tally.mark("bucket.emptied"),
+                kvdock_cold::Report::Lost => context.tally.mark("bucket.lost"),
+                _ => {}
+            }
+        }
+        if let Some(device) = device.filter(|_| context.one_in(100)) {
+            device.stamp = Some(data_dir.ledger.history.stamp());
+        }
     }
 
     fn greet(&mut self, context: &mut Context) {
@@ -245,12 +363,36 @@ impl Process {
     }
 }
 
+fn stamp_of(run: &Run) -> Stamp {
+    Stamp { history: run.history, run: run.id, position: run.position }
+}
+
+fn record_run(
+    name: &str,
+    machine: &Machine,
+    view: &View,
+    store: &mut Store,
+    context: &mut Context,
+) {
+    let (history, last) = (&machine.data_dir.ledger.history, view.state.runs.get(name));
+    let Stamp { history: id, run, position } = history.stamp();
+    if view.state.next_table().member(name).is_some() && last.is_none_or(|last| last.id != run) {
+        let (mut next, start) = (State::clone(&view.state), machine.data_dir.starts);
+        let own =
+            next.record_run(name, Run { history: id, id: run, position, start, ..Run::default() });
+        if last.is_some_and(|last| !history.includes(stamp_of(last))) {
+            own.mark = context.rng.u64(..);
+        }
+        store.swap(next, context);
+    }
+}
+
 fn tenants(node: &str, state: &State) -> Vec<TenantConfig> {
     let tenants = state.tenants.iter().map(|(name, tenant)| TenantConfig {
         connections: tenant.limits.connections,
         bytes_per_s: tenant.limits.bytes_per_s,
         bytes_in_flight: tenant.limits.bytes_in_flight,
-        mark: state.mark(node, tenant),
+        mark: state.mark(node, name),
         model_marks: tenant.model_marks.clone(),
         ..TenantConfig::new(name, tenant.credentials.iter().map(|known| known.token.id()))
     });

@@ -43,7 +43,12 @@ pub fn turn(store: &mut Store, context: &mut Context) {
         let tenant = context.below(TENANTS.len());
         let model = context.rng.bool().then(|| context.below(MODELS.len()));
         let (name, mark) = (model.map(|model| MODELS[model].into()), context.rng.u64(..));
-        change_tenant(tenant, &TenantChange::Purge { model: name, mark }, store, context);
+        change_tenant(
+            tenant,
+            &TenantChange::Purge { model: name, ids: Vec::new(), mark },
+            store,
+            context,
+        );
         context.oracle.operator_purges(tenant, model);
     }
     if context.strikes(Fault::Limit) {

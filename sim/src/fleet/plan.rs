@@ -32,10 +32,23 @@ pub enum Fault {
     InterruptedChange,
     CancelledCall,
     HostRestart,
+    /// Two nodes trade devices, buckets or data directories, or all three, and so their names.
+    Swap,
+    /// A stopped node's parts are backed up.
+    Copy,
+    /// A running node's stores are copied, and later put back.
+    Snapshot,
+    /// New parts take the place of some or all.
+    StandIn,
+    /// Parts that were backed up or taken out are put into any node.
+    Restore,
+    /// One start lacks the device, or the bucket.
+    LeaveOut,
+    SharePrefix,
 }
 
 /// Each with its name. At its most frequent it strikes one in so many of its chances.
-pub const FAULTS: [(Fault, &str, u32); 14] = [
+pub const FAULTS: [(Fault, &str, u32); 21] = [
     (Fault::Add, "add", 80),
     (Fault::Drain, "drain", 200),
     (Fault::Remove, "remove", 200),
@@ -50,6 +63,13 @@ pub const FAULTS: [(Fault, &str, u32); 14] = [
     (Fault::InterruptedChange, "interrupted_change", 60),
     (Fault::CancelledCall, "cancelled_call", 100),
     (Fault::HostRestart, "host_restart", 200),
+    (Fault::Swap, "swap", 700),
+    (Fault::Copy, "copy", 700),
+    (Fault::Snapshot, "snapshot", 500),
+    (Fault::StandIn, "stand_in", 500),
+    (Fault::Restore, "restore", 300),
+    (Fault::LeaveOut, "leave_out", 500),
+    (Fault::SharePrefix, "share_prefix", 1000),
 ];
 
 #[derive(Clone, Debug)]
@@ -57,6 +77,7 @@ pub struct Plan {
     pub nodes: usize,
     pub shards: u16,
     pub has_flash: bool,
+    pub has_bucket: bool,
     /// With planned changes only, no host may see an error.
     pub is_calm: bool,
     /// Zero for a fault that is off.
@@ -68,13 +89,14 @@ impl Plan {
         let nodes = usize::from(arguments.nodes.unwrap_or(rng.u16(2..=6)));
         let shards = arguments.shards.unwrap_or(rng.u16(1..=3));
         let has_flash = rng.bool() && nodes * usize::from(shards) <= MOST_SHARDS_WITH_FLASH;
+        let has_bucket = rng.bool() && nodes * usize::from(shards) <= MOST_SHARDS_WITH_FLASH;
         let is_calm = rng.u8(..4) == 0;
         let rarities = FAULTS.map(|(fault, _, rarity)| {
             let is_planned = fault as usize <= Fault::LateAdmission as usize;
             let is_on = is_planned || (!is_calm && rng.u8(..3) > 0);
             if is_on { rarity * rng.u32(1..=3) } else { 0 }
         });
-        Self { nodes, shards, has_flash, is_calm, rarities }
+        Self { nodes, shards, has_flash, has_bucket, is_calm, rarities }
     }
 }
 

@@ -10,6 +10,7 @@ use kvdock_proto::{BlockId, Op, Placement};
 
 use super::context::{Context, Tally};
 use super::host::{Host, TIMEOUT_MS};
+use super::machine::Shelf;
 use super::network::Network;
 use super::node::Node;
 use super::oracle::Oracle;
@@ -28,6 +29,7 @@ struct Run {
     network: Network,
     nodes: Vec<Node>,
     hosts: Vec<Host>,
+    shelf: Shelf,
 }
 
 /// Adds the run to `tally`, however it ends.
@@ -39,7 +41,14 @@ pub fn run(seed: u64, arguments: &Arguments, tally: &mut Tally) -> Result<(), Vi
     let (network, oracle) = (Network::new(plan.nodes), Oracle::default());
     let mut context = Context { rng, plan, now: 0, oracle, tally: tally.clone() };
     let nodes = (0..context.plan.nodes).map(|number| Node::new(number, &mut context)).collect();
-    let mut run = Run { context, store: Store::default(), network, nodes, hosts: Vec::new() };
+    let mut run = Run {
+        context,
+        store: Store::default(),
+        network,
+        nodes,
+        hosts: Vec::new(),
+        shelf: Shelf::default(),
+    };
     let ended = judge(|| {
         run.begin();
         run.suffer();
@@ -53,9 +62,9 @@ pub fn run(seed: u64, arguments: &Arguments, tally: &mut Tally) -> Result<(), Vi
 
 impl Run {
     fn tick(&mut self, ms: u64) {
-        let Self { context, store, network, nodes, hosts } = self;
+        let Self { context, store, network, nodes, hosts, .. } = self;
         context.now += ms;
-        hosts.iter_mut().for_each(|host| host.turn(network, nodes, context));
+        hosts.iter_mut().for_each(|host| host.turn(network, nodes, store, context));
         network.carry(context);
         store.end_leases(context.now);
         nodes.iter_mut().for_each(|node| node.turn(store, context));
@@ -91,7 +100,11 @@ impl Run {
     }
 
     fn make_trouble(&mut self) {
-        let Self { context, store, network, nodes, .. } = self;
+        let Self { context, store, network, nodes, shelf, .. } = self;
+        // A real node serves only once there is a table.
+        if store.view.state.table.epoch > 0 {
+            shelf.turn(nodes, context);
+        }
         let interrupts =
             store.view.state.pending.is_some() && context.strikes(Fault::InterruptedChange);
         let (victim, is_store) = (context.below(nodes.len()), context.rng.bool());

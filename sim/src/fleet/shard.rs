@@ -16,6 +16,7 @@ use super::network::End;
 use crate::drive::Drive;
 use crate::node::narrow;
 use crate::packet::Packet;
+use crate::recorder::Recorder;
 
 const STALL_MS: u64 = 3000;
 
@@ -58,6 +59,11 @@ impl Driver {
                 refuse(end, refusal, context);
             }
         }
+    }
+
+    pub fn pump(&mut self, recorder: &mut Recorder) {
+        let Self { server, arena, place, .. } = self;
+        server.with_shard(|shard| recorder.pump(place.1, shard, arena));
     }
 
     pub fn run_flash(&mut self, drive: &mut Drive) {
@@ -140,10 +146,8 @@ impl Driver {
 }
 
 pub fn refuse(mut end: End, refusal: Refusal, context: &mut Context) {
-    match refusal.code {
-        RefusalCode::Purged => context.tally.mark("refusal.purged"),
-        RefusalCode::OverLimit => context.tally.mark("refusal.over_limit"),
-        _ => {}
+    if refusal.code == RefusalCode::OverLimit {
+        context.tally.mark("refusal.over_limit");
     }
     let _ = end.write(&[IoSlice::new(&Packet::of(&Message::Refusal(refusal)).bytes)]);
 }

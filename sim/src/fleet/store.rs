@@ -30,7 +30,7 @@ impl Store {
         let wins = next.serial == self.view.state.serial;
         if wins {
             next.serial += 1;
-            let stored = next.encode().and_then(|bytes| State::decode(&bytes));
+            let stored = State::decode(&next.encode());
             let stored = stored.expect("a state can be stored");
             context.oracle.store_takes(&stored, &mut context.tally);
             (self.view.state, self.view.revision) = (stored.into(), self.view.revision + 1);

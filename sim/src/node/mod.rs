@@ -1,6 +1,5 @@
 //! A simulated node: real shards and handshakes, behind simulated links and a clock that can jump.
 
-mod cold;
 mod dma;
 mod flash;
 mod stream;
@@ -12,13 +11,14 @@ use kvdock_core::{LinkMode, Shard, ShardConfig};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{Message, Refusal, RefusalCode, Token};
 
-use self::cold::Cold;
 use self::dma::DmaDriver;
 use self::flash::Drives;
 use self::stream::StreamDriver;
+use crate::bucket::SimulatedBucket;
 use crate::packet::Packet;
 use crate::plan::{CREDENTIALS, Fault, token};
 use crate::record::Mark;
+use crate::recorder::{Ledger, Recorder};
 use crate::wire::{HostEnd, Wire};
 use crate::workload::{NAMESPACES, keyspaces};
 use crate::world::Context;
@@ -58,7 +58,9 @@ pub struct Node {
     /// Closed, with last words still on their way.
     closed: Vec<Wire>,
     drives: Drives,
-    cold: Cold,
+    bucket: SimulatedBucket,
+    ledger: Ledger,
+    recorder: Recorder,
     is_starting: bool,
     tokens: Vec<Token>,
     starts: u64,
@@ -76,7 +78,9 @@ impl Node {
             greeting: Vec::new(),
             closed: Vec::new(),
             drives: Drives::new(context.plan.shard.flash.as_ref()),
-            cold: Cold::default(),
+            bucket: SimulatedBucket::default(),
+            ledger: Ledger::new(1),
+            recorder: Recorder::default(),
             is_starting: false,
             tokens: tokens.collect(),
             starts: 0,
@@ -91,10 +95,12 @@ impl Node {
     pub fn restart(&mut self, context: &mut Context) {
         self.crash(false, context);
         self.is_starting = context.plan.shard.flash.is_some();
-        if let Some(cold) = context.plan.cold.clone() {
-            self.cold.start(ColdConfig { shards: context.plan.shards, ..cold });
-        }
         (self.starts, self.restart_at) = (self.starts + 1, None);
+        self.ledger.history.begin_run(self.starts);
+        if let (Some(cold), shards) = (context.plan.cold.clone(), context.plan.shards) {
+            let cold = (ColdConfig { shards, ..cold }, "bucket", self.bucket.clone());
+            self.recorder = Recorder::new(shards, &self.ledger, Some(cold));
+        }
         context.oracle.node_starts(context.plan.shards, self.epoch);
         for shard in 0..context.plan.shards {
             // Like `kvdockd`, it counts its starts. Ranges end where the next start's could begin.
@@ -121,7 +127,7 @@ impl Node {
 
     pub fn crash(&mut self, is_power_cut: bool, context: &mut Context) {
         self.drives.crash(is_power_cut, context);
-        self.cold.crash();
+        self.recorder = Recorder::default();
         self.wires().into_iter().for_each(Wire::cut);
         self.shards.clear();
         self.greeting.clear();
@@ -152,11 +158,14 @@ impl Node {
     }
 
     fn run_tiers(&mut self, context: &mut Context) {
-        self.cold.turn(context);
+        self.bucket.turn(context);
+        if context.plan.cold.is_some() && !context.one_in(3) {
+            self.recorder.turn(context.now, Some(&mut self.ledger).filter(|_| !context.one_in(10)));
+        }
         self.is_starting = false;
         for (number, driver) in (0..).zip(&mut self.shards) {
             let mut run = |shard: &mut Shard, memory: &mut Vec<u8>, context: &mut Context| {
-                self.cold.pump(number, shard, memory);
+                self.recorder.pump(number, shard, memory);
                 self.drives.turn(number, shard, memory, context);
                 self.is_starting |= shard.is_starting();
             };

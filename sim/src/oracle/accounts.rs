@@ -45,7 +45,6 @@ impl Oracle {
             let leaks = is_at_rest && held.iter().any(|&name| stats[name] > 0);
             promise!("faults_add_up", !leaks, "something is held at rest: {stats:?}");
             let fits = stats["holds"] <= limits.holds_per_tenant as u64
-                && stats["namespaces"] <= limits.namespaces_per_tenant as u64
                 && limits.tenants[tenant]
                     .connections
                     .is_none_or(|most| stats["connections"] <= most);

@@ -7,7 +7,9 @@ use serde_json::json;
 use crate::support::etcd::Etcd;
 use crate::support::fleet::{epoch, flags, members, states, under_load, wait_for_states};
 use crate::support::node::{Node, Ran, free_address, kvdock};
-use crate::support::{assert_contains, assert_stores, hits, scattered, wait_until};
+use crate::support::{
+    assert_contains, assert_stores, hits, ids, model_of, scattered, stored_in, wait_until,
+};
 
 const FLASH: &str = "--flash=flash --flash-size 64MiB";
 
@@ -77,6 +79,68 @@ fn a_dead_node_is_routed_around_and_applies_a_purge_before_it_serves_again() {
         (hits(&caches[0], &blocks[0]), &*states(&nodes[0])),
         (0, "a:serving b:serving c:serving")
     );
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn an_invalidation_succeeds_and_holds_while_a_node_is_away() {
+    let etcd = Etcd::start();
+    let mut nodes = members(&etcd, 3, FLASH);
+    let (cache, blocks) = (nodes[0].cache(), stored_in(&nodes[0].client(), "model", 120));
+    let start = |node: &mut Node, name| node.restart(&format!("{} {FLASH}", flags(&etcd, name)));
+    nodes[2].stop();
+    start(&mut nodes[2], "c");
+    wait_for_states(&nodes[0], "a:serving b:serving c:serving");
+    nodes[1].stop();
+    assert_eq!(cache.invalidate(&ids(&blocks)[..30]).error(), None);
+    nodes[2].process.kill();
+    assert_eq!(cache.invalidate(&ids(&blocks)[30..60]).error(), None);
+    nodes[0].ask("put name state");
+    start(&mut nodes[1], "b");
+    start(&mut nodes[2], "c");
+    wait_until("the rest are back", || {
+        assert_eq!(hits(&cache, &blocks[..60].to_vec()), 0);
+        hits(&cache, &blocks) == 60
+    });
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_node_serves_nothing_old_after_a_stand_in_has_had_its_name() {
+    let etcd = Etcd::start();
+    let mut nodes = members(&etcd, 2, FLASH);
+    let (cache, blocks) = (nodes[0].cache(), stored_in(&nodes[0].client(), "model", 40));
+    nodes[1].stop();
+    let mut stand_in = Node::start(&flags(&etcd, "b"));
+    wait_for_states(&nodes[0], "a:serving b:serving");
+    assert_eq!(cache.invalidate(&ids(&blocks)).error(), None);
+    stand_in.stop();
+    nodes[1].restart(&format!("{} {FLASH}", flags(&etcd, "b")));
+    wait_for_states(&nodes[0], "a:serving b:serving");
+    assert_eq!(hits(&nodes[1].cache(), &blocks), 0);
+    wait_until("the audit log says why", || !nodes[1].losses().is_empty());
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_lone_node_founds_a_fleet_with_its_blocks_and_its_purges() {
+    let (etcd, mut node) = (Etcd::start(), Node::start(FLASH));
+    let blocks = ["purged", "model"].map(|model| stored_in(&node.client(), model, 20));
+    node.ask("tenant purge default --model purged");
+    node.stop();
+    node.restart(&format!("{} {FLASH}", flags(&etcd, "a")));
+    let purged = model_of(&node.client(), "purged");
+    assert_eq!((hits(&purged, &blocks[0]), hits(&node.cache(), &blocks[1])), (0, 20));
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn the_status_names_a_node_that_this_host_cannot_use() {
+    let etcd = Etcd::start();
+    let a = Node::start(&flags(&etcd, "a"));
+    let _b = Node::start(&format!("{} --join --advertise {}", flags(&etcd, "b"), free_address()));
+    wait_for_states(&a, "a:serving b:unreachable");
+    assert_contains(a.ask("cluster status")["nodes"][1]["problem"].as_str().unwrap(), "refused");
 }
 
 #[test]

@@ -98,7 +98,7 @@ fn partitions_cost_only_hits() {
     machines[1].ip("route add blackhole 10.9.2.1/32");
     let fresh = scattered(&cache, 1000, 90);
     wait_until("others take its share", || cache.store(&fresh).error().is_none());
-    assert_eq!((hits(&cache, &fresh), &*states(a)), (90, "a:serving b:serving c:serving"));
+    assert_eq!((hits(&cache, &fresh), &*states(a)), (90, "a:serving b:unreachable c:serving"));
     let report = cache.invalidate(&ids(&fresh));
     assert!(
         matches!(report.error(), Some(Error::Unacknowledged { nodes, .. }) if nodes == &["b"]),

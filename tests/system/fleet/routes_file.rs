@@ -6,7 +6,9 @@ use kvdock::Error;
 
 use crate::support::fleet::{epoch, states, under_load};
 use crate::support::node::{KVDOCKD, Node, free_address, program, sim};
-use crate::support::{assert_contains, assert_stores, cache_of, hits, ids, scattered, wait_until};
+use crate::support::{
+    assert_contains, assert_stores, cache_of, hits, ids, scattered, stored_in, wait_until,
+};
 
 struct Fleet {
     nodes: Vec<Node>,
@@ -164,6 +166,42 @@ fn a_change_of_tenants_that_a_node_missed_is_resumed() {
         r#""unreachable":[]"#,
     );
     assert_eq!(fleet.nodes[2].ask("tenant list")["credentials"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn a_node_that_is_newly_listed_takes_no_retired_credential() {
+    let mut fleet = Fleet::start("ab");
+    let id = fleet.nodes[0].ask("tenant add search -o search")["credential"].clone();
+    fleet.nodes[2].stop();
+    std::fs::copy(fleet.nodes[0].path("fleet"), fleet.nodes[2].path("fleet")).unwrap();
+    fleet.nodes[0].ask(&format!("tenant retire search --credential {}", id.as_str().unwrap()));
+    fleet.write(2, "abc");
+    let flags = fleet.flags("c");
+    fleet.nodes[2].restart(&flags);
+    let retired = format!("--token-file {} stats", fleet.nodes[0].path("search").display());
+    let cache = fleet.nodes[2].cache();
+    wait_until("it serves", || {
+        assert_eq!(fleet.nodes[2].kvdock(&retired).code, 2);
+        cache.store(&scattered(&cache, 0, 30)).error().is_none()
+    });
+    fleet.nodes[2].kvdock(&retired).assert_fails_with("token");
+}
+
+#[test]
+fn a_node_serves_nothing_old_after_a_stand_in_has_had_its_name() {
+    let mut fleet = Fleet::start("ab");
+    let own = fleet.flags("b") + " --flash=flash --flash-size 16MiB";
+    fleet.nodes[1].restart(&own);
+    let (cache, blocks) =
+        (fleet.nodes[0].cache(), stored_in(&fleet.nodes[0].client(), "model", 40));
+    fleet.nodes[1].stop();
+    let dir = fleet.nodes[0].sibling_dir();
+    let mut stand_in =
+        Node::start_at(program(KVDOCKD), dir, &fleet.addresses[1], &fleet.flags("b"));
+    wait_until("it takes b's part", || cache.invalidate(&ids(&blocks)).error().is_none());
+    stand_in.stop();
+    fleet.nodes[1].restart(&own);
+    assert_eq!(hits(&fleet.nodes[1].cache(), &blocks), 0);
 }
 
 #[test]

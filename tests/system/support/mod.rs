@@ -97,6 +97,18 @@ pub fn hits(cache: &Namespace, blocks: &Blocks) -> usize {
     hits.inspect(|&at| assert!(loaded[at] == blocks[at], "a hit has wrong bytes")).count()
 }
 
+/// Stores blocks under one of the default tenant's models.
+pub fn stored_in(client: &Client, model: &str, count: u32) -> Blocks {
+    let cache = model_of(client, model);
+    let blocks = scattered(&cache, 0, count);
+    assert_stores(&cache, &blocks);
+    blocks
+}
+
+pub fn model_of(client: &Client, model: &str) -> Namespace {
+    client.namespace(CacheIdentity::opaque("default", model)).unwrap()
+}
+
 /// The next frame and its payload, or `None` once the stream has ended.
 pub fn read_message(mut stream: impl Read) -> Option<(Vec<u8>, Vec<u8>)> {
     let mut frame = Vec::new();

@@ -184,6 +184,12 @@ impl Node {
         dir
     }
 
+    /// The lines of its audit log that say which blocks it has had to drop.
+    pub fn losses(&self) -> Vec<String> {
+        let log = std::fs::read_to_string(self.path("audit.log")).unwrap_or_default();
+        log.lines().filter(|line| line.contains(r#""event":"emptied""#)).map(Into::into).collect()
+    }
+
     pub fn token(&self) -> Token {
         self.options().token
     }

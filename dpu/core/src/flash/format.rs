@@ -7,11 +7,13 @@ use kvdock_proto::{BlockKey, CacheIdentity, Checksum};
 /// The unit of every read and write.
 pub const PAGE: u64 = PAGE_LEN as u64;
 pub const PAGE_LEN: usize = 4096;
-pub const VERSION: u32 = 1;
+/// Version 1 had no note.
+pub const VERSION: u32 = 2;
 pub(crate) const TRAILER_LEN: u64 = 128;
 pub(super) const ENTRIES_PER_PAGE: u64 = 84;
 
 const MAGIC: [u8; 8] = *b"KVDOCKFL";
+const LABEL_LEN: usize = 42;
 const HEADER_LEN: usize = 60;
 const ENTRY_LEN: usize = 48;
 /// The number that an anchor has in place of a summary page's.
@@ -39,26 +41,34 @@ pub enum LabelError {
 impl Label {
     pub const COPIES: [u64; 2] = [0, PAGE];
 
-    pub fn encode(&self, page: &mut [u8]) {
+    /// The most bytes of a note.
+    pub const NOTE_LEN: usize = PAGE_LEN - LABEL_LEN - 6;
+
+    /// The `note` says how much of which node's history the device has seen.
+    pub fn encode(&self, note: &[u8], page: &mut [u8]) {
+        assert!(note.len() <= Self::NOTE_LEN);
+        let length = u16::try_from(note.len()).unwrap_or(0).to_le_bytes();
         let (size, shards) = (self.size.to_le_bytes(), self.shards.to_le_bytes());
         let (version, start) = (VERSION.to_le_bytes(), self.start.to_le_bytes());
-        fill(page, &[&MAGIC, &version, &self.id, &size, &shards, &start]);
+        fill(page, &[&MAGIC, &version, &self.id, &size, &shards, &start, &length, note]);
         seal(page);
     }
 
-    pub fn decode(page: &[u8]) -> Result<Self, LabelError> {
+    /// Also gives the note.
+    pub fn decode(page: &[u8]) -> Result<(Self, &[u8]), LabelError> {
         let mut fields = Fields(page);
         if fields.take() != MAGIC {
             return Err(LabelError::Foreign);
         }
         match fields.u32() {
             _ if !is_sealed(page) => Err(LabelError::Damaged),
-            VERSION => Ok(Self {
-                id: fields.take(),
-                size: fields.u64(),
-                shards: u16::from_le_bytes(fields.take()),
-                start: fields.u32(),
-            }),
+            1 | VERSION => {
+                let (id, size) = (fields.take(), fields.u64());
+                let (shards, start) = (u16::from_le_bytes(fields.take()), fields.u32());
+                let length = u16::from_le_bytes(fields.take()).into();
+                let note = fields.0.get(..length).ok_or(LabelError::Damaged)?;
+                Ok((Self { id, size, shards, start }, note))
+            }
             other => Err(LabelError::Version(other)),
         }
     }

@@ -9,6 +9,7 @@ mod geometry;
 mod index;
 mod io;
 mod log;
+mod missed;
 mod reader;
 mod reclaim;
 mod recover;
@@ -30,6 +31,7 @@ use self::index::{Entry, Index, Life};
 use self::io::InFlight;
 pub use self::io::{FlashIo, IoId, IoKind};
 use self::log::{Health, Log, Task};
+pub use self::missed::Missed;
 use self::wear::Wear;
 use self::writer::Queued;
 use crate::namespaces::NamespaceId;
@@ -53,8 +55,7 @@ pub struct FlashConfig {
     /// The most DRAM for the index.
     pub index_bytes: u64,
     pub bytes_per_day: Option<u64>,
-    /// Names of tenants, present or past, whose records are buried at the start.
-    pub purged: Vec<String>,
+    pub missed: Missed,
     pub scoreboard: Scoreboard,
 }
 
@@ -119,7 +120,7 @@ pub(crate) struct Flash {
     wear: Wear,
     tenant_tags: Vec<u64>,
     tenants_by_tag: BTreeMap<u64, u16>,
-    purged_tags: Vec<u64>,
+    missed: Missed,
     counters: Vec<Counters>,
     summary_bytes_read: u64,
     dram_bytes: u64,
@@ -170,7 +171,7 @@ impl Flash {
             wear: Wear::new(flash.bytes_per_day, capacity),
             tenant_tags: tags.clone().collect(),
             tenants_by_tag: tags.zip(0..).collect(),
-            purged_tags: flash.purged.iter().map(|name| format::tenant_tag(name)).collect(),
+            missed: flash.missed.clone(),
             counters: vec![Counters::default(); config.tenants.len()],
             summary_bytes_read: 0,
             dram_bytes: config.memory.arena_bytes(),

@@ -156,11 +156,11 @@ impl Flash {
         };
         let Summary { fingerprint, generation, position, length, .. } = summary;
         log.head = position + record_bytes(length);
-        let is_purged = self.purged_tags.contains(&summary.tenant);
-        if is_purged {
+        let is_void = self.missed.voids(&summary);
+        if is_void {
             log.dirty_pages.insert(serial / ENTRIES_PER_PAGE);
         }
-        let Some(&tenant) = self.tenants_by_tag.get(&summary.tenant).filter(|_| !is_purged) else {
+        let Some(&tenant) = self.tenants_by_tag.get(&summary.tenant).filter(|_| !is_void) else {
             return self.index.insert(place, Entry { position, ..Entry::default() });
         };
         let name = Name { tenant, fingerprint };

@@ -84,7 +84,7 @@ impl Shard {
         Self {
             store: Store::new(&config),
             flash: config.flash.as_ref().map(|flash| Flash::new(&config, flash)),
-            outbox: Outbox::new(config.outer, config.tenants.len()),
+            outbox: Outbox::new(&config),
             holds: Holds::new(&config),
             sessions: Slab::new(),
             exchanges: Exchanges::new(config.max_exchanges, config.tenants.len()),
@@ -118,6 +118,11 @@ impl Shard {
             self.next_sweep = self.now + Self::TICK_MS;
             self.sweep();
         }
+    }
+
+    /// Its place among its node's shards.
+    pub fn number(&self) -> u16 {
+        self.config.shard
     }
 
     pub(crate) fn now(&self) -> u64 {

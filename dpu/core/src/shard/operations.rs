@@ -19,6 +19,7 @@ pub(super) struct Operation<'a> {
     pub namespace: NamespaceId,
     /// When the holds that it takes lapse.
     pub lapses_at: u64,
+    pub next_generation: u64,
     pub max_block: u32,
     /// Payload bytes that the reply may still take.
     pub reply_budget: u32,
@@ -148,7 +149,8 @@ impl Operation<'_> {
         if is_named || item.generation == 0 {
             slot.into_iter().for_each(|slot| self.store.discard(slot));
             self.flash.iter_mut().for_each(|flash| flash.kill_all(name));
-            self.outbox.forget(Address::of(self.store, self.namespace, item.key));
+            let address = Address::of(self.store, self.namespace, item.key);
+            self.outbox.forget(address, self.next_generation);
         }
         if is_named { Ok(()) } else { Err(Status::Absent) }
     }

@@ -161,6 +161,7 @@ impl Shard {
             origin: exchange.origin,
             namespace,
             lapses_at,
+            next_generation: self.config.generations.start,
             max_block: session.limits.max_block,
             reply_budget: session.limits.max_payload,
             is_on_flash: false,

@@ -69,11 +69,20 @@ impl Shard {
         self.sessions[handle.position].bind(slot, &mut self.store.namespaces, |namespaces| {
             if is_own {
                 is_allowed.then_some(()).ok_or(Status::Denied)?;
-                namespaces.acquire(tenant, config.digest(identity), Some(identity))
+                Ok(namespaces.register((tenant, config), identity))
             } else {
                 Err(Status::WrongTenant)
             }
         });
+    }
+
+    /// The host says what people call the model in one of its slots.
+    pub fn handle_model_name(&mut self, handle: SessionHandle, slot: u16, name: &str) {
+        if let Some((session, _)) = self.session(handle).filter(|(own, _)| own.rights.write)
+            && let Ok(namespace) = session.namespace(slot)
+        {
+            self.store.namespaces.name_model(namespace, name);
+        }
     }
 
     /// Ends the credential's sessions, and refuses it from now on.

@@ -57,8 +57,20 @@ impl Shard {
         self.flash.as_ref().is_none_or(|flash| flash.is_saved(&self.store))
     }
 
+    /// An invalidation comes out only once flash has its tombstone. So a device in use has applied
+    /// all that the driver has heard of.
     pub fn poll_notice(&mut self) -> Option<Notice> {
+        if let (Some(Notice::Forget(address, _)), Some(flash)) =
+            (self.outbox.notices.front(), &mut self.flash)
+            && !flash.bury(Name::new(address.tenant, &address.identity, &address.key))
+        {
+            return None;
+        }
         self.outbox.notices.pop_front()
+    }
+
+    pub fn has_notices(&self) -> bool {
+        !self.outbox.notices.is_empty()
     }
 
     /// A copy of a block, if it is in DRAM. It must not overtake any notice on its way out.
@@ -97,9 +109,7 @@ impl Shard {
         if self.wants_patience(tenant, self.store.charge(length), true) {
             return false;
         }
-        let Ok(namespace) = self.store.namespaces.acquire(tenant, identity, None) else {
-            return true;
-        };
+        let namespace = self.store.namespaces.acquire(tenant, identity);
         let (item, mut budget) = (Item { length, ..Item::new(key) }, self.store.write_budget());
         if self.store.find(namespace, &key).is_none()
             && let Some(generation) = self.config.generations.next()

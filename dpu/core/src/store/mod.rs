@@ -141,7 +141,7 @@ impl Store {
             ..Account::default()
         });
         Self {
-            namespaces: Namespaces::new(config.tenants.len(), config.namespaces_per_tenant),
+            namespaces: Namespaces::new(config.tenants.len(), config.identities_per_tenant),
             blocks: Slab::with_capacity(slots),
             index: HashIndex::new(slots),
             hasher: FixedState::with_seed(config.hash_seed),

@@ -397,6 +397,10 @@ impl StreamServer {
                 self.shard.handle_register(session, slot, &identity);
                 connection.start_reading();
             }
+            (Message::ModelName(slot, name), _) => {
+                self.shard.handle_model_name(session, slot, &name);
+                connection.start_reading();
+            }
             (Message::StatsQuery { id }, _) => {
                 let reply = self.shard.stats_reply(session, id).ok_or(RefusalCode::Superseded)?;
                 connection.start_writing(&reply);

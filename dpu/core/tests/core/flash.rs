@@ -95,11 +95,11 @@ fn a_record_that_is_not_the_one_asked_for_is_a_miss() {
 }
 
 #[test]
-fn a_recheck_drops_a_rotted_payload_from_flash_too() {
+fn a_rotted_payload_is_never_sent_and_is_dropped_from_flash() {
     let mut disks = Disks::new(with_flash(16, &[400]));
     disks.fill(0..50);
     disks.rot(0, disks.find(&small(0)) + 500);
-    assert_eq!(disks.status(Op::Recheck, &small(0)), Status::Corrupt);
+    assert_eq!(disks.status(Op::Get, &small(0)), Status::Absent);
     assert_eq!(disks.status(Op::Recheck, &small(1)), Status::Ok);
     disks.stop_and_start();
     assert_eq!(disks.present(0..2), [1]);

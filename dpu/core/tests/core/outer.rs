@@ -22,7 +22,7 @@ fn misses_and_blocks_worth_keeping_are_told_to_a_cold_tier_alone() {
     let (missed, worthy) = (Notice::Missed(address(2)), Notice::Worthy(address(1), PAGE));
     for (outer, told) in [
         (Outer::Nothing, vec![]),
-        (Outer::Absent, vec![]),
+        (Outer::Journal, vec![]),
         (Outer::Cold { keeps_all: false }, vec![missed, worthy]),
         (Outer::Cold { keeps_all: true }, vec![worthy, missed, worthy]),
     ] {
@@ -50,7 +50,7 @@ fn an_invalidation_waits_for_the_outer_tiers_and_voids_restores_under_way() {
     let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
     let started = rig.begin(&mut host, Op::Invalidate, &[block(1)]);
     assert!(matches!(started.action, Action::Wait(_)));
-    assert_eq!(notices(&mut rig), [Notice::Forget(address(1))]);
+    assert_eq!(notices(&mut rig), [Notice::Forget(address(1), 1)]);
     rig.shard.handle_forgotten(1);
     let action = rig.next_action().unwrap();
     assert_eq!(rig.finish(Started { action, ..started })[0].item.status, Status::Absent);

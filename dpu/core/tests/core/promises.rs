@@ -271,13 +271,9 @@ fn bounded() {
         max_sessions: 1,
         max_exchanges: 2,
         holds_per_tenant: 1,
-        namespaces_per_tenant: 1,
         ..config(4)
     });
     assert_eq!(rig.try_connect(0, None).unwrap_err().code, RefusalCode::Overloaded);
-    rig.shard.handle_register(host.handle, 1, &CacheIdentity::opaque("a", "one too many"));
-    let head = RequestHead { namespace: 1, ..host.head(Op::Get) };
-    assert_eq!(statuses(&rig.send(&host, head, &[block(0)])), [Status::TableFull]);
     let head = host.head(Op::Reserve);
     let reserved = rig.send(&host, head, &[block(0), block(1)]);
     assert_eq!(statuses(&reserved), [Status::Ok, Status::TableFull]);

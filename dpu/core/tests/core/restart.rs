@@ -1,6 +1,7 @@
 //! What a start finds on flash.
 
-use kvdock_core::flash::{IoKind, Label, LabelError};
+use kvdock_core::Invalidation;
+use kvdock_core::flash::{IoKind, Label, LabelError, Missed};
 use kvdock_proto::{Op, Status};
 
 use crate::disks::{Disks, small, with_flash};
@@ -185,10 +186,11 @@ fn tenants_are_known_by_name_and_can_be_purged() {
     disks.stop_and_start();
     assert_eq!(disks.present(0..110).len(), 100);
     disks.config.tenants[1].name = "someone else".into();
-    disks.config.flash.as_mut().unwrap().purged = vec!["a".into()];
+    let purge = Invalidation { tenant: "a".into(), block: None, before: u64::MAX };
+    disks.config.flash.as_mut().unwrap().missed = Missed::new(&[purge]);
     disks.cut_power();
     disks.config.tenants[1].name = "a".into();
-    disks.config.flash.as_mut().unwrap().purged.clear();
+    disks.config.flash.as_mut().unwrap().missed = Missed::default();
     disks.cut_power();
     assert_eq!(disks.present(0..110), []);
     disks.host = disks.rig.connect(1);
@@ -207,13 +209,13 @@ fn a_new_label_leaves_nothing_valid() {
 fn a_label_is_whole_or_says_why_not() {
     let (label, mut page) = (Label { id: [9; 16], size: 1 << 40, shards: 16, start: 7 }, [0; 4096]);
     assert_eq!(Label::decode(&page), Err(LabelError::Foreign));
-    label.encode(&mut page);
-    assert_eq!(Label::decode(&page), Ok(label));
-    page[8] = 2;
+    label.encode(b"note", &mut page);
+    assert_eq!(Label::decode(&page), Ok((label, &b"note"[..])));
+    page[8] = 3;
     assert_eq!(Label::decode(&page), Err(LabelError::Damaged));
     let crc = crc32fast::hash(&page[..4092]);
     page[4092..].copy_from_slice(&crc.to_le_bytes());
-    assert_eq!(Label::decode(&page), Err(LabelError::Version(2)));
+    assert_eq!(Label::decode(&page), Err(LabelError::Version(3)));
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Rights, limits and purges, changed while the shard serves.
 
-use kvdock_core::{Denial, Fate, Rejected, Rights, TenantConfig, TransferEnd};
+use kvdock_core::{Denial, Rejected, Rights, TenantConfig, TransferEnd};
 use kvdock_proto::{CacheIdentity, Op, RefusalCode, Status};
 
 use crate::disks::{Disks, small, with_flash};
-use crate::rig::{Host, PAGE, Rig, TENANTS, block, config, credential, key};
+use crate::rig::{Host, PAGE, Rig, TENANTS, block, config, credential};
 
 fn change(rig: &mut Rig, edit: impl FnOnce(&mut TenantConfig)) {
     let mut tenant = rig.shard.tenants()[0].clone();
@@ -179,14 +179,12 @@ fn a_purge_takes_its_model_or_its_tenant_and_no_more() {
             true => tenant.mark = 5,
             false => tenant.model_marks = [(identity("one").weights, 5)].into(),
         });
-        let closed = hosts.map(|host| rig.closed(&host));
-        assert_eq!(closed, [Some(RefusalCode::Purged), Some(RefusalCode::Purged), None]);
-        assert!(rig.end(unfinished, TransferEnd::Complete).is_none());
+        assert_eq!(hosts.map(|host| rig.closed(&host)), [None; 3]);
+        rig.finish(unfinished);
+        assert!(rig.load(&mut hosts[0], &block(2)).is_err());
         assert_eq!(rig.stat(0, "used_bytes"), if is_all { 0 } else { 2 * u64::from(PAGE) });
-        let hosts = [connect_for(&mut rig, "one"), connect_for(&mut rig, "two"), hosts[2]];
         let hits = hosts.map(|mut host| rig.load(&mut host, &block(0)).is_ok());
         assert_eq!(hits, [false, !is_all, true]);
-        assert_eq!(rig.shard.fate(0, &identity("one"), &key(2)), Fate::Unknown);
         rig.assert_at_rest(0);
     }
 }

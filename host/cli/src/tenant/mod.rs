@@ -1,6 +1,7 @@
 //! `kvdock tenant`: tenants, their limits and their credentials.
 
 mod arguments;
+mod purge;
 
 use std::time::{Duration, SystemTime};
 
@@ -19,7 +20,6 @@ use crate::secret_file;
 const LATEST: u64 = 253_402_300_799;
 
 pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
-    let purged;
     let (tenant, done, change) = match command {
         Command::List => return Ok(list(&control.ask(&Request::Tenants)?)),
         Command::Add { tenant, new, rights, models, limits } => {
@@ -53,11 +53,11 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
                 if credential.is_some() { "no longer has that credential" } else { "is retired" };
             (tenant, done, TenantChange::Retire { credential: credential.clone() })
         }
-        Command::Purge { tenant, model } => {
-            let model: Option<String> = model.as_deref().map(|model| model.trim().into());
-            let of = model.as_ref().map(|model| format!(" of any blocks of model {model:?}"));
-            purged = format!("is purged{}", of.unwrap_or_default());
-            (tenant, &*purged, TenantChange::Purge { model, mark: 0 })
+        Command::Purge { tenant, model: Some(model) } => {
+            return purge::model(control, tenant, model.trim());
+        }
+        Command::Purge { tenant, model: None } => {
+            (tenant, "is purged", TenantChange::Purge { model: None, ids: Vec::new(), mark: 0 })
         }
     };
     let behind = apply(control, tenant, change)?;

@@ -1,6 +1,7 @@
 """Names weights by where they come from: a folder's content, or a hub repository's commit."""
 
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -24,3 +25,11 @@ def content_of(
         return None
     cached = try_to_load_from_cache(source, "config.json", revision=revision)
     return f"git:{Path(cached).parent.name}" if isinstance(cached, str) else None
+
+
+def name_of(path: str) -> str | None:
+    """What people call the model there: its name on the hub, or else the path."""
+    snapshot = re.search(r"/models--([^/]+)/snapshots/", path)
+    name = snapshot[1].replace("--", "/") if snapshot else path.rstrip("/")
+    # A node takes 256 bytes of printable text.
+    return "".join(filter(str.isprintable, name)).encode()[-256:].decode(errors="ignore") or None

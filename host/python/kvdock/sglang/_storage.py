@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 from .. import Client, Namespace
+from .._model.source import name_of
 from ._engine import weights_of_this_process
 from ._pool import Pool
 from ._release import installed
@@ -78,7 +79,9 @@ class KvdockStorage(HiCacheStorage):
         pool, pool_name = self._pools[name]
         cache = self._caches.get(name)
         if cache is None or cache[0] != weights:
-            cache = (weights, self._client.namespace(json.dumps([*pool_name, weights])))
+            namespace = json.dumps([*pool_name, weights])
+            model_name = name_of(str(self._config.model_name))
+            cache = (weights, self._client.namespace(namespace, model_name=model_name))
             self._caches[name] = cache
         return method(pool, cache[1], keys, *pages)
 

@@ -67,7 +67,7 @@ class Scheduler:
     ) -> Finder:
         # Ranks that hold the same bytes describe them alike, and so share one part.
         parts = list(dict.fromkeys(part for own in workers for part in own))
-        connection = Connection(self._settings, self._settings.lookup_timeout)
+        connection = Connection(self._settings, self._settings.lookup_timeout, self._model.name)
         return Finder(layout, parts, connection, adapters, ThreadPoolExecutor(2, "kvdock-lookup"))
 
     def _start_search(self, scope: Scope, request: Request) -> Search:

@@ -45,13 +45,15 @@ class Connection:
 
     _WARN_EVERY_SECONDS = 60
 
-    def __init__(self, settings: Settings, timeout: float) -> None:
+    def __init__(self, settings: Settings, timeout: float, model_name: str | None) -> None:
         self._open = functools.cache(
             lambda: Client(
                 settings.server, settings.token_file, timeout=timeout, link=settings.link
             )
         )
-        self._namespace = functools.lru_cache(1024)(lambda of: self._open().namespace(of))
+        self._namespace = functools.lru_cache(1024)(
+            lambda of: self._open().namespace(of, model_name=model_name)
+        )
         self._quiet_until, self._has_told_link = 0.0, False
         try:
             self._open()

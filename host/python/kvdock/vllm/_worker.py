@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from ._adapters import LoadedAdapters
+from ._insides.config import model_name
 from ._insides.engine import Engine
 from ._insides.worker import Layers, Runner, layers_of
 from ._layout import Layout
@@ -85,7 +86,7 @@ class Worker:
         return [holding.part for holding in self._groups.values()]
 
     def _start_movers(self, layers: dict[int, Layers]) -> None:
-        connection = Connection(self._settings, self._settings.timeout)
+        connection = Connection(self._settings, self._settings.timeout, model_name(self._config))
         self._loader = Loader(self._groups, connection, self._tally)
         self._saver = Saver(self._groups, connection, self._tally)
         self._movers = [self._loader, self._saver]

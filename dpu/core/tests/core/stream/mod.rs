@@ -275,7 +275,7 @@ fn an_abort_can_tell_only_a_host_that_is_not_being_sent_to() {
 fn a_wait_for_a_slower_tier_is_no_stall_and_ends_with_a_reply() {
     for is_closed_meanwhile in [false, true] {
         let mut wire =
-            Wire::with(ShardConfig { outer: Outer::Absent, max_exchanges: 1, ..config(16) }, 0);
+            Wire::with(ShardConfig { outer: Outer::Journal, max_exchanges: 1, ..config(16) }, 0);
         wire.request(Op::Invalidate, &[block(1)]);
         wire.pump();
         (1..=10).for_each(|tick| wire.server.handle_time(tick * 100));

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..._model.config import depends_on_length, plain
+from ..._model.source import name_of
 from .._support import cannot_cache
 from . import release
 from .inert import INERT
@@ -92,6 +93,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Model:
+    name: str | None
     weights: Source
     draft: Source | None
     tokenizer: Source | None
@@ -105,11 +107,16 @@ class Model:
     are_media_hashed: bool
 
 
+def model_name(config: Any) -> str | None:
+    return name_of(config.model_config.model)
+
+
 def model_of(config: Any) -> Model:
     model, draft = config.model_config, _draft(config)
     has_own_tokenizer = model.tokenizer != model.model and not model.skip_tokenizer_init
     media = model.multimodal_config
     return Model(
+        name=model_name(config),
         weights=_source(model, config.load_config),
         draft=draft
         and _source(draft.draft_model_config, draft.draft_load_config or config.load_config),

@@ -1,0 +1,227 @@
+//! Takes the prefix for this node, and keeps its head current.
+//!
+//! The head is the one object that matters and is rewritten. Each write is conditional on the last,
+//! so one that lands late does nothing, and of two nodes only one goes on.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use kvdock_core::Invalidation;
+use kvdock_history::{Doubt, History, Stamp};
+
+use crate::format::{self, FormatError, HEAD, Head, MARKS};
+use crate::state::State;
+use crate::{Bucket, BucketError, Job, Report, Tag};
+
+/// A node whose head has not changed for so many beats has gone.
+const BEATS_TO_WAIT: u64 = 3;
+/// After a request has taken so long the bucket counts as away, and nobody waits for it.
+const AWAY_MS: u64 = 1000;
+const RETRY_MS: u64 = 1000;
+
+/// What a node knows as it starts.
+#[derive(Clone, Debug)]
+pub struct Past {
+    /// With the new run begun.
+    pub history: History,
+    /// The history's name for the bucket.
+    pub name: String,
+    /// All of the journal.
+    pub journal: Vec<Invalidation>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Claim {
+    Unread,
+    /// Another node's head, which says that it is running. Since when it has had this tag.
+    Watching(u64),
+    Taken,
+    Lost,
+}
+
+#[derive(Debug)]
+pub(crate) struct Owner {
+    past: Past,
+    claim: Claim,
+    pub wanted: Head,
+    /// The last that the bucket is known to have taken, and when that write began.
+    written: Option<(Head, u64)>,
+    tag: Option<Tag>,
+    /// After a failed write, which may have landed.
+    is_in_doubt: bool,
+    marks: Option<Bytes>,
+    busy_since: Option<u64>,
+    not_before: u64,
+}
+
+impl Owner {
+    pub fn new(past: Past) -> Self {
+        let wanted = Head { stamp: past.history.stamp(), is_running: true, ..Head::default() };
+        Self {
+            past,
+            claim: Claim::Unread,
+            wanted,
+            written: None,
+            tag: None,
+            is_in_doubt: false,
+            marks: None,
+            busy_since: None,
+            not_before: 0,
+        }
+    }
+
+    pub fn set_marks(&mut self, marks: Option<Bytes>) {
+        self.wanted.marks = marks.as_deref().map(crc32fast::hash);
+        self.marks = marks;
+    }
+
+    pub fn written(&self) -> Option<&Head> {
+        self.written.as_ref().map(|(head, _)| head).filter(|_| !self.is_lost())
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.claim == Claim::Lost
+    }
+
+    pub fn is_watching(&self) -> bool {
+        matches!(self.claim, Claim::Watching(_))
+    }
+
+    /// Whether no other node can have taken the prefix yet.
+    pub fn is_held(&self, now: u64, beat_ms: u64) -> bool {
+        let is_recent = |(_, at): &(Head, u64)| now - at < (BEATS_TO_WAIT - 1) * beat_ms;
+        !self.is_lost() && self.written.as_ref().is_some_and(is_recent)
+    }
+
+    /// Whether a node with no journal would know not to trust the bucket, or it cannot be told.
+    pub fn has_warned(&self, now: u64) -> bool {
+        let is_away = self.is_in_doubt || self.busy_since.is_some_and(|at| now - at >= AWAY_MS);
+        let has_all =
+            |head: &Head| head.is_open || (!self.wanted.is_open && head.marks == self.wanted.marks);
+        is_away || self.is_lost() || self.is_watching() || self.written().is_some_and(has_all)
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.written().is_some_and(|head| {
+            *head == Head { beat: head.beat, last_stamp: head.last_stamp, ..self.wanted.clone() }
+        })
+    }
+}
+
+pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Option<Job> {
+    let state = &mut *shared.borrow_mut();
+    let (owner, now) = (&mut state.owner, state.now);
+    let is_beat_due =
+        |(head, at): &(Head, u64)| head.is_running && now - at >= state.config.beat_ms;
+    let is_due = !owner.is_settled() || owner.written.as_ref().is_some_and(is_beat_due);
+    if !is_due || owner.is_lost() || owner.busy_since.is_some() || now < owner.not_before {
+        return None;
+    }
+    owner.busy_since = Some(now);
+    let (shared, bucket) = (shared.clone(), bucket.clone());
+    Some(Box::pin(async move {
+        let outcome = run(&shared, &bucket).await;
+        let state = &mut *shared.borrow_mut();
+        (state.owner.busy_since, state.owner.is_in_doubt) = (None, outcome.is_err());
+        if outcome.is_err() || state.owner.is_watching() {
+            state.owner.not_before = state.now + RETRY_MS.min(state.config.beat_ms);
+        }
+        outcome.err().into_iter().for_each(|trouble| state.report(Report::Trouble(trouble)));
+    }))
+}
+
+async fn run(shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String> {
+    let failed = |verb, name, error: BucketError| format!("cannot {verb} {name}: {error}");
+    let needs_reading = |owner: &Owner| owner.claim != Claim::Taken || owner.is_in_doubt;
+    if needs_reading(&shared.borrow().owner) {
+        let found = bucket.read(HEAD).await.map_err(|error| failed("read", HEAD, error))?;
+        let state = &mut *shared.borrow_mut();
+        state.examine(found)?;
+        if state.owner.claim != Claim::Taken {
+            return Ok(());
+        }
+    }
+    let (head, marks, tag, began) = {
+        let State { owner, last_stamp, now, .. } = &mut *shared.borrow_mut();
+        (owner.wanted.beat, owner.wanted.last_stamp) = (owner.wanted.beat + 1, *last_stamp);
+        let has_marks = owner.written().is_some_and(|head| head.marks == owner.wanted.marks);
+        (owner.wanted.clone(), owner.marks.clone().filter(|_| !has_marks), owner.tag.clone(), *now)
+    };
+    if let Some(marks) = marks {
+        let put = bucket.put(MARKS, format::encode_marks(&marks).into()).await;
+        put.map_err(|error| failed("write", MARKS, error))?;
+    }
+    let swapped = bucket.swap(HEAD, head.encode().into(), tag).await;
+    let tag = swapped.map_err(|error| failed("write", HEAD, error))?;
+    let owner = &mut shared.borrow_mut().owner;
+    (owner.tag, owner.written, owner.past.journal) = (Some(tag), Some((head, began)), Vec::new());
+    Ok(())
+}
+
+impl State {
+    fn examine(&mut self, found: Option<(Bytes, Tag)>) -> Result<(), String> {
+        let (bytes, tag) = found.unzip();
+        let head = match bytes.as_deref().map(Head::decode) {
+            Some(Err(error @ FormatError::Version(_))) => return Err(format!("{HEAD}: {error}")),
+            other => other,
+        };
+        let owner = &mut self.owner;
+        let has_changed = std::mem::replace(&mut owner.tag, tag) != owner.tag;
+        let Past { history, name, .. } = &owner.past;
+        let (whole, run) = (head.clone().and_then(Result::ok), owner.wanted.stamp.run);
+        let is_others = |head: &Head| head.stamp.run != run && !history.is_own(head.stamp);
+        let is_this_runs = whole.as_ref().is_some_and(|head| head.stamp.run == run);
+        let verdict = match (&head, &whole) {
+            (Some(_), None) => Err(Doubt::Failed),
+            _ => history.judge_bucket(name, whole.as_ref().map(|h| (h.stamp, !h.is_open, h.marks))),
+        };
+        let waited = |since| self.now - since >= BEATS_TO_WAIT * self.config.beat_ms;
+        match owner.claim {
+            Claim::Taken if !has_changed || is_this_runs => {}
+            Claim::Taken if whole.as_ref().is_some_and(is_others) => self.lose(),
+            // What this run has read stays true, whatever was put in the head's place.
+            Claim::Taken if owner.written.is_some() => {}
+            Claim::Watching(_) if has_changed => self.lose(),
+            Claim::Watching(since) if !waited(since) => {}
+            _ if verdict == Err(Doubt::Foreign) => self.lose(),
+            Claim::Unread
+                if whole.as_ref().is_some_and(|head| head.is_running && is_others(head)) =>
+            {
+                owner.claim = Claim::Watching(self.now);
+                self.report(Report::Waiting(BEATS_TO_WAIT * self.config.beat_ms));
+            }
+            _ => self.take(whole.unwrap_or_default(), verdict),
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, found: Head, verdict: Result<u64, Doubt>) {
+        let Owner { past: Past { history, journal, .. }, wanted, claim, .. } = &mut self.owner;
+        let position = verdict.unwrap_or(history.journal.end);
+        let skipped = usize::try_from(position - history.journal.start).unwrap_or(usize::MAX);
+        let missed: Vec<_> = journal.iter().skip(skipped).cloned().collect();
+        wanted.stamp = Stamp { position, ..wanted.stamp };
+        (wanted.void_below, wanted.links) = match verdict {
+            Ok(_) => (found.void_below, found.links),
+            Err(_) => (u64::MAX, Vec::new()),
+        };
+        (*claim, self.doubt) = (Claim::Taken, verdict.err());
+        self.last_stamp = self.last_stamp.max(found.last_stamp);
+        self.owner.wanted.is_open |= missed.iter().any(|entry| !entry.tenant.is_empty());
+        missed.iter().for_each(|entry| self.invalidate(entry));
+    }
+
+    fn lose(&mut self) {
+        self.owner.claim = Claim::Lost;
+        (self.catalogue, self.unsent, self.open_packs) = Default::default();
+        self.report(Report::Lost);
+    }
+}
+
+/// The end of the history that a prefix has seen, with its purge marks, for a new node to go on from.
+pub async fn read_bequest(bucket: &impl Bucket) -> Option<(Stamp, Vec<u8>)> {
+    let head = Head::decode(&bucket.read(HEAD).await.ok()??.0).ok()?;
+    let marks = format::decode_marks(&bucket.read(MARKS).await.ok()??.0).ok()?.to_vec();
+    (head.marks == Some(crc32fast::hash(&marks))).then_some((head.stamp, marks))
+}

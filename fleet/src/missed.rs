@@ -1,0 +1,67 @@
+//! Invalidations that the fleet keeps for a node that was not there to take them.
+
+use std::collections::BTreeMap;
+
+use kvdock_proto::Deferral;
+use serde::{Deserialize, Serialize};
+
+use crate::{Refused, State, require};
+
+/// Over all nodes. A deferral counts as a few more than it has.
+pub const MAX_MISSED_KEYS: usize = 1 << 17;
+const OVERHEAD: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Hex(#[serde(with = "hex")] pub [u8; 32]);
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Missed {
+    /// Of the first state that has it.
+    pub serial: u64,
+    pub node: String,
+    pub tenant: String,
+    /// The identity's weights, and its digest.
+    pub weights: String,
+    pub identity: Hex,
+    pub keys: Vec<Hex>,
+}
+
+impl State {
+    /// Past the limit, the tenant with the most waiting for one node loses all its blocks there,
+    /// under the random `mark`. Gives that node and tenant.
+    pub fn defer(
+        &mut self,
+        Deferral { identity, node, keys }: &Deferral,
+        mark: u64,
+    ) -> Result<Option<(String, String)>, Refused> {
+        require!(
+            self.table.member(node).or(self.next_table().member(node)).is_some(),
+            "the table has no node {node:?}"
+        );
+        self.missed.push(Missed {
+            serial: self.serial + 1,
+            node: node.clone(),
+            tenant: identity.tenant.clone(),
+            weights: identity.weights.clone(),
+            identity: Hex(identity.digest()),
+            keys: keys.iter().map(|key| Hex(key.0)).collect(),
+        });
+        let mut counts = BTreeMap::<_, usize>::new();
+        for Missed { node, tenant, keys, .. } in &self.missed {
+            *counts.entry((node, tenant)).or_default() += keys.len() + OVERHEAD;
+        }
+        let is_over = counts.values().sum::<usize>() > MAX_MISSED_KEYS;
+        let most = counts.into_iter().max_by_key(|&(_, count)| count).filter(|_| is_over);
+        let loser = most.map(|((node, tenant), _)| (node.clone(), tenant.clone()));
+        if let Some((node, tenant)) = &loser {
+            self.missed.retain(|missed| (&missed.node, &missed.tenant) != (node, tenant));
+            self.runs.entry(node.clone()).or_default().tenant_marks.insert(tenant.clone(), mark);
+        }
+        Ok(loser)
+    }
+
+    /// The node has durably applied all that a state with this serial had for it.
+    pub fn settle_missed(&mut self, node: &str, serial: u64) {
+        self.missed.retain(|missed| missed.node != node || missed.serial > serial);
+    }
+}

@@ -1,0 +1,44 @@
+//! Who has served under each name. A node that cannot show that it was the last one may have missed
+//! invalidations.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Reports, State, VERSION};
+
+/// One start of a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Run {
+    /// The ids of its data directory's history and of the run, and how long its journal was.
+    pub history: u64,
+    pub id: u64,
+    pub position: u64,
+    /// Its node's count of starts.
+    pub start: u32,
+    pub has_stopped: bool,
+    /// These outlast the run. A new one puts what the name held out of reach: all, or one tenant's.
+    pub mark: u64,
+    pub tenant_marks: BTreeMap<String, u64>,
+}
+
+impl State {
+    /// Not while a node of an earlier release is running, which could not read the state.
+    pub fn can_keep_runs(&self, reports: &Reports) -> bool {
+        !self.runs.is_empty() || reports.values().all(|report| report.format >= VERSION)
+    }
+
+    /// `run` has the name now. Its marks are ignored.
+    pub fn record_run(&mut self, name: &str, run: Run) -> &mut Run {
+        let Run { mark, tenant_marks, .. } = self.runs.remove(name).unwrap_or_default();
+        self.runs.entry(name.into()).or_insert(Run { mark, tenant_marks, ..run })
+    }
+
+    /// A node that comes back after it was removed has a new mark anyway.
+    pub(crate) fn forget_removed_nodes(&mut self) {
+        let tables = [Some(&self.table), self.pending.as_ref()];
+        let is_member = |name: &str| tables.iter().flatten().any(|one| one.member(name).is_some());
+        self.runs.retain(|name, _| is_member(name));
+        self.missed.retain(|missed| is_member(&missed.node));
+    }
+}
