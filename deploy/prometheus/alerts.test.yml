@@ -147,6 +147,36 @@ tests:
             exp_annotations:
               summary: "A flash device of a is out of use until the node restarts."
 
+  - name: a store that is emptied at a start alerts for a while
+    interval: 1m
+    input_series:
+      - series: kvdock_emptied_total{job="kvdock", instance="a", cause="forked"}
+        values: _x5 1x60
+      - series: kvdock_emptied_total{job="kvdock", instance="a", cause="too_far_behind"}
+        values: _x5 0x60
+    alert_rule_test:
+      - {alertname: KvdockStoreEmptied, eval_time: 45m, exp_alerts: []}
+      - alertname: KvdockStoreEmptied
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvdock, instance: a, cause: forked}
+            exp_annotations:
+              summary: "a dropped blocks that may not be current. See its audit log."
+
+  - name: a prefix that is another node's alerts at once
+    interval: 1m
+    input_series:
+      - series: kvdock_cold_tier_owned{job="kvdock", instance="a"}
+        values: 1x5 0x5
+    alert_rule_test:
+      - {alertname: KvdockBucketNotOwned, eval_time: 5m, exp_alerts: []}
+      - alertname: KvdockBucketNotOwned
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvdock, instance: a}
+            exp_annotations:
+              summary: "The cold tier of a is off. Give it a prefix of its own."
+
   - name: only memory that stays held alerts
     interval: 1m
     input_series:

@@ -73,6 +73,20 @@ groups:
         annotations:
           summary: "A flash device of {{ $labels.instance }} is out of use until the node restarts."
 
+      - alert: KvdockStoreEmptied
+        expr: |
+          increase(kvdock_emptied_total[30m]) > 0
+          or (kvdock_emptied_total > 0 unless kvdock_emptied_total offset 30m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} dropped blocks that may not be current. See its audit log."
+
+      - alert: KvdockBucketNotOwned
+        expr: kvdock_cold_tier_owned == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The cold tier of {{ $labels.instance }} is off. Give it a prefix of its own."
+
       - alert: KvdockMemoryQuarantined
         expr: kvdock_quarantined_bytes > 0
         for: 15m
