@@ -43,19 +43,18 @@ impl DataDir {
         }
     }
 
+    pub fn starts(&self) -> anyhow::Result<u32> {
+        let path = self.file("state");
+        let read = || read_small(&path)?.map_or(Ok(0), |bytes| parse_starts(&bytes));
+        read().with_context(|| format!("node state {path:?}"))
+    }
+
     /// Durably counts this start, and returns its number, which is above `known`. Ids are built on it.
     pub fn count_start(&self, known: u32) -> anyhow::Result<u32> {
-        let path = self.path.join("state");
-        let count = || {
-            let earlier = read_small(&path)?.map_or(Ok(0), |bytes| parse_starts(&bytes))?;
-            let starts = earlier.max(known).saturating_add(1);
-            write_durably(
-                &path,
-                format!("version = {STATE_VERSION}\nstarts = {starts}\n").as_bytes(),
-            )?;
-            anyhow::Ok(starts)
-        };
-        count().with_context(|| format!("node state {path:?}"))
+        let (path, starts) = (self.file("state"), self.starts()?.max(known).saturating_add(1));
+        let text = format!("version = {STATE_VERSION}\nstarts = {starts}\n");
+        write_durably(&path, text.as_bytes()).with_context(|| format!("node state {path:?}"))?;
+        Ok(starts)
     }
 
     pub fn file(&self, name: &str) -> PathBuf {

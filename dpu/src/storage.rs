@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use kvdock_cold::Bytes;
+use kvdock_cold::{Bytes, LastUse};
 use kvdock_core::flash::{Label, Missed};
 use kvdock_core::{Invalidation, Outer, ShardConfig};
 use kvdock_fleet::Marks;
@@ -17,7 +17,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::audit::Reporter;
 use crate::cold::S3;
 use crate::config::{Config, FlashSettings, Keep};
-use crate::control::Beginning;
+use crate::control::{Beginning, Inheritance};
 use crate::data_dir::DataDir;
 use crate::doorbell::Doorbell;
 use crate::flash::{Devices, Survey, describe};
@@ -54,25 +54,21 @@ impl Stores {
         Ok(Self { flash: devices.zip(survey), bucket })
     }
 
-    /// For a new data directory: the latest point of a history that the stores have, with its marks.
-    pub fn inheritance(&self, config: &Config) -> anyhow::Result<Option<(Stamp, Marks)>> {
-        let stamped =
-            self.labels().filter_map(|(label, note)| Some((label.start, Stamp::decode(note)?)));
-        if let Some((_, (stamp, marks))) =
-            stamped.max_by_key(|(start, (own, _))| (*start, own.position))
-            && let Ok(marks) = Marks::decode(marks)
-        {
-            return Ok(Some((stamp, marks)));
-        }
-        // Its connections end with this runtime, so it has a client of its own.
-        let Some(bucket) = config.cold.as_ref().map(S3::new).transpose()? else { return Ok(None) };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let read = async {
-            tokio::time::timeout(TIME_FOR_MARKS, kvdock_cold::read_bequest(&bucket)).await
+    /// For a new data directory: the latest point that any of the stores has seen.
+    pub fn inheritance(&self, config: &Config) -> anyhow::Result<Option<Inheritance>> {
+        let of_device = |(label, note): (&Label, &[u8])| {
+            let (stamp, marks) = Stamp::decode(note)?;
+            Some(Inheritance { stamp, start: label.start, marks: Marks::decode(marks).ok() })
         };
-        let found = runtime.block_on(read).ok().flatten();
-        runtime.shutdown_background();
-        Ok(found.and_then(|(stamp, marks)| Some((stamp, Marks::decode(&marks).ok()?))))
+        let mut found: Vec<_> = self.labels().filter_map(of_device).collect();
+        if let Some(LastUse { stamp, start, is_running, marks }) = last_use_of_bucket(config)?
+            // A node that may still be running is no reason to give up another's flash.
+            && (!is_running || found.iter().all(|own| own.stamp.history == stamp.history))
+        {
+            let marks = marks.and_then(|marks| Marks::decode(&marks).ok());
+            found.push(Inheritance { stamp, start, marks });
+        }
+        Ok(found.into_iter().max_by_key(|own| (own.start, own.stamp.position, own.marks.is_some())))
     }
 
     pub fn open(
@@ -83,6 +79,14 @@ impl Stores {
         reporter: &Reporter,
     ) -> anyhow::Result<Storage> {
         let shards = layout::count_shards(config, self.labels().next().map(|(own, _)| own.shards))?;
+        let (history, starts) = (&mut past.saved.history, data_dir.starts()?);
+        let is_later = |(label, note): (&Label, &[u8])| {
+            Stamp::decode(note)
+                .is_some_and(|(stamp, _)| history.is_overtaken(stamp, label.start, starts))
+        };
+        if self.labels().any(is_later) {
+            history.start_over(None);
+        }
         let verdicts = self.judge_devices(&past);
         let mut labels = Vec::new();
         if let (Some((_, survey)), Some(settings)) = (&self.flash, &config.flash) {
@@ -109,11 +113,13 @@ impl Stores {
         let known =
             self.labels().map(|(label, _)| label.start).fold(beginning.known_start, u32::max);
         layout::check_start(known)?;
+        beginning.save_early()?;
         let start = data_dir.count_start(known)?;
         let marks: Option<Bytes> = beginning.marks().map(|marks| marks.encode().into());
         let history = &mut past.saved.history;
         history.begin_run(random_id()?);
-        if let Some((_, bucket)) = cold.as_ref().filter(|_| past.is_new) {
+        if let Some((_, bucket)) = cold.as_ref().filter(|_| past.is_new && beginning.may_inherit())
+        {
             let marks = marks.as_deref().map(crc32fast::hash);
             history.bequest = Some(Bequest { bucket: bucket.clone(), marks });
         }
@@ -125,7 +131,7 @@ impl Stores {
         past.extend(config.purged.iter().chain(&beginning.missed_purges).map(purge));
         let for_archive = cold.map(|(cold, name)| {
             let (history, journal) = (past.saved.history.clone(), past.journal.clone());
-            (cold, kvdock_cold::Past { history, name, journal })
+            (cold, kvdock_cold::Past { history, start, name, journal })
         });
 
         let bucket = for_archive.as_ref().map(|(_, past)| &past.name);
@@ -247,6 +253,17 @@ impl Stores {
         ensure!(!in_use.is_empty(), "no flash device works; check them, or leave --flash out");
         Ok(in_use)
     }
+}
+
+fn last_use_of_bucket(config: &Config) -> anyhow::Result<Option<LastUse>> {
+    // Its connections end with this runtime, so it has a client of its own.
+    let Some(bucket) = config.cold.as_ref().map(S3::new).transpose()? else { return Ok(None) };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let read =
+        async { tokio::time::timeout(TIME_FOR_MARKS, kvdock_cold::read_last_use(&bucket)).await };
+    let found = runtime.block_on(read).ok().flatten();
+    runtime.shutdown_background();
+    Ok(found)
 }
 
 fn open_devices(flash: &FlashSettings, config: &Config) -> anyhow::Result<Devices> {

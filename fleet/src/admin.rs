@@ -35,8 +35,9 @@ pub enum Request {
     Identities,
     /// The [`Models`] that a tenant has used on this node.
     Models { tenant: String },
-    /// [`Peer`], from another node of a routes file. With `run`, that has the name from now on.
-    Peer { node: String, run: Option<Run> },
+    /// [`Peer`], from another node of a routes file. With `run`, that has the name from now on,
+    /// and tells what it would answer itself.
+    Peer { node: String, run: Option<(Run, Peer)> },
     /// [`Fate`].
     Fate { identity: Identity, key: [u8; 32] },
 }
@@ -69,10 +70,12 @@ pub struct Status {
 /// By content id: what people call it.
 pub type Models = BTreeMap<String, BTreeSet<String>>;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Peer {
     /// The last that it knew under the asker's name.
     pub run: Option<Run>,
+    /// Its own name and run, if it serves.
+    pub own: Option<(String, Run)>,
     /// Whether it has made sure of its own credentials.
     pub is_confirmed: bool,
     /// As in the state.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Reports, State, VERSION};
+use crate::{Member, Reports, State, VERSION};
 
 /// One start of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -25,7 +25,10 @@ pub struct Run {
 impl State {
     /// Not while a node of an earlier release is running, which could not read the state.
     pub fn can_keep_runs(&self, reports: &Reports) -> bool {
-        !self.runs.is_empty() || reports.values().all(|report| report.format >= VERSION)
+        let is_known = |member: &Member| member.is_down || reports.contains_key(&member.name);
+        let are_all_known = self.table.members.iter().all(is_known);
+        !self.runs.is_empty()
+            || (are_all_known && reports.values().all(|report| report.format >= VERSION))
     }
 
     /// `run` has the name now. Its marks are ignored.

@@ -62,7 +62,11 @@ impl Recorder {
             let Ledger { history, journal } = ledger.clone();
             (
                 name.into(),
-                Archive::new(config, bucket, Past { history, name: name.into(), journal }),
+                Archive::new(
+                    config,
+                    bucket,
+                    Past { history, start: 0, name: name.into(), journal },
+                ),
             )
         });
         let channels = (0..shards).map(|_| Channel::default()).collect();

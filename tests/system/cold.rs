@@ -237,6 +237,36 @@ mod s3 {
 
     #[test]
     #[ignore = "needs minio"]
+    fn flash_that_has_missed_what_the_bucket_saw_serves_no_old_value() {
+        for is_heir_first in [true, false] {
+            let minio = Minio::start();
+            let (dir, cold) = (tempfile::tempdir().unwrap(), minio.flag("keep = 'all'"));
+            let both = format!("{cold} --flash-size 16MiB --flash {}/f", dir.path().display());
+            let mut node = Node::start(&both);
+            node.stop();
+            node.restart(&both);
+            node.process.logged("cold tier ready");
+            let blocks = stored_in(&node.client(), "model", 10);
+            node.stop();
+            let start = |node: &mut Node, is_new, flags: &str| {
+                if is_new {
+                    *node = Node::start(flags)
+                } else {
+                    node.restart(flags)
+                }
+                node.process.logged("cold tier ready");
+            };
+            start(&mut node, is_heir_first, &cold);
+            node.cache().invalidate(&ids(&blocks)[..4]);
+            node.stop();
+            start(&mut node, !is_heir_first, &both);
+            wait_until("the rest are hits", || hits(&node.cache(), &blocks[4..].to_vec()) == 6);
+            assert_eq!(hits(&node.cache(), &blocks), 6);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
     fn a_second_node_leaves_a_prefix_that_is_in_use_alone() {
         let minio = Minio::start();
         let (mut first, blocks) = archived(&minio, 3);

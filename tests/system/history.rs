@@ -80,14 +80,37 @@ fn a_backup_of_a_data_directory_revives_no_purged_model() {
 }
 
 #[test]
-fn purges_move_with_the_flash() {
+fn a_device_that_shows_a_data_directory_to_be_old_discredits_the_others() {
+    let (both, files) =
+        ("--flash a --flash b --flash-size 16MiB", ["tiers", "invalidations", "state"]);
+    let mut node = Node::start(both);
+    let blocks = chain(&node.cache(), 1, 100, 100_000);
+    assert_stores(&node.cache(), &blocks);
+    node.stop();
+    let backup = files.map(|name| (node.path(name), fs::read(node.path(name)).unwrap()));
+    node.restart("--flash a");
+    node.cache().invalidate(&ids(&blocks));
+    node.stop();
+    backup.iter().for_each(|(path, old)| fs::write(path, old).unwrap());
+    node.restart(both);
+    assert_eq!(hits(&node.cache(), &blocks), 0);
+}
+
+#[test]
+fn purges_move_with_the_flash_even_if_the_first_start_fails() {
     let mut node = Node::start(FLASH);
     let before = stored_in(&node.client(), "before", 10);
     node.ask("tenant purge default");
     let [purged, kept] = ["purged", "kept"].map(|model| stored_in(&node.client(), model, 10));
     node.ask("tenant purge default --model purged");
     node.stop();
-    let heir = Node::start(&flash_of(&node));
+    let mut heir = Node::start("");
+    heir.stop();
+    fs::remove_dir_all(heir.dir.path()).unwrap();
+    fs::create_dir_all(heir.path("models")).unwrap();
+    heir.assert_refuses(&flash_of(&node), "models");
+    fs::remove_dir(heir.path("models")).unwrap();
+    heir.restart(&flash_of(&node));
     let held = [("before", before), ("purged", purged), ("kept", kept)]
         .map(|(model, blocks)| hits(&model_of(&heir.client(), model), &blocks));
     assert_eq!(held, [0, 0, 10]);

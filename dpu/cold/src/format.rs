@@ -161,6 +161,8 @@ pub(crate) fn decode_tombstones(
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Head {
     pub stamp: Stamp,
+    /// Its node's count of starts.
+    pub start: u32,
     pub is_running: bool,
     /// Whether its node may have acknowledged an invalidation that the bucket lacks.
     pub is_open: bool,
@@ -184,7 +186,7 @@ impl Head {
                 [self.beat, self.last_stamp, self.void_below].map(u64::to_le_bytes).concat(),
             );
             out.extend([self.is_running, self.is_open, self.marks.is_some()].map(u8::from));
-            out.extend(self.marks.unwrap_or(0).to_le_bytes());
+            out.extend([self.marks.unwrap_or(0), self.start].map(u32::to_le_bytes).concat());
             put_links(&self.links, out);
         })
     }
@@ -196,8 +198,9 @@ impl Head {
             [take(body)?, take(body)?, take(body)?].map(u64::from_le_bytes);
         let [is_running, is_open, has_marks] = take(body)?.map(|flag| flag == 1);
         let marks = Some(u32::from_le_bytes(take(body)?)).filter(|_| has_marks);
+        let start = u32::from_le_bytes(take(body)?);
         let (last_stamp, links) = (last_stamp.min(MAX_STAMP), take_links(body)?);
-        Ok(Self { stamp, is_running, is_open, beat, last_stamp, void_below, marks, links })
+        Ok(Self { stamp, start, is_running, is_open, beat, last_stamp, void_below, marks, links })
     }
 }
 

@@ -28,7 +28,7 @@ use kvdock_proto::Checksum;
 
 pub use self::format::{FormatError, decode_unsent};
 use self::owner::Owner;
-pub use self::owner::{Past, read_bequest};
+pub use self::owner::{LastUse, Past, read_last_use};
 pub use self::relay::{ShardEnd, ToArchive, ToShard};
 use self::state::State;
 

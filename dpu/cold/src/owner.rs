@@ -25,6 +25,8 @@ const RETRY_MS: u64 = 1000;
 pub struct Past {
     /// With the new run begun.
     pub history: History,
+    /// The node's count of starts.
+    pub start: u32,
     /// The history's name for the bucket.
     pub name: String,
     /// All of the journal.
@@ -57,7 +59,12 @@ pub(crate) struct Owner {
 
 impl Owner {
     pub fn new(past: Past) -> Self {
-        let wanted = Head { stamp: past.history.stamp(), is_running: true, ..Head::default() };
+        let wanted = Head {
+            stamp: past.history.stamp(),
+            start: past.start,
+            is_running: true,
+            ..Head::default()
+        };
         Self {
             past,
             claim: Claim::Unread,
@@ -219,9 +226,21 @@ impl State {
     }
 }
 
-/// The end of the history that a prefix has seen, with its purge marks, for a new node to go on from.
-pub async fn read_bequest(bucket: &impl Bucket) -> Option<(Stamp, Vec<u8>)> {
-    let head = Head::decode(&bucket.read(HEAD).await.ok()??.0).ok()?;
-    let marks = format::decode_marks(&bucket.read(MARKS).await.ok()??.0).ok()?.to_vec();
-    (head.marks == Some(crc32fast::hash(&marks))).then_some((head.stamp, marks))
+/// What a prefix tells a new node of the last one that used it.
+#[derive(Debug)]
+pub struct LastUse {
+    pub stamp: Stamp,
+    pub start: u32,
+    pub is_running: bool,
+    /// `None` if a fleet keeps them.
+    pub marks: Option<Vec<u8>>,
+}
+
+pub async fn read_last_use(bucket: &impl Bucket) -> Option<LastUse> {
+    let Head { stamp, start, is_running, marks: checksum, .. } =
+        Head::decode(&bucket.read(HEAD).await.ok()??.0).ok()?;
+    let found = bucket.read(MARKS).await.ok()?;
+    let marks = found.and_then(|(bytes, _)| Some(format::decode_marks(&bytes).ok()?.to_vec()));
+    let marks = marks.filter(|marks| checksum == Some(crc32fast::hash(marks)));
+    Some(LastUse { stamp, start, is_running, marks })
 }

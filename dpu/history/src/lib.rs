@@ -188,7 +188,13 @@ impl History {
         (position >= self.journal.start).then_some(position).ok_or(Doubt::TooFarBehind)
     }
 
-    /// The same for a bucket, which lags behind its node. `is_complete` says that it lacks nothing
+    /// Whether a device shows that this history is an old copy, which then proves nothing of its
+    /// other stores. `starts` is its own count of them.
+    pub fn is_overtaken(&self, stamp: Stamp, start: u32, starts: u32) -> bool {
+        !self.runs.is_empty() && stamp.history == self.id && !self.is_own(stamp) && start >= starts
+    }
+
+    /// The position to catch a bucket up from. It lags behind its node. `is_complete` says that it lacks nothing
     /// of its run, and `marks` is the checksum of its purge marks. Only [`Doubt::Foreign`] means
     /// that this node has no right to it.
     pub fn judge_bucket(
@@ -207,7 +213,7 @@ impl History {
             (Some(Predecessor { last, first }), _) if last.run == stamp.run => {
                 // The marks are the fleet's, or came with the predecessor's stamp.
                 let has_marks = bequest.is_none_or(|own| own.marks.is_none() || own.marks == marks);
-                Some(first).filter(|_| has_marks)
+                Some(first).filter(|_| has_marks && stamp.position >= last.position)
             }
             (None, Some(own)) => Some(0).filter(|_| own.marks.is_some() && own.marks == marks),
             _ if bequest.is_some() || self.is_kin(stamp) => return Err(Doubt::Forked),

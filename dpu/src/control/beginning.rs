@@ -15,6 +15,15 @@ use crate::config::{Config, EtcdSettings, Fleet};
 use crate::data_dir::DataDir;
 use crate::ledger::Past;
 
+/// How far a new node's stores have come.
+#[derive(Debug)]
+pub(crate) struct Inheritance {
+    pub stamp: Stamp,
+    pub start: u32,
+    /// `None` if a fleet keeps them, or they did not fit.
+    pub marks: Option<Marks>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Beginning {
     pub(super) config: Config,
@@ -28,6 +37,10 @@ pub(crate) struct Beginning {
     pub missed_purges: Vec<String>,
     /// The count of starts of the node whose place this one takes.
     pub known_start: u32,
+    /// The mark in the table under which its stores hold blocks, if they may hold any.
+    pub(super) held_mark: Option<u64>,
+    /// Whether the history is about to rely on a state that the data directory lacks.
+    is_unsaved: bool,
 }
 
 impl Beginning {
@@ -38,19 +51,20 @@ impl Beginning {
         data_dir: Arc<DataDir>,
         bound: SocketAddr,
         past: &mut Past,
-        inheritance: Option<(Stamp, Marks)>,
+        inheritance: Option<Inheritance>,
     ) -> anyhow::Result<Self> {
         let (address, saved) = (config.fleet.advertised(bound), data_dir.fleet_state()?);
         let name = config.fleet.name.clone().unwrap_or(address.clone());
-        let (last, marks) = inheritance.unzip();
+        let (inherited, known_start, marks) =
+            inheritance.map_or((None, 0, None), |own| (Some(own.stamp), own.start, own.marks));
         if past.is_new {
-            past.saved.history.start_over(last);
+            past.saved.history.start_over(inherited.filter(|_| marks.is_some()));
         } else if saved.fleet == 0 && saved.serial < past.saved.serial {
             tracing::warn!("{:?} is older than the node's last purge", data_dir.file("fleet"));
             past.saved.history.start_over(None);
         }
         let (state, missed_purges) = (State::default(), Vec::new());
-        let (config, etcd, known_start) = (config.clone(), None, 0);
+        let (config, etcd) = (config.clone(), None);
         let mut own = Self {
             config,
             data_dir,
@@ -61,6 +75,8 @@ impl Beginning {
             state,
             missed_purges,
             known_start,
+            held_mark: None,
+            is_unsaved: past.is_new,
         };
         // Its blocks may have been replaced on the others since.
         let had_company = own.saved.table.members.len() > 1;
@@ -81,8 +97,10 @@ impl Beginning {
         let last = state.runs.get(name).filter(|_| own.etcd.is_some());
         if let Some(last) = last.filter(|last| !is_continuous || !history.includes(stamp_of(last)))
         {
-            history.start_over(Some(stamp_of(last)));
-            own.known_start = last.start;
+            // After a crash the stores know more of that run than the fleet does.
+            let is_later = |own: &Stamp| own.run == last.id && own.position > last.position;
+            history.start_over(Some(inherited.filter(is_later).unwrap_or(stamp_of(last))));
+            own.known_start = last.start.max(own.known_start);
         } else if !is_continuous {
             history.start_over(None);
         } else {
@@ -92,10 +110,33 @@ impl Beginning {
                 false => own.etcd.is_some(),
             };
             let purged = saved.tenants.keys().filter(is_purged).filter(|_| !past.is_new);
+            let is_same_table = saved.fleet == state.fleet && state.table.epoch > 0;
+            let member = saved.table.member(old_name).filter(|_| is_same_table);
+            let held_mark = member.map_or(0, |member| member.mark);
             own.missed_purges = purged.cloned().collect();
+            own.held_mark = Some(held_mark).filter(|_| !history.stores.is_empty());
+            // Marks that were inherited or upgraded count as a purge, so that their loss is noticed.
+            if own.state.serial == 0 && own.marks().is_some_and(|marks| marks != Marks::default()) {
+                (own.state.serial, own.is_unsaved) = (1, true);
+            }
         }
         past.saved.serial = if own.etcd.is_some() { 0 } else { own.state.serial };
         Ok(own)
+    }
+
+    /// Before the history is written, so that a start that fails later loses no marks.
+    pub fn save_early(&self) -> anyhow::Result<()> {
+        match self.is_unsaved {
+            true => self.data_dir.save_fleet_state(&self.state, &self.saved),
+            false => Ok(()),
+        }
+    }
+
+    /// A name that is new to etcd has no right to a bucket that another node has used.
+    pub fn may_inherit(&self) -> bool {
+        self.etcd.is_none()
+            || self.state.runs.contains_key(&self.name)
+            || self.state.table.epoch == 0
     }
 
     pub fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
@@ -140,6 +181,9 @@ impl Beginning {
         let own = listed.members.iter().find(|member| member.address == self.address);
         if let Some(member) = own.filter(|_| self.config.fleet.name.is_none()) {
             self.name.clone_from(&member.name);
+        }
+        if marks.is_some() {
+            routes_file::clear_own_marks(&mut self.saved, &self.name);
         }
         let table =
             routes_file::succeed(path, &self.saved.table, listed, &self.name, marks.is_some())?;

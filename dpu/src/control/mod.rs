@@ -30,7 +30,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc as bounded;
 use tokio::task::{LocalSet, spawn_local};
 
-pub(crate) use self::beginning::Beginning;
+pub(crate) use self::beginning::{Beginning, Inheritance};
 use self::certificates::Certificates;
 use self::models::Directory;
 pub(crate) use self::own_run::OwnRun;

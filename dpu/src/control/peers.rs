@@ -1,6 +1,7 @@
 //! With a routes file there is no etcd to remember for a node, so its peers do: which credentials
 //! were retired, and who last served under its name.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -17,11 +18,12 @@ use crate::random;
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Why a node that is newly listed serves nothing.
+/// Why a node serves nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Obstacle {
     Unconfirmed,
     Refused,
+    Unvouched,
 }
 
 impl std::fmt::Display for Obstacle {
@@ -29,6 +31,10 @@ impl std::fmt::Display for Obstacle {
         f.write_str(match self {
             Self::Unconfirmed => {
                 "it is newly listed, and no other node has told it yet which credentials are retired"
+            }
+            Self::Unvouched => {
+                "no other node has confirmed yet that it was the last under its name; start \
+                 another, or take the others out of the routes file"
             }
             Self::Refused => {
                 "the other nodes refuse its token; stop it, and give it a copy of a listed node's \
@@ -55,16 +61,92 @@ fn is_confirmed(state: &State, name: &str) -> bool {
     state.runs.get(name).is_none_or(|run| run.id != 0)
 }
 
-pub(super) async fn answer(plane: &Plane, node: &str, run: Option<&Run>) -> anyhow::Result<Peer> {
+/// What the peers have said since the start.
+#[derive(Debug, Default)]
+pub(super) struct Standing {
+    is_vouched: Cell<bool>,
+    /// Others' runs under this name, for which the node has dropped its blocks already.
+    displaced: RefCell<BTreeSet<u64>>,
+}
+
+pub(super) async fn answer(
+    plane: &Plane,
+    node: &str,
+    told: Option<&(Run, Peer)>,
+) -> anyhow::Result<Peer> {
     ensure!(matches!(plane.config.fleet.fleet, Fleet::RoutesFile(_)), "it has no routes file");
     ensure!(node != plane.name(), "it has that name itself");
-    let state = plane.state();
-    if let Some(run) = run {
+    let view = view_of(plane, node);
+    if let Some((run, theirs)) = told {
         crate::config::check_name(node)?;
         plane.change_locally(|state| Ok(_ = state.record_run(node, run.clone()))).await?;
+        // So that two nodes that start in turn both serve once the second is ready.
+        if plane.obstacle.get() == Some(Obstacle::Unvouched) && theirs.is_confirmed {
+            take(plane, std::iter::once(theirs)).await?;
+            set_obstacle(plane, None).await?;
+        }
     }
+    Ok(view)
+}
+
+fn view_of(plane: &Plane, node: &str) -> Peer {
+    let state = plane.state();
     let (run, retired) = (state.runs.get(node).cloned(), state.retired.clone());
-    Ok(Peer { run, is_confirmed: is_confirmed(&state, &plane.name()), retired })
+    let own = plane.obstacle.get().is_none().then(|| (plane.name(), plane.run.record()));
+    Peer { run, own, is_confirmed: is_confirmed(&state, &plane.name()), retired }
+}
+
+/// A stand-in may have replaced what its stores hold. Only a peer that keeps runs could know.
+fn needs_vouching(plane: &Plane, table: &Table) -> bool {
+    let (state, name) = (plane.state(), plane.name());
+    let keeps_runs = |peer: &Member| peer.name != name && state.runs.contains_key(&peer.name);
+    let has_stores = plane.run.new_marks.is_some();
+    has_stores && !plane.standing.is_vouched.get() && table.members.iter().any(keeps_runs)
+}
+
+/// Whether that is a change. With none, the node records that the name is this run's.
+async fn set_obstacle(plane: &Plane, obstacle: Option<Obstacle>) -> anyhow::Result<bool> {
+    let (name, run) = (plane.name(), Run { position: 0, ..plane.run.record() });
+    let is_change = plane.obstacle.replace(obstacle) != obstacle;
+    let is_recorded = plane.state().runs.get(&name).is_some_and(|last| last.id == run.id);
+    if is_change || (obstacle.is_none() && !is_recorded) {
+        let record = |state: &mut State| {
+            if obstacle.is_none() {
+                state.record_run(&name, run);
+            }
+            Ok(())
+        };
+        plane.change_locally(record).await?;
+    }
+    Ok(is_change)
+}
+
+async fn take(plane: &Plane, answers: impl Iterator<Item = &Peer> + Clone) -> anyhow::Result<()> {
+    let (name, old, Standing { is_vouched, displaced }) =
+        (plane.name(), plane.state(), &plane.standing);
+    let is_news = |run: &&Run| !plane.run.follows(run) && !displaced.borrow().contains(&run.id);
+    let others: Vec<_> = answers.clone().flat_map(|peer| &peer.run).filter(is_news).collect();
+    let (mut next, mark) = (State::clone(&old), random()?);
+    let change = |state: &mut State| {
+        answers.clone().for_each(|peer| state.merge_retired(&peer.retired));
+        for (peer, run) in answers.clone().flat_map(|peer| peer.own.clone()) {
+            state.runs.entry(peer).or_insert(run);
+        }
+        if !others.is_empty() {
+            state.runs.entry(name.clone()).or_insert_with(|| plane.run.record()).mark = mark;
+        }
+        anyhow::Ok(())
+    };
+    change(&mut next)?;
+    if next != *old {
+        plane.change_locally(change).await?;
+    }
+    if !others.is_empty() {
+        plane.note_succession();
+        displaced.borrow_mut().extend(others.iter().map(|run| run.id));
+    }
+    is_vouched.set(is_vouched.get() || answers.clone().any(|peer| peer.is_confirmed));
+    Ok(())
 }
 
 #[derive(Debug, Default)]
@@ -72,8 +154,6 @@ pub(super) struct Peers {
     epoch: u64,
     /// Those that know of this run, in that epoch.
     told: BTreeSet<String>,
-    /// Others' runs under this name, for which the node has dropped its blocks already.
-    displaced: BTreeSet<u64>,
     not_before: Option<Instant>,
 }
 
@@ -87,70 +167,39 @@ impl Peers {
         let is_untold = |peer: &&Member| peer.name != name && !self.told.contains(&peer.name);
         let untold: Vec<_> = table.members.iter().filter(is_untold).collect();
         let is_due = self.not_before.is_none_or(|at| Instant::now() >= at);
-        let is_done = untold.is_empty() && is_confirmed(&plane.state(), &name);
+        let is_clear = is_confirmed(&plane.state(), &name) && plane.obstacle.get().is_none();
+        let is_done = untold.is_empty() && is_clear;
         if !is_due || is_done || table.member(&name).is_none() {
             return Ok(());
         }
         let token = own_token(&plane.state());
-        let ask = async |peer: &Member, run: Option<Run>| {
+        let ask = async |peer: &Member, run: Option<(Run, Peer)>| {
             let request = Request::Peer { node: name.clone(), run };
             let token = token.clone().ok_or(Failure::Refused)?;
             peer_link::ask::<Peer>(&plane.config.security, token, &peer.address, &request).await
         };
         let answers = join_all(untold.iter().map(|peer| ask(peer, None))).await;
-        let obstacle = obstacle(&answers, table).filter(|_| !is_confirmed(&plane.state(), &name));
-        if plane.obstacle.replace(obstacle) != obstacle
+        take(plane, answers.iter().flatten()).await?;
+        let obstacle = match is_confirmed(&plane.state(), &name) {
+            true => needs_vouching(plane, table).then_some(Obstacle::Unvouched),
+            false => obstacle(&answers, table),
+        };
+        if set_obstacle(plane, obstacle).await?
             && let Some(obstacle) = obstacle
         {
             let cause = answers.iter().find_map(|answer| answer.as_ref().err());
             let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
             tracing::error!("this node serves nothing, because {obstacle}{cause}");
         }
-        self.take(plane, answers.iter().flatten(), obstacle.is_none()).await?;
         self.not_before = Some(Instant::now() + RETRY);
         if obstacle.is_none() {
             let heard = untold.into_iter().zip(&answers).filter(|(_, answer)| answer.is_ok());
             let tell = async |(peer, _): (&Member, _)| {
-                ask(peer, Some(plane.run.record())).await.map(|_| peer.name.clone())
+                let own = (plane.run.record(), view_of(plane, &peer.name));
+                ask(peer, Some(own)).await.map(|_| peer.name.clone())
             };
             let told: Vec<_> = join_all(heard.map(tell)).await.into_iter().flatten().collect();
             self.told.extend(told);
-        }
-        Ok(())
-    }
-
-    async fn take(
-        &mut self,
-        plane: &Plane,
-        answers: impl Iterator<Item = &Peer> + Clone,
-        is_confirmed: bool,
-    ) -> anyhow::Result<()> {
-        let (name, old) = (plane.name(), plane.state());
-        let is_news = |run: &&Run| !plane.run.follows(run) && !self.displaced.contains(&run.id);
-        let others: Vec<_> = answers.clone().flat_map(|peer| &peer.run).filter(is_news).collect();
-        let mut next = State::clone(&old);
-        let mark = random()?;
-        let change = |state: &mut State| {
-            answers.clone().for_each(|peer| state.merge_retired(&peer.retired));
-            if is_confirmed {
-                state.record_run(&name, Run { position: 0, ..plane.run.record() });
-            }
-            if !others.is_empty() {
-                state.runs.entry(name.clone()).or_default().mark = mark;
-            }
-        };
-        change(&mut next);
-        if next != *old || !is_confirmed {
-            plane
-                .change_locally(|state| {
-                    change(state);
-                    Ok(())
-                })
-                .await?;
-        }
-        if !others.is_empty() {
-            plane.note_succession();
-            self.displaced.extend(others.iter().map(|run| run.id));
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::etcd::Etcd;
 use super::models::Directory;
-use super::peers::Obstacle;
+use super::peers::{Obstacle, Standing};
 use super::{Beginning, OwnRun, Shards, routes_file, tenants, wall_time};
 use crate::audit::{AuditLog, Event};
 use crate::config::{Config, Fleet};
@@ -35,6 +35,7 @@ pub(super) struct Plane {
     pub has_lost_bucket: Cell<bool>,
     /// It takes effect with the next change of the state.
     pub obstacle: Cell<Option<Obstacle>>,
+    pub standing: Standing,
     /// Held while this node changes the state in etcd, so that it does not race itself.
     pub etcd_turn: Mutex<()>,
     pub admin_tls: RefCell<Option<Arc<ServerConfig>>>,
@@ -50,6 +51,8 @@ pub(super) struct Plane {
     /// Held while the state changes. It has the epoch that the shards serve.
     turn: Mutex<u64>,
     next_expiry: Cell<u64>,
+    /// As in [`Beginning`], until the node has found its place in a table.
+    held_mark: Cell<Option<u64>>,
     ready: RefCell<Option<mpsc::Sender<anyhow::Result<()>>>>,
 }
 
@@ -60,7 +63,8 @@ impl Plane {
         gate: Gate,
         ready: mpsc::Sender<anyhow::Result<()>>,
     ) -> Self {
-        let Beginning { config, data_dir, name, address, etcd, saved, state, .. } = beginning;
+        let Beginning { config, data_dir, name, address, etcd, saved, state, held_mark, .. } =
+            beginning;
         Self {
             audit: AuditLog::new(data_dir.file("audit.log")).into(),
             is_current: etcd.is_none().into(),
@@ -68,6 +72,8 @@ impl Plane {
             saved: Rc::new(saved).into(),
             next_expiry: u64::MAX.into(),
             ready: Some(ready).into(),
+            held_mark: held_mark.into(),
+            standing: Standing::default(),
             run,
             models: models.into(),
             emptied: RefCell::default(),
@@ -145,7 +151,7 @@ impl Plane {
         let what = format!("node {}", self.name());
         tracing::warn!(
             "the blocks of {what} are dropped, because its fleet has gone on without it: another \
-             node has had its name, or it was out of the table"
+             node has had its name, or it is new to the table under this name"
         );
         self.take(Event::Emptied(what, kvdock_history::Doubt::Forked.name()));
     }
@@ -240,6 +246,11 @@ impl Plane {
 
     async fn install(&self, next: Rc<State>, epoch: &mut u64) {
         let (now, is_member) = (wall_time(), next.table.member(&self.name()).is_some());
+        let mark = next.table.member(&self.name()).map_or(0, |member| member.mark);
+        match self.held_mark.take() {
+            Some(held) if held != mark => self.note_succession(),
+            held => self.held_mark.set(held.filter(|_| !is_member)),
+        }
         let mut configs = tenants::configs(&next, &self.name(), self.shards.room, now);
         if self.obstacle.get().is_some() {
             configs.iter_mut().for_each(|tenant| tenant.credentials.clear());

@@ -97,6 +97,13 @@ pub(super) fn own_marks(state: &State, name: &str) -> Marks {
     state.marks(name, state.table.member(name).map_or(0, |member| member.mark & !OWN_MARK))
 }
 
+/// Inherited marks have these in them already.
+pub(super) fn clear_own_marks(state: &mut State, name: &str) {
+    let members = state.table.members.iter_mut().filter(|member| member.name == name);
+    members.for_each(|member| member.mark &= !OWN_MARK);
+    state.runs.entry(name.into()).and_modify(|run| run.mark = 0);
+}
+
 /// It returns only if the start fails.
 pub(super) async fn follow(plane: &Plane, path: &Path) -> anyhow::Result<()> {
     let (mut last_read, mut complaint, mut peers) = (None, String::new(), Peers::default());

@@ -176,7 +176,10 @@ fn defer(call: &mut Call<Vec<u8>>, nodes: &[Node], store: &mut Store, context: &
     else {
         return;
     };
-    if !call.answered.iter().any(|outcome| outcome.is_some_and(|own| own != Outcome::Failed))
+    // It takes a node that has answered to reach the fleet.
+    let is_answered = |outcome: &Option<_>| outcome.is_some_and(|own| own != Outcome::Failed);
+    if call.answered.is_empty()
+        || !call.answered.iter().all(is_answered)
         || store.out_until > context.now
     {
         return;

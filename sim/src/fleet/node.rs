@@ -148,7 +148,7 @@ impl Node {
             known = known.max(last.start);
             context.tally.mark("node.succeeded");
         }
-        if let Some((name, _)) = bucket.as_ref().filter(|_| data_dir.starts == 0) {
+        if let Some((name, _)) = bucket.as_ref().filter(|_| data_dir.starts == 0 && known > 0) {
             history.bequest = Some(Bequest { bucket: name.clone(), marks: None });
         }
         data_dir.starts = device.iter().map(|own| own.label.start).fold(known, u32::max) + 1;

@@ -131,6 +131,7 @@ fn a_lone_node_founds_a_fleet_with_its_blocks_and_its_purges() {
     node.restart(&format!("{} {FLASH}", flags(&etcd, "a")));
     let purged = model_of(&node.client(), "purged");
     assert_eq!((hits(&purged, &blocks[0]), hits(&node.cache(), &blocks[1])), (0, 20));
+    assert_eq!(node.losses(), [""; 0]);
 }
 
 #[test]

@@ -200,8 +200,25 @@ fn a_node_serves_nothing_old_after_a_stand_in_has_had_its_name() {
         Node::start_at(program(KVDOCKD), dir, &fleet.addresses[1], &fleet.flags("b"));
     wait_until("it takes b's part", || cache.invalidate(&ids(&blocks)).error().is_none());
     stand_in.stop();
+    // The only node that knows of it is away.
+    fleet.nodes[0].stop();
     fleet.nodes[1].restart(&own);
     assert_eq!(hits(&fleet.nodes[1].cache(), &blocks), 0);
+    let flags = fleet.flags("a");
+    fleet.nodes[0].restart(&flags);
+    let cache = fleet.nodes[1].cache();
+    assert_eq!((cache.lookup(&ids(&blocks)).error(), hits(&cache, &blocks)), (None, 0));
+}
+
+#[test]
+fn a_whole_fleet_restarts_with_its_blocks() {
+    let mut fleet = Fleet::start("ab");
+    let flags = ["a", "b"].map(|name| fleet.flags(name) + " --flash=flash --flash-size 16MiB");
+    (0..2).for_each(|at| fleet.nodes[at].restart(&flags[at]));
+    let blocks = stored_in(&fleet.nodes[0].client(), "model", 40);
+    (0..2).for_each(|at| fleet.nodes[at].stop());
+    (0..2).for_each(|at| fleet.nodes[at].restart(&flags[at]));
+    assert_eq!(hits(&fleet.nodes[0].cache(), &blocks), 40);
 }
 
 #[test]
