@@ -7,6 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use kvdock::engine::Call;
 use kvdock::{Error, Outcome};
+use kvdock_core::LinkId;
 use kvdock_fleet::{HANDOVER_MS, State, Table};
 use kvdock_proto::{BlockKey, Checksum, Item, Op, ReplyHead, Routes, Status};
 
@@ -57,6 +58,8 @@ pub struct Oracle {
     nodes: Map<usize, Applied>,
     blocks: Map<BlockKey, (Scope, Vec<Commit>)>,
     commits: u64,
+    /// By node, shard and link: the node's serial when the last request came.
+    read_under: Map<(usize, u16, usize), u64>,
     host_epochs: [u64; HOSTS],
     /// When a host last routed by an epoch.
     last_routed: Map<(usize, u64), u64>,
@@ -111,9 +114,13 @@ impl Oracle {
         (applied.serial, applied.epoch) = (state.serial, state.table.epoch);
     }
 
+    pub fn node_reads(&mut self, (node, shard): (usize, u16), link: LinkId) {
+        self.read_under.insert((node, shard, link.0), self.nodes[&node].serial);
+    }
+
     pub fn node_replies(
         &mut self,
-        (node, shard): (usize, u16),
+        ((node, shard), link): ((usize, u16), LinkId),
         end: &End,
         head: &ReplyHead,
         items: &[Item],
@@ -123,14 +130,16 @@ impl Oracle {
         let routed = self.last_routed.get(&(end.host, head.epoch));
         let is_current = head.epoch == under.epoch && routed.is_some_and(|&at| at >= end.dialed_at);
         promise!("epoch_fence", is_current, "node {node} at {under:?} made {head:?}");
+        // A purge may come while a request that is older than it waits for flash.
+        let asked = Applied { serial: self.read_under[&(node, shard, link.0)], ..under };
         for item in items {
             match (head.op, item.status) {
                 (Op::Put, Status::Ok) => self.commit(node, item, now),
                 (Op::Get, Status::Ok) => {
-                    self.check_hit(node, &item.key, Some(item.checksum));
+                    self.check_hit((node, asked), &item.key, Some(item.checksum));
                     self.have_served.insert((node, shard));
                 }
-                (Op::Lookup, Status::Ok) => self.check_hit(node, &item.key, None),
+                (Op::Lookup, Status::Ok) => self.check_hit((node, asked), &item.key, None),
                 _ => {}
             }
         }
@@ -148,8 +157,8 @@ impl Oracle {
         commits.push(Commit { node, checksum, order, under, is_invalidated: false });
     }
 
-    fn check_hit(&self, node: usize, key: &BlockKey, checksum: Option<Checksum>) {
-        let (now, ((tenant, model), commits)) = (self.nodes[&node], &self.blocks[key]);
+    fn check_hit(&self, (node, now): (usize, Applied), key: &BlockKey, checksum: Option<Checksum>) {
+        let ((tenant, model), commits) = &self.blocks[key];
         let flaw = |&Commit { under, is_invalidated, .. }: &Commit| {
             let is_purged = self.purges.iter().any(|&(serial, whose, which)| {
                 (under.serial + 1..=now.serial).contains(&serial)

@@ -110,6 +110,9 @@ impl Driver {
         });
         match moved {
             Ok(count @ 1..) => {
+                if want == Want::Read {
+                    context.oracle.node_reads(self.place, link);
+                }
                 self.step(link, context, |server, arena| server.handle_progress(link, count, arena))
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
@@ -138,7 +141,7 @@ impl Driver {
                 && let Ok(Message::Reply(head, items)) = Message::decode(frame, &mut Vec::new())
             {
                 let end = &self.ends[&link.0];
-                context.oracle.node_replies(self.place, end, &head, items, context.now);
+                context.oracle.node_replies((self.place, link), end, &head, items, context.now);
             }
             ControlFlow::Break(())
         });
