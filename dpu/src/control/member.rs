@@ -221,7 +221,7 @@ impl Member<'_> {
             // The first member keeps the blocks that it had alone.
             let mark = if state.table.epoch == 0 { 0 } else { random()? };
             next.change_table(&TableChange::Add(vec![name.clone()]), &mirror.reports, mark)
-                .context("cannot join")?;
+                .context("cannot join; if this node had another name, first `kvdock cluster remove` that")?;
             if mirror.replace_state(etcd, next).await?.is_some() {
                 plane.audit.borrow_mut().record("join", None, serde_json::json!({"node": name}));
             }

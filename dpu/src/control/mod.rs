@@ -4,6 +4,7 @@
 
 mod beginning;
 mod certificates;
+mod changes;
 mod etcd;
 mod http;
 mod member;

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::plane::Plane;
-use super::requests;
+use super::{changes, requests};
 use crate::peer::{Arrival, Peer};
 
 /// For each tenant, so that none can shut the operators out.
@@ -65,7 +65,7 @@ async fn converse(plane: &Plane, Arrival { peer, host, .. }: Arrival) -> anyhow:
             let answer = requests::answer(plane, &link.peer.caller, &token, &request).await;
             Message::encode_text(&answer, &mut out);
         }
-        Asked::Defer(deferral) => requests::defer(plane, &token, &deferral).await.encode(&mut out),
+        Asked::Defer(deferral) => changes::defer(plane, &token, &deferral).await.encode(&mut out),
     }
     Ok(timeout(PATIENCE, link.send(&out)).await??)
 }
