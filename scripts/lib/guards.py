@@ -156,7 +156,7 @@ GUARDS = [
         "self.broken_at.max(object.stamp)",
         "0",
     ),
-    Guard("whole_or_miss", "dpu/cold/src/load.rs", "chain.next_unlisted()", "None"),
+    Guard("whole_or_miss", "dpu/cold/src/load.rs", "chain.next_unlisted()", "None::<Object>"),
     # Tenants.
     Guard("tenant_scope", f"{CORE}/shard/requests.rs", "!session.rights.allow(head.op)", "false"),
     Guard(
@@ -184,7 +184,6 @@ GUARDS = [
     Guard(
         "whole_or_miss", HISTORY, "own.last.run == stamp.run)", "own.first == 0) || true", "fleet"
     ),
-    Guard("whole_or_miss", HISTORY, "first.filter(|_| is_complete)", "first", "fleet"),
     Guard("whole_or_miss", "fleet/src/missed.rs", "missed.node != node ||", "", "fleet"),
     Guard(
         "whole_or_miss",

@@ -77,6 +77,8 @@ pub struct Shelf {
     machines: Vec<Machine>,
     /// The stores of a running node, which are put back after it has gone on for a while.
     snapshot: Option<(usize, u64, Machine)>,
+    /// A node's own machine, which comes back after a stand-in has had the name for a while.
+    relieved: Option<(usize, Machine)>,
 }
 
 impl Shelf {
@@ -112,9 +114,17 @@ impl Shelf {
         } else if context.strikes(Fault::Copy) {
             self.machines.push(nodes[at].stop(context).copy());
         } else if context.strikes(Fault::StandIn) {
-            let mut new = Machine::new(context);
-            nodes[at].stop(context).trade(&mut new, context);
-            self.machines.push(new);
+            let (mut new, machine) = (Machine::new(context), nodes[at].stop(context));
+            if self.relieved.is_none() {
+                self.relieved = Some((at, std::mem::replace(machine, new)));
+            } else {
+                machine.trade(&mut new, context);
+                self.machines.push(new);
+            }
+        } else if let Some((_, own)) =
+            self.relieved.take_if(|own| own.0 == at && context.one_in(60))
+        {
+            self.machines.push(std::mem::replace(nodes[at].stop(context), own));
         } else if !self.machines.is_empty() && context.strikes(Fault::Restore) {
             let which = context.below(self.machines.len());
             nodes[at].stop(context).trade(&mut self.machines[which], context);

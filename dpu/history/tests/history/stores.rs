@@ -1,6 +1,6 @@
 //! Which stores a history vouches for.
 
-use kvdock_history::{Doubt, History, MAX_MISSED, Stamp};
+use kvdock_history::{Bequest, Doubt, History, MAX_MISSED, Stamp};
 
 /// A node that has stamped its device `ssd` after three invalidations.
 fn node() -> (History, Stamp) {
@@ -59,4 +59,21 @@ fn a_stamp_is_vouched_for_exactly_where_it_lies_in_the_past() {
             }
         }
     }
+}
+
+#[test]
+fn an_heir_takes_a_bucket_only_if_that_has_all_of_the_last_run_and_its_marks() {
+    let (mut heir, last) = (History::new(2), node().1);
+    heir.start_over(Some(last));
+    heir.bequest = Some(Bequest { bucket: "s3".into(), marks: Some(7) });
+    heir.begin_run(20);
+    let judge =
+        |stamp, is_complete, marks| heir.judge_bucket("s3", Some((stamp, is_complete, marks)));
+    assert_eq!(judge(last, true, Some(7)), Ok(0));
+    let behind = Stamp { position: last.position - 1, ..last };
+    let doubts =
+        [judge(last, false, Some(7)), judge(last, true, Some(8)), judge(behind, true, Some(7))];
+    assert_eq!(doubts, [Err(Doubt::Unfinished); 3]);
+    let others = Stamp { history: 3, run: 30, position: 0 };
+    assert_eq!(node().0.judge_bucket("s3", Some((others, true, None))), Err(Doubt::Foreign));
 }
