@@ -188,7 +188,7 @@ fn what_is_not_its_own_is_erased_only_when_told() {
     let free = rustix::fs::statvfs(node.dir.path()).map(|own| own.f_bfree * own.f_frsize).unwrap();
     let hollow = std::fs::File::create(node.path("hollow")).unwrap();
     hollow.set_len(2 * free).unwrap();
-    node.assert_refuses("--flash hollow --memory 8GiB", "free");
+    node.assert_refuses("--flash hollow", "its file system has");
     assert_eq!(hollow.metadata().unwrap().blocks(), 0);
     std::fs::copy(node.path("short"), node.path("copy")).unwrap();
     node.assert_refuses("--flash short --flash copy", "is a copy of another");

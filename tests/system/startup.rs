@@ -12,7 +12,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::node::{KVDOCKD, Node, Process, Ran, fresh_address, kvdock};
 use crate::support::raw::Raw;
-use crate::support::{assert_contains, assert_loads, assert_stores, chain};
+use crate::support::{assert_contains, assert_loads, assert_stores, chain, wait_until};
 
 /// Runs a `kvdockd` that is expected not to start, with `dir` as its home and working directory.
 pub fn refusal(dir: &Path, flags: &str) -> Ran {
@@ -219,6 +219,8 @@ fn a_node_out_of_descriptors_says_so_and_blames_no_host() {
     node.process.logged("descriptors");
     assert!(!node.process.log().contains("stall"), "{}", node.process.log());
     drop(waiting);
+    let open = || fs::read_dir(format!("/proc/{}/fd", node.process.id())).unwrap().count();
+    wait_until("it has closed them", || open() < 32 && node.client().stats().is_ok());
     assert_serves(&node);
 }
 

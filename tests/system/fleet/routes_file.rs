@@ -56,6 +56,13 @@ impl Fleet {
         .unwrap();
     }
 
+    /// An invalidation needs every node.
+    fn wait_until_all_serve(&self) {
+        let cache = self.nodes[0].cache();
+        let unused = ids(&scattered(&cache, 1 << 20, 1));
+        wait_until("every node serves", || cache.invalidate(&unused).error().is_none());
+    }
+
     fn move_to(&self, next: u64, listed: &str) {
         self.write(next, listed);
         wait_until("each node has the table", || self.nodes.iter().all(|node| epoch(node) == next));
@@ -192,6 +199,7 @@ fn a_node_serves_nothing_old_after_a_stand_in_has_had_its_name() {
     let mut fleet = Fleet::start("ab");
     let own = fleet.flags("b") + " --flash=flash --flash-size 16MiB";
     fleet.nodes[1].restart(&own);
+    fleet.wait_until_all_serve();
     let (cache, blocks) =
         (fleet.nodes[0].cache(), stored_in(&fleet.nodes[0].client(), "model", 40));
     fleet.nodes[1].stop();
@@ -206,6 +214,7 @@ fn a_node_serves_nothing_old_after_a_stand_in_has_had_its_name() {
     assert_eq!(hits(&fleet.nodes[1].cache(), &blocks), 0);
     let flags = fleet.flags("a");
     fleet.nodes[0].restart(&flags);
+    fleet.wait_until_all_serve();
     let cache = fleet.nodes[1].cache();
     assert_eq!((cache.lookup(&ids(&blocks)).error(), hits(&cache, &blocks)), (None, 0));
 }
@@ -215,9 +224,11 @@ fn a_whole_fleet_restarts_with_its_blocks() {
     let mut fleet = Fleet::start("ab");
     let flags = ["a", "b"].map(|name| fleet.flags(name) + " --flash=flash --flash-size 16MiB");
     (0..2).for_each(|at| fleet.nodes[at].restart(&flags[at]));
+    fleet.wait_until_all_serve();
     let blocks = stored_in(&fleet.nodes[0].client(), "model", 40);
     (0..2).for_each(|at| fleet.nodes[at].stop());
     (0..2).for_each(|at| fleet.nodes[at].restart(&flags[at]));
+    fleet.wait_until_all_serve();
     assert_eq!(hits(&fleet.nodes[0].cache(), &blocks), 40);
 }
 
