@@ -10,7 +10,7 @@ use kvdock_core::Memory;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 /// The huge page of x86-64, and of Arm with 4 KiB pages; one of several with 64 KiB pages.
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// A private mapping, resident from the start. The kernel writes to it while Rust code runs, so
 /// it hands out pointers and not references.

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use kvdock_core::stream::StreamServer;
-use kvdock_core::{LinkId, TenantId};
+use kvdock_core::TenantId;
+use kvdock_core::stream::{Finished, StreamServer};
 use kvdock_proto::Op;
 
 pub(crate) const TIMED: [Op; 3] = [Op::Lookup, Op::Get, Op::Put];
@@ -18,42 +18,33 @@ struct Histogram {
 
 #[derive(Debug)]
 pub(crate) struct Latencies {
-    /// When the thread last woke. A request that is found now has waited since then at least.
-    woke: Instant,
-    /// By link.
-    at_hand: Vec<Option<(TenantId, Op, Instant)>>,
+    /// Stamps are microseconds since then.
+    origin: Instant,
     by_tenant: Vec<[Histogram; TIMED.len()]>,
 }
 
 impl Latencies {
-    pub fn new(max_links: usize) -> Self {
-        Self { woke: Instant::now(), at_hand: vec![None; max_links], by_tenant: Vec::new() }
+    pub fn new() -> Self {
+        Self { origin: Instant::now(), by_tenant: Vec::new() }
     }
 
-    pub fn handle_wake(&mut self, now: Instant) {
-        self.woke = now;
+    /// A request that is found now has waited since the thread woke, at least.
+    pub fn handle_wake(&self, now: Instant, server: &mut StreamServer) {
+        server.set_stamp(self.stamp(now));
     }
 
     /// Called after each step of a connection.
-    pub fn observe(&mut self, link: LinkId, server: &StreamServer) {
-        match (self.at_hand[link.0], server.request_at_hand(link)) {
-            (None, Some((tenant, op))) => self.at_hand[link.0] = Some((tenant, op, self.woke)),
-            (Some(_), None) => self.finish(link),
-            _ => {}
+    pub fn observe(&mut self, server: &mut StreamServer) {
+        while let Some(Finished { tenant, op, arrived }) = server.poll_finished() {
+            let Some(kind) = TIMED.iter().position(|&timed| timed == op) else { continue };
+            if self.by_tenant.len() <= tenant {
+                self.by_tenant.resize(tenant + 1, Default::default());
+            }
+            let micros = self.stamp(Instant::now()) - arrived;
+            let histogram = &mut self.by_tenant[tenant][kind];
+            histogram.counts[BOUNDS_US.partition_point(|&bound| bound < micros)] += 1;
+            histogram.sum_us += micros;
         }
-    }
-
-    /// Also called when a connection ends.
-    pub fn finish(&mut self, link: LinkId) {
-        let Some((tenant, op, since)) = self.at_hand[link.0].take() else { return };
-        let Some(kind) = TIMED.iter().position(|&timed| timed == op) else { return };
-        if self.by_tenant.len() <= tenant {
-            self.by_tenant.resize(tenant + 1, Default::default());
-        }
-        let micros = since.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
-        let histogram = &mut self.by_tenant[tenant][kind];
-        histogram.counts[BOUNDS_US.partition_point(|&bound| bound < micros)] += 1;
-        histogram.sum_us += micros;
     }
 
     /// Named as in [`kvdock_fleet::admin::Usage`].
@@ -64,5 +55,9 @@ impl Latencies {
             let values = histogram.counts.into_iter().chain([histogram.sum_us]);
             names.map(move |name| format!("latency.{}.{name}", op.name())).zip(values)
         })
+    }
+
+    fn stamp(&self, time: Instant) -> u64 {
+        (time - self.origin).as_micros().try_into().unwrap_or(u64::MAX)
     }
 }

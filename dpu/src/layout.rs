@@ -14,7 +14,14 @@ use crate::random;
 /// A shard of this much takes the largest block. By default none is smaller.
 const ROOMY_SHARD: u64 = 144 << 20;
 const MAX_SHARDS: u16 = 1024;
-/// By default the flash index takes at most one part in so many of the memory.
+/// The default index fills flash with blocks of the first size, if that takes no more than
+/// [`CHEAP_INDEX_DIVISOR`] allows, and otherwise with blocks of the second.
+const BLOCK_SIZES: (u64, u64) = (64 << 10, 1 << 20);
+/// One part in so many of the memory is not missed.
+const CHEAP_INDEX_DIVISOR: u64 = 64;
+/// Nor is so much, with which small flash can be filled with the smallest blocks.
+const SMALL_INDEX_BYTES: u64 = 8 << 20;
+/// By default the index never takes more than one part in so many.
 const INDEX_DIVISOR: u64 = 3;
 /// An id's high bits are the number of the node's start, so that none repeats across restarts.
 const START_SHIFT: u32 = 44;
@@ -34,26 +41,32 @@ pub(crate) fn count_shards(config: &Config, formatted: Option<u16>) -> anyhow::R
     Ok(shards)
 }
 
-/// What every shard's config starts from. It has no tenants yet.
+/// What every shard's config starts from. It has no tenants yet. Each device comes with the most
+/// pages that a table on it has in use.
 pub(crate) fn template(
     config: &Config,
     shards: u16,
-    devices: Vec<Label>,
+    devices: Vec<(Label, u64)>,
 ) -> anyhow::Result<ShardConfig> {
     let (each, tenants) = (config.memory / u64::from(shards), config.tenants.iter());
-    let flash = config.flash.as_ref().map(|settings| FlashConfig {
-        devices,
-        index_bytes: settings.index.unwrap_or(config.memory / INDEX_DIVISOR) / u64::from(shards),
-        bytes_per_day: settings.write_budget.map(|bytes| bytes / u64::from(shards)),
-        ..FlashConfig::default()
+    let flash = config.flash.as_ref().map(|settings| {
+        let flash = FlashConfig {
+            devices: devices.iter().map(|&(label, _)| label).collect(),
+            bytes_per_day: settings.write_budget.map(|bytes| bytes / u64::from(shards)),
+            ..FlashConfig::default()
+        };
+        let kept = devices.iter().map(|(label, pages)| flash.index_bytes_to_keep(label, *pages));
+        let default = default_index(flash.capacity(), each, shards).max(kept.max().unwrap_or(0));
+        let asked = settings.index.map(|bytes| bytes / u64::from(shards));
+        FlashConfig { index_bytes: asked.unwrap_or(default.min(each / INDEX_DIVISOR)), ..flash }
     });
-    let least = 256 * INDEX_BYTES_PER_BLOCK;
+    let least = 256 * INDEX_BYTES_PER_BLOCK * u64::from(shards);
     ensure!(
-        flash.as_ref().is_none_or(|flash| flash.index_bytes >= least),
-        "the flash index needs {} or more; raise --flash-index or --memory",
-        size::format(least * u64::from(shards))
+        config.flash.as_ref().and_then(|settings| settings.index).is_none_or(|own| own >= least),
+        "the flash index needs {} or more; raise --flash-index",
+        size::format(least)
     );
-    let left = each.saturating_sub(flash.as_ref().map_or(0, FlashConfig::index_bytes_used));
+    let left = each.saturating_sub(flash.as_ref().map_or(0, FlashConfig::heap_bytes));
     let memory = MemoryPlan::within(left).with_context(|| {
         let [left, least, most] = [left, MemoryPlan::MIN, MemoryPlan::MAX].map(size::format);
         format!(
@@ -80,6 +93,13 @@ pub(crate) fn template(
         max_sessions: 2 * config.max_connections,
         ..ShardConfig::new(memory, Vec::new())
     })
+}
+
+/// For one of `shards`, which has so much flash and memory.
+fn default_index(flash: u64, memory: u64, shards: u16) -> u64 {
+    let to_fill_with = |block: u64| flash / block * INDEX_BYTES_PER_BLOCK;
+    let cheap = to_fill_with(BLOCK_SIZES.0).min(memory / CHEAP_INDEX_DIVISOR);
+    cheap.max(SMALL_INDEX_BYTES / u64::from(shards)).max(to_fill_with(BLOCK_SIZES.1))
 }
 
 pub(crate) fn check_start(start: u32) -> anyhow::Result<()> {

@@ -3,6 +3,7 @@
 mod acceptor;
 mod arena;
 mod audit;
+mod budget;
 mod cold;
 pub mod config;
 mod control;
@@ -26,8 +27,10 @@ mod storage;
 mod tcp;
 mod throttle;
 mod tiers;
+mod turns;
 mod worker;
 
+pub use budget::Budget;
 pub use cold::S3;
 pub use daemon::run;
 pub use node::Node;

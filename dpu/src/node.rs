@@ -73,9 +73,9 @@ impl Node {
         links.dedup();
         let blocks: u64 = reports.iter().map(|report| report.recovered.0).sum();
         if let Some(driver) = reports[0].flash_driver {
-            let summaries = size::format(reports.iter().map(|report| report.recovered.1).sum());
+            let tables = size::format(reports.iter().map(|report| report.recovered.1).sum());
             let milliseconds = crate::milliseconds(started.elapsed());
-            tracing::info!(%driver, blocks, summaries, milliseconds, "flash ready");
+            tracing::info!(%driver, blocks, tables, milliseconds, "flash ready");
         }
         if let Some(mut recorder) = recorder {
             recorder.begin(blocks == 0)?;

@@ -12,6 +12,7 @@ use kvdock_core::flash::{Label, Missed};
 use kvdock_core::{Invalidation, Outer, ShardConfig};
 use kvdock_fleet::Marks;
 use kvdock_history::{Bequest, Doubt, Stamp, Store};
+use kvdock_proto::size;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::audit::Reporter;
@@ -24,7 +25,7 @@ use crate::flash::{Devices, Survey, describe};
 use crate::ledger::{Ledger, Past, flash_name};
 use crate::recorder::{NewMarks, Recorder, Stamps, note};
 use crate::tiers::{TierParts, UsedDevice};
-use crate::{layout, random_id};
+use crate::{Budget, layout, random_id};
 
 /// How long a node's very first start waits for its bucket's purge marks.
 const TIME_FOR_MARKS: Duration = Duration::from_secs(3);
@@ -93,7 +94,13 @@ impl Stores {
             let planned = survey.plan(settings, shards, |device| verdicts[&device].is_err())?;
             labels.extend((0..).zip(planned).filter_map(|(device, label)| Some((device, label?))));
         }
-        let mut template = layout::template(config, shards, labels.iter().map(|l| l.1).collect())?;
+        let surveyed = labels.iter().filter_map(|&(device, label)| {
+            Some((label, self.flash.as_mut()?.1.table_pages(device, &label)))
+        });
+        let mut template = layout::template(config, shards, surveyed.collect())?;
+        let Budget { huge_pages, heap } = Budget::of(config, &template);
+        let [huge_pages, heap] = [huge_pages, heap].map(size::format);
+        tracing::info!(huge_pages, heap, "the most memory that it takes");
         template.tenants = beginning.tenants(&template);
         let names: Vec<_> = template.tenants.iter().map(|tenant| tenant.name.clone()).collect();
         for name in &config.purged {

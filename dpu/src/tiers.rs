@@ -5,6 +5,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use kvdock_core::Shard;
 use kvdock_core::flash::{IoId, IoKind, Label};
@@ -41,6 +42,10 @@ pub(crate) struct Tiers {
     parts: TierParts,
     /// Failed devices that the ledger does not have yet.
     unrecorded: Vec<usize>,
+    /// The one that is being recorded. That syncs a file, so it has a thread of its own.
+    recording: Option<(usize, JoinHandle<anyhow::Result<()>>)>,
+    has_more: bool,
+    has_warned_of_index: bool,
     warnings: Throttle,
 }
 
@@ -53,29 +58,47 @@ impl Tiers {
         let queue = parts.flash.as_ref().map(|devices| unsafe { devices.queue(arena, doorbell) });
         let (queue, flash_driver) = queue.transpose()?.unzip();
         let (unrecorded, warnings) = (Vec::new(), Throttle::new());
-        Ok(Self { queue, flash_driver, parts, unrecorded, warnings })
+        let (recording, has_more) = (None, false);
+        Ok(Self {
+            queue,
+            flash_driver,
+            parts,
+            unrecorded,
+            recording,
+            has_more,
+            has_warned_of_index: false,
+            warnings,
+        })
     }
 
-    /// True if some flash I/O has ended.
-    pub fn turn(&mut self, shard: &mut Shard, arena: &mut Arena) -> bool {
-        let mut has_progressed = false;
-        loop {
-            self.parts.recorder.iter_mut().for_each(|port| port.pump(shard, arena));
-            let ended = self.run_flash(shard, arena);
-            if !self.record_failures(shard) && ended == 0 {
-                return has_progressed;
-            }
-            has_progressed = true;
-        }
+    /// Takes in what has ended, and starts what can follow.
+    pub fn turn(&mut self, shard: &mut Shard, arena: &mut Arena) {
+        self.collect(shard, arena);
+        self.record_failures(shard);
+        self.check_index(shard);
+        shard.work(arena);
+        self.has_more = self.parts.recorder.as_mut().is_some_and(|port| port.pump(shard, arena));
+        let had_notices = shard.has_notices();
+        self.submit(shard, arena);
+        // The end of a checkpoint lets the notices of invalidations out.
+        self.has_more |=
+            had_notices && self.parts.recorder.as_mut().is_some_and(|port| port.pump(shard, arena));
+        self.has_more |= self.collect(shard, arena) || shard.has_work();
     }
 
+    /// Whether the next turn should come without a sleep.
     pub fn needs_polling(&self) -> bool {
-        self.queue.as_ref().is_some_and(Queue::needs_polling)
+        self.has_more || self.queue.as_ref().is_some_and(Queue::needs_polling)
     }
 
     /// Whether no device can touch the arena.
     pub fn is_idle(&self) -> bool {
         self.queue.as_ref().is_none_or(Queue::is_idle)
+    }
+
+    /// Whether a failure is on its way to the ledger, which a stop waits for.
+    pub fn is_recording(&self) -> bool {
+        self.recording.is_some()
     }
 
     /// For a stop. True once the recorder wants nothing more of this shard.
@@ -85,42 +108,66 @@ impl Tiers {
         self.parts.recorder.is_none()
     }
 
-    fn run_flash(&mut self, shard: &mut Shard, arena: &mut Arena) -> usize {
-        let (Some(queue), mut ended) = (&mut self.queue, 0) else { return 0 };
-        while let Some(io) = shard.poll_flash(arena) {
+    fn submit(&mut self, shard: &mut Shard, arena: &mut Arena) {
+        while let Some(queue) = &mut self.queue
+            && let Some(io) = shard.poll_flash(arena)
+        {
             let job = (self.parts.in_use[io.device].device, io.kind, io.offset);
             // SAFETY: the shard keeps the pieces pinned, or staged, until it hears of the end.
             // Whoever made this keeps it and the arena until then.
             unsafe { queue.submit((io.id, io.device, io.kind), job, &io.pieces, arena) };
         }
+    }
+
+    /// Also sets off what has been submitted. True if some I/O has ended.
+    fn collect(&mut self, shard: &mut Shard, arena: &mut Arena) -> bool {
+        let (Some(queue), mut has_ended) = (&mut self.queue, false) else { return false };
         queue.poll(|(id, used, kind), result| {
             if let Err(error) = &result {
                 let path = &self.parts.in_use[used].path;
                 self.warnings.warn(format_args!("flash device {path:?}: {kind:?} failed: {error}"));
             }
             shard.handle_flash_end(id, result.is_ok(), arena);
-            ended += 1;
+            has_ended = true;
         });
-        ended
+        has_ended
     }
 
-    /// True if it has retired a device, which invalidations may have waited for.
-    fn record_failures(&mut self, shard: &mut Shard) -> bool {
+    /// The first shard speaks for all, since they fill alike.
+    fn check_index(&mut self, shard: &Shard) {
+        if shard.number() == 0 && !self.has_warned_of_index && shard.is_flash_index_too_small() {
+            self.has_warned_of_index = true;
+            tracing::warn!(
+                "the flash index is full while flash has room, because the blocks are small; \
+                 raise --flash-index to 64 bytes for each block that flash can hold, up to one for each 8 KiB"
+            );
+        }
+    }
+
+    /// Has the ledger note each failed device, and then retires it.
+    fn record_failures(&mut self, shard: &mut Shard) {
         while let Some(used) = shard.poll_failed_device() {
             let path = &self.parts.in_use[used].path;
             tracing::error!("flash device {path:?} has failed or hangs; its blocks will miss");
             self.unrecorded.push(used);
         }
-        let count = self.unrecorded.len();
-        self.unrecorded.retain(|&used| {
-            let recorded =
-                self.parts.ledger.record_failure(&flash_name(&self.parts.in_use[used].label));
-            match &recorded {
-                Ok(()) => shard.handle_retired(used),
-                Err(error) => self.warnings.warn(format_args!("{error:#}")),
+        if self.recording.is_none()
+            && let Some(used) = self.unrecorded.pop()
+        {
+            let (ledger, name) =
+                (self.parts.ledger.clone(), flash_name(&self.parts.in_use[used].label));
+            match thread::Builder::new().spawn(move || ledger.record_failure(&name)) {
+                Ok(thread) => self.recording = Some((used, thread)),
+                Err(_) => self.unrecorded.push(used),
             }
-            recorded.is_err()
-        });
-        self.unrecorded.len() < count
+        } else if let Some((used, thread)) = self.recording.take_if(|own| own.1.is_finished()) {
+            match thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+                Ok(()) => shard.handle_retired(used),
+                Err(error) => {
+                    self.warnings.warn(format_args!("{error:#}"));
+                    self.unrecorded.push(used);
+                }
+            }
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError, TrySendError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kvdock_core::stream::{StreamServer, Want};
+use kvdock_core::stream::StreamServer;
 use kvdock_core::{Denial, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
@@ -16,9 +16,11 @@ use crate::audit::{Event, Reporter};
 use crate::config::Config;
 use crate::direct::{Directs, Hardware};
 use crate::doorbell::Doorbell;
+use crate::latency::Latencies;
 use crate::peer::{Arrival, Caller, Peer};
 use crate::tcp::{Bells, SINK_LEN, Sockets};
 use crate::tiers::{TierParts, Tiers};
+use crate::turns::{Serving, Turns};
 use crate::{machine, milliseconds};
 
 const INBOX_LEN: usize = 1024;
@@ -71,6 +73,10 @@ pub(crate) struct Worker {
     tiers: Tiers,
     /// The shard's memory, and after it the sink that refused payloads are read into.
     arena: Arena,
+    turns: Turns,
+    latencies: Latencies,
+    /// The requests that went on in the last turn may have work for the tiers.
+    has_woken: bool,
     started: Instant,
     reporter: Reporter,
 }
@@ -145,59 +151,67 @@ impl Worker {
             recovered: (0, 0),
         };
         let server = StreamServer::new(shard, milliseconds(config.stall_timeout));
+        let (turns, latencies, started) = (Turns::new(), Latencies::new(), Instant::now());
         Ok((
-            Self { server, sockets, directs, tiers, arena, started: Instant::now(), reporter },
+            Self {
+                server,
+                sockets,
+                directs,
+                tiers,
+                arena,
+                turns,
+                latencies,
+                has_woken: false,
+                started,
+                reporter,
+            },
             report,
         ))
     }
 
-    /// The tenant's gauges, counters and latencies. A name may come twice.
+    /// The tenant's gauges, counters and latencies.
     pub fn usage(&self, tenant: TenantId) -> Vec<(String, u64)> {
         let mut usage = self.server.shard().stats(tenant);
-        usage.extend(
-            self.sockets.latencies.counters(tenant).chain(self.directs.latencies.counters(tenant)),
-        );
+        usage.extend(self.latencies.counters(tenant));
         usage
     }
 
     /// Waits for something to happen, and takes it in.
     fn wait(&mut self) -> io::Result<()> {
-        let is_busy = self.directs.is_busy() || self.tiers.needs_polling();
+        let is_busy = self.directs.is_busy() || self.tiers.needs_polling() || self.has_woken;
         let timeout = Duration::from_millis(if is_busy { 0 } else { self.server.nap_ms() });
         let has_news = self.sockets.wait(timeout)?;
         let now = Instant::now();
-        self.sockets.latencies.handle_wake(now);
-        self.directs.latencies.handle_wake(now);
+        self.latencies.handle_wake(now, &mut self.server);
+        self.turns.begin_round(now);
         self.server.handle_time(milliseconds(now - self.started));
-        self.sockets.complete(&mut self.server, &self.arena)?;
-        self.directs.collect(has_news)?;
-        self.directs.run(&mut self.server, &mut self.arena);
+        let (sockets, directs, mut serving) = self.split();
+        sockets.complete(&mut serving)?;
+        directs.collect(has_news)?;
+        directs.run(&mut serving);
         Ok(())
     }
 
     /// Runs the slower tiers, and goes on with each connection that was waiting.
     fn work(&mut self) -> io::Result<()> {
-        loop {
-            if self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena)) {
-                self.server.retry_held_back();
+        self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
+        let ((sockets, directs, mut serving), mut has_woken) = (self.split(), false);
+        while let Some(id) = serving.server.poll_woken() {
+            has_woken = true;
+            serving.server.resume(id, serving.arena);
+            if directs.has(id) {
+                directs.wake(id);
             }
-            let mut has_woken = false;
-            while let Some(id) = self.server.poll_woken() {
-                has_woken = true;
-                match self.server.want(id) {
-                    Want::Wait => self.server.resume(id, &self.arena),
-                    Want::Close => {}
-                    Want::Read | Want::Write | Want::Copy => continue,
-                }
-                self.sockets.advance(id, &mut self.server, &self.arena)?;
-                if self.directs.has(id) && self.server.want(id) != Want::Wait {
-                    self.directs.wake(id);
-                }
-            }
-            if !has_woken {
-                return Ok(());
-            }
+            sockets.advance(id, &mut serving)?;
         }
+        serving.latencies.observe(serving.server);
+        self.has_woken = has_woken;
+        Ok(())
+    }
+
+    fn split(&mut self) -> (&mut Sockets, &mut Directs, Serving<'_>) {
+        let Self { sockets, directs, server, arena, turns, latencies, .. } = self;
+        (sockets, directs, Serving { server, arena, turns, latencies })
     }
 
     fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {
@@ -212,7 +226,7 @@ impl Worker {
     fn save(&mut self) -> io::Result<()> {
         self.turn_while(|worker| !worker.tiers.leave_recorder())?;
         self.server.with_shard(Shard::save_all);
-        self.turn_while(|worker| !worker.server.shard().is_saved())
+        self.turn_while(|worker| !worker.server.shard().is_saved() || worker.tiers.is_recording())
     }
 
     /// Returns once the inbox has closed and every connection has ended, or hangs in its device.
@@ -271,7 +285,8 @@ impl Worker {
                     self.directs.admit_secure(peer, host, &mut self.server);
                 }
                 Ok(Arrival { peer, host, attach: None }) => {
-                    self.sockets.admit(peer, host, &mut self.server, &self.arena)?;
+                    let (sockets, _, mut serving) = self.split();
+                    sockets.admit(peer, host, &mut serving)?;
                 }
                 Ok(Arrival { peer, host, attach: Some(attach) }) => {
                     self.directs.admit(peer, host, &attach, &mut self.server);

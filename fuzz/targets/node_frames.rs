@@ -2,11 +2,12 @@
 
 #![no_main]
 
+use std::io::{self, ErrorKind, Read};
 use std::ops::ControlFlow;
 
 use arbitrary::Arbitrary;
 use kvdock_core::LinkMode;
-use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::stream::{DirectEnd, Flow, Segment, StreamServer, Stretch};
 use kvdock_fuzz::{Request, assert_nothing_leaks, config, edited, token};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
 use kvdock_proto::{CacheIdentity, Limits, Message, Place, Places, Registration};
@@ -18,6 +19,35 @@ enum Sent {
     Region(u8, u16),
     Places(Vec<(u8, u16, u16)>),
     Request(Request, Vec<(u16, u8)>),
+}
+
+struct End<'a, 'b> {
+    unread: &'a mut &'b [u8],
+    arena_bytes: u64,
+}
+
+impl DirectEnd for End<'_, '_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        Some(self.unread.read(into)?).filter(|&count| count > 0).ok_or(ErrorKind::WouldBlock.into())
+    }
+
+    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        Ok(from.len())
+    }
+
+    fn register(&mut self, _: &Registration) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn copy(&mut self, stretch: Stretch) -> io::Result<usize> {
+        let length = stretch.arena.end - stretch.arena.start;
+        assert!(length > 0 && stretch.arena.end <= self.arena_bytes && stretch.offset + length < 1 << 16);
+        Ok(length as usize)
+    }
+
+    fn settle(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>, bool)| {
@@ -59,18 +89,17 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>, bool)| {
     }
     let (mut unread, arena_bytes) = (&stream[..], config().memory.arena_bytes());
     let arena = vec![0; arena_bytes as usize];
-    while let want @ (Want::Read | Want::Write | Want::Copy) = server.want(link) {
-        if want == Want::Copy {
-            while let Some(stretch) = server.next_stretch(link) {
-                let length = stretch.arena.end - stretch.arena.start;
-                assert!(length > 0 && stretch.arena.end <= arena_bytes && stretch.offset + length < 1 << 16);
-                server.handle_copy_started(link, length as u32);
+    while let wants = server.wants(link) && !wants.close {
+        if input.2 {
+            if server.step_direct(link, &mut End { unread: &mut unread, arena_bytes }, &arena).is_err() {
+                server.handle_hang_up(link);
             }
-            server.handle_copied(link, &arena);
             continue;
         }
+        // Reads come first, so that requests overlap.
+        let flow = if wants.read { Flow::In } else { Flow::Out };
         let mut moved = 0;
-        let _ = server.segments(link, |segment| {
+        let _ = server.segments(link, flow, |segment| {
             let (frame, length) = match segment {
                 Segment::Frame(frame) => (Some(frame), 0),
                 Segment::Arena(range) => {
@@ -80,17 +109,17 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>, bool)| {
                 Segment::Discard(length) => (None, length),
             };
             moved = frame.as_ref().map_or(length, |frame| frame.len());
-            if want == Want::Read {
+            if flow == Flow::In {
                 moved = moved.min(unread.len());
                 let bytes = unread.split_off(..moved).unwrap();
                 frame.into_iter().for_each(|frame| frame[..moved].copy_from_slice(bytes));
             }
             ControlFlow::Break(())
         });
-        if moved == 0 {
-            server.handle_hang_up(link)
-        } else {
-            server.handle_progress(link, moved, &arena)
+        match (moved, flow) {
+            (0, Flow::In) => server.handle_input_end(link, &arena),
+            (0, Flow::Out) => server.handle_hang_up(link),
+            _ => server.handle_progress(link, flow, moved, &arena),
         }
     }
     server.close(link);

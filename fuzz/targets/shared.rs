@@ -56,7 +56,7 @@ impl Request {
             lease_ms: self.lease_ms.into(),
             namespace: self.flags.0.into(),
             op: Op::ALL[usize::from(self.op) % Op::ALL.len()],
-            defer_commit: self.flags.1,
+            flag: self.flags.1,
         }
     }
 

@@ -54,7 +54,8 @@ impl Namespace {
     }
 
     /// Tells which blocks are cached now. One may be evicted before it is loaded, so the load's
-    /// report is the one to act on.
+    /// report is the one to act on. One that is [`Busy`](kvdock_proto::Status::Busy) is on its way
+    /// from the cold tier.
     pub fn lookup(&self, ids: &[BlockId]) -> Report {
         self.run(self.call_on(Op::Lookup, ids))
     }
@@ -80,6 +81,16 @@ impl Namespace {
     /// [`Self::lookup`] without blocking.
     pub fn start_lookup(&self, ids: &[BlockId]) -> Pending<()> {
         self.start(self.call_on(Op::Lookup, ids), ())
+    }
+
+    /// A lookup that counts as a use of each block that it finds. Start one for a prefix that is
+    /// served from the caller's own memory, which would otherwise look unused and be evicted first.
+    pub fn start_refresh(&self, ids: &[BlockId]) -> Pending<()> {
+        let mut call = self.call_on(Op::Lookup, ids);
+        if let Ask::Blocks { flag, .. } = &mut call.ask {
+            *flag = true;
+        }
+        self.start(call, ())
     }
 
     /// [`Self::store`] without blocking. The blocks come back with the report.

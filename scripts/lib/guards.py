@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 SEEDS = 1500
 CORE, SHIM = "dpu/core/src", "host/src/engine"
-FLASH = f"{CORE}/flash"
+CACHE = f"{CORE}/cache"
+FLASH = f"{CACHE}/flash"
 HISTORY = "dpu/history/src/lib.rs"
 
 
@@ -23,17 +24,12 @@ class Guard(NamedTuple):
 
 
 GUARDS = [
+    Guard("whole_or_miss", f"{CACHE}/mod.rs", "|block| block.is_visible()", "|_| true"),
     Guard(
         "whole_or_miss",
-        f"{CORE}/shard/operations.rs",
-        "block.is_visible().then_some(found)",
-        "Some(found)",
-    ),
-    Guard(
-        "whole_or_miss",
-        f"{CORE}/shard/transfers.rs",
-        "Failed => self.abort_items(id)",
-        "Failed if head.op == Op::Put => self.finish_writes(id), TransferEnd::Failed => {}",
+        f"{CORE}/stream/direct.rs",
+        "&& end.settle()?",
+        "&& (end.settle()? || true)",
     ),
     Guard("whole_or_miss", f"{SHIM}/session.rs", "if is_intact(position)", "if true"),
     Guard("reply_correlation", f"{SHIM}/session.rs", "self.requests[0].id == id", "true"),
@@ -49,7 +45,7 @@ GUARDS = [
         "drain_before_reuse",
         f"{CORE}/shard/transfers.rs",
         "exchange.phase = Phase::Quarantined;",
-        "exchange.phase = Phase::Quarantined; for pin in &mut exchange.pins { if let Some(slot) = pin.take() { self.store.unpin(slot) } }",
+        "exchange.phase = Phase::Quarantined; for pin in &mut exchange.pins { if let Some(slot) = pin.take() { self.cache.dram.unpin(slot) } }",
     ),
     Guard(
         "no_future_slots",
@@ -59,7 +55,7 @@ GUARDS = [
     ),
     Guard(
         "pins_hold",
-        f"{CORE}/store/mod.rs",
+        f"{CACHE}/dram/mod.rs",
         "self.pin(slot);\n        self.unlink(slot);",
         "if self.blocks[slot].pins > 0 && self.blocks[slot].state == State::Committed {"
         " let own = self.blocks[slot].extents; let units = units(self.charge(self.blocks[slot].length));"
@@ -86,7 +82,7 @@ GUARDS = [
         "true",
     ),
     Guard("replay_records_live", f"{CORE}/shard/mod.rs", ".min(MAX_CLOCK_STEP_MS)", ""),
-    Guard("tenant_scope", f"{CORE}/store/eviction.rs", "left >= account.guaranteed", "true"),
+    Guard("tenant_scope", f"{CACHE}/policy/shares.rs", "left < share.guaranteed", "false"),
     Guard(
         "tenant_scope",
         f"{CORE}/shard/sessions.rs",
@@ -113,11 +109,16 @@ GUARDS = [
         "self.abort_items(id);\n        self.count(id);",
         "self.abort_items(id);",
     ),
-    Guard("faults_add_up", f"{CORE}/shard/transfers.rs", "self.unpin_all(id, &mut None);", ""),
+    Guard(
+        "faults_add_up",
+        f"{CORE}/shard/transfers.rs",
+        "self.unpin_all(id);\n                self.exchanges.close(id);",
+        "self.exchanges.close(id);",
+    ),
     Guard(
         "bounded",
-        f"{CORE}/store/eviction.rs",
-        "while self.accounts[tenant].charged + bytes > cap",
+        f"{CACHE}/dram/eviction.rs",
+        "while self.accounts[tenant].share.held + bytes > cap.max(held)",
         "while false",
     ),
     Guard("bounded", f"{SHIM}/session.rs", "unanswered < terms.limits.window.into()", "true"),
@@ -125,30 +126,31 @@ GUARDS = [
     Guard(
         "liveness",
         f"{CORE}/shard/operations.rs",
-        "found.filter(|found| names(item, found.generation))",
-        "found.filter(|_| false)",
+        "if names(item, found.generation)",
+        "if false",
     ),
     # Flash.
-    Guard(
-        "no_future_slots",
-        f"{FLASH}/reader.rs",
-        "let found = trailer\n",
-        "let found = trailer.map(|t| Trailer { tenant: expected.0, generation: expected.1, length: expected.2, identity: if is_move { t.identity } else { *store.namespaces.digest(block.namespace) }, key: if is_move { t.key } else { block.key }, ..t })\n",
-    ),
-    Guard(
-        "whole_or_miss", f"{CORE}/shard/waits.rs", "is_durable &= flash.bury(", "_ = flash.bury("
-    ),
+    Guard("no_future_slots", f"{CACHE}/fetch.rs", "!= expected", "!= expected && false"),
+    Guard("whole_or_miss", f"{CORE}/shard/waits.rs", "is_durable &= self.cache", "_ = self.cache"),
     Guard(
         "whole_or_miss",
-        f"{FLASH}/checkpoint.rs",
-        "(entry.life == Life::Live).then",
-        "(entry.generation != 0).then",
+        f"{FLASH}/table.rs",
+        "|entry| entry.life == Life::Listed",
+        "|entry| entry.life != Life::Writing",
     ),
-    Guard("warm_restart", f"{FLASH}/checkpoint.rs", "return self.issue_flush(log_id)", "return"),
-    Guard("pins_hold", f"{FLASH}/writer.rs", "=> Some(position),", "=> None.or(Some(u64::MAX)),"),
+    Guard(
+        "warm_restart",
+        f"{FLASH}/staging.rs",
+        "kind: IoKind::Flush, offset: 0",
+        "kind: IoKind::Read, offset: 2 * PAGE",
+    ),
+    Guard("pins_hold", f"{FLASH}/table.rs", "!self.pins.contains_key(&slot)", "true"),
     # The cold tier.
     Guard(
-        "whole_or_miss", f"{CORE}/shard/tiers.rs", "forgotten != self.outbox.forgotten()", "false"
+        "whole_or_miss",
+        f"{CORE}/shard/tiers.rs",
+        "forgotten == self.cache.cold.forgotten()",
+        "true",
     ),
     Guard(
         "whole_or_miss",
@@ -177,7 +179,7 @@ GUARDS = [
     # A fleet.
     Guard("whole_or_miss", "fleet/src/state.rs", "tenant.mark", "0", "fleet"),
     Guard("whole_or_miss", "fleet/src/state.rs", "member.mark", "0", "fleet"),
-    Guard("whole_or_miss", f"{FLASH}/recover.rs", "self.missed.voids(&summary)", "false", "fleet"),
+    Guard("whole_or_miss", f"{FLASH}/index.rs", "self.missed.voids(&record)", "false", "fleet"),
     Guard(
         "whole_or_miss", HISTORY, "if self.is_own(stamp) => stamp.position", "if true => 0", "fleet"
     ),
@@ -196,7 +198,7 @@ GUARDS = [
     Guard(
         "epoch_fence",
         f"{CORE}/stream/handover.rs",
-        "!connection.is_writing && matches!(connection.op, None | Some(Op::Put))",
+        "self.closing_for.is_none()",
         "false",
         "fleet",
     ),

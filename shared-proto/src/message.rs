@@ -142,12 +142,22 @@ pub struct RequestHead {
     pub lease_ms: u32,
     pub namespace: u16,
     pub op: Op,
-    /// Leaves a put's blocks invisible until a commit. They must have been reserved.
-    pub defer_commit: bool,
+    /// See [`Self::defers_commit`] and [`Self::refreshes`]. Other operations ignore it.
+    pub flag: bool,
 }
-wire_struct!(RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit });
+wire_struct!(RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag });
 
 impl RequestHead {
+    /// Whether it is a put whose blocks stay invisible until a commit. They must have been reserved.
+    pub fn defers_commit(&self) -> bool {
+        self.flag && self.op == Op::Put
+    }
+
+    /// Whether it is a lookup that counts as a use of each block that it finds.
+    pub fn refreshes(&self) -> bool {
+        self.flag && self.op == Op::Lookup
+    }
+
     /// Whether running the request twice could differ from running it once.
     pub fn is_mutation(&self) -> bool {
         match self.op {

@@ -3,20 +3,21 @@
 use std::ops::Range;
 
 use anyhow::{Context, ensure};
-use kvdock_core::flash::{
-    FlashConfig, Geometry, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE, PAGE_LEN,
-};
+use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE, PAGE_LEN};
 use kvdock_core::{Action, Cursor, LinkId, LinkMode, Memory, MemoryPlan, Rejected, SessionHandle};
 use kvdock_core::{Shard, ShardConfig, TenantConfig, TransferEnd};
 use kvdock_proto::{BlockId, CacheIdentity, Checksummer, Hello, Item, Limits};
 use kvdock_proto::{Message, Op, RequestHead, Status, Token, VERSION};
 
 use crate::Map;
+use crate::erase_blocks::EraseBlocks;
+use crate::node::narrow;
 
 pub const TENANT: &str = "replay";
 /// With flash, each shard's DRAM holds so many blocks.
 const DRAM_BLOCKS: u64 = 16;
-const MAX_INDEX_ENTRIES: u64 = 16_000_000;
+/// The index has so many entries for each block, as a card's has by default with 2 MiB blocks.
+const ENTRIES_PER_BLOCK: u64 = 2;
 const MS_PER_PROMPT: u64 = 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +66,7 @@ pub struct BareNode {
     parts: Vec<Part>,
     device: Sparse,
     device_bytes_written: u64,
+    erase_blocks: Option<EraseBlocks>,
     requests: u64,
     clock: u64,
 }
@@ -72,22 +74,20 @@ pub struct BareNode {
 impl BareNode {
     pub fn new(shape: Shape) -> anyhow::Result<Self> {
         let Shape { capacity_blocks, shards, length, is_flash } = shape;
-        let (each, pages) = (capacity_blocks / u64::from(shards), u64::from(length).div_ceil(PAGE));
+        let (each, block_pages) =
+            (capacity_blocks / u64::from(shards), u64::from(length).div_ceil(PAGE));
         let least = if is_flash { 4 * DRAM_BLOCKS } else { 2 };
         ensure!(
             each >= least,
             "a shard needs {least} blocks; raise the capacity or lower --shards"
         );
-        let pages = if is_flash { DRAM_BLOCKS * (pages + 1) } else { each * pages };
+        let pages = if is_flash { DRAM_BLOCKS } else { each } * block_pages;
         let memory = (pages * PAGE <= MemoryPlan::MAX).then(|| pages.try_into().ok()).flatten();
         let memory = memory.context("a shard would pass 512 GiB; raise --shards")?;
         let size = capacity_blocks * u64::from(length);
-        let label = Label { id: [0; 16], size, shards, start: 1 };
-        ensure!(!is_flash || Geometry::new(&label, 0).is_some(), "the capacity is too small");
         let flash = is_flash.then(|| FlashConfig {
-            devices: vec![label],
-            index_bytes: (32 * capacity_blocks).min(MAX_INDEX_ENTRIES) / u64::from(shards)
-                * INDEX_BYTES_PER_BLOCK,
+            devices: vec![Label::new([0; 16], size, shards)],
+            index_bytes: ENTRIES_PER_BLOCK * each * INDEX_BYTES_PER_BLOCK,
             ..FlashConfig::default()
         });
         let credential = Token::new(TENANT, [0; 32])?.id();
@@ -112,7 +112,17 @@ impl BareNode {
             anyhow::Ok(Part { shard, session, memory })
         };
         let (parts, device) = ((0..shards).map(part).collect::<Result<_, _>>()?, Sparse::default());
-        Ok(Self { shape, parts, device, device_bytes_written: 0, requests: 0, clock: 0 })
+        let erase_blocks =
+            is_flash.then(|| EraseBlocks::new(narrow(size / PAGE), narrow(block_pages))).flatten();
+        Ok(Self {
+            shape,
+            parts,
+            device,
+            device_bytes_written: 0,
+            erase_blocks,
+            requests: 0,
+            clock: 0,
+        })
     }
 
     pub fn pass_time(&mut self) {
@@ -133,7 +143,7 @@ impl BareNode {
             lease_ms: 0,
             namespace: 0,
             op,
-            defer_commit: false,
+            flag: false,
         };
         let length = self.shape.length;
         // Only what is read from flash is checked.
@@ -180,6 +190,14 @@ impl BareNode {
         status
     }
 
+    pub fn device_bytes_written(&self) -> u64 {
+        self.device_bytes_written
+    }
+
+    pub fn drive_amplification(&self) -> Option<f64> {
+        self.erase_blocks.as_ref().map(EraseBlocks::amplification)
+    }
+
     /// Bytes written to the device, over those of the records that were new.
     pub fn write_amplification(&self) -> Option<f64> {
         let stats = self.parts.iter().flat_map(|part| part.shard.stats(0));
@@ -189,7 +207,12 @@ impl BareNode {
 
     fn run_flash(&mut self, number: usize) {
         let Part { shard, memory, .. } = &mut self.parts[number];
-        while let Some(io) = shard.poll_flash(memory) {
+        while let Some(io) = shard.poll_flash(memory).or_else(|| {
+            while shard.has_work() {
+                shard.work(memory);
+            }
+            shard.poll_flash(memory)
+        }) {
             let pages = io.pieces.iter().flat_map(|piece| piece.start / PAGE..piece.end / PAGE);
             for (on_device, in_memory) in (io.offset / PAGE..).zip(pages) {
                 let (from, (to, page)) = match io.kind {
@@ -202,7 +225,10 @@ impl BareNode {
                     Some(bytes) => drop(to.pages.insert(page, bytes)),
                     None => drop(to.pages.remove(&page)),
                 }
-                self.device_bytes_written += if io.kind == IoKind::Write { PAGE } else { 0 };
+                if io.kind == IoKind::Write {
+                    self.device_bytes_written += PAGE;
+                    self.erase_blocks.iter_mut().for_each(|drive| drive.write(narrow(on_device)));
+                }
             }
             shard.handle_flash_end(io.id, true, memory);
         }

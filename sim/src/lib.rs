@@ -8,6 +8,7 @@ pub mod bucket;
 mod command;
 mod curve;
 pub mod drive;
+mod erase_blocks;
 mod fleet;
 mod host;
 mod node;

@@ -246,5 +246,5 @@ fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
         .zip(&call.outcomes)
         .filter(|(_, outcome)| **outcome == Some(Outcome::Done));
     let blocks = done.map(|(item, _)| named(item)).collect();
-    Some(Order { namespace, op, lease_ms: 0, defer_commit: false, blocks })
+    Some(Order { namespace, op, lease_ms: 0, flag: false, blocks })
 }

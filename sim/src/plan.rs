@@ -182,7 +182,8 @@ impl Plan {
     fn draw_tiers(&mut self, rng: &mut Rng) {
         let device = |rng: &mut Rng| {
             let size = (2 + u64::from(self.shards) * rng.u64(36..70)) * PAGE;
-            Label { id: rng.u128(..).to_le_bytes(), size, shards: self.shards, start: 0 }
+            let zones = rng.u16(1..=2);
+            Label { zones, ..Label::new(rng.u128(..).to_le_bytes(), size, self.shards) }
         };
         self.shard.flash = rng.bool().then(|| FlashConfig {
             devices: (0..rng.u8(1..=2)).map(|_| device(rng)).collect(),
@@ -206,7 +207,7 @@ impl Plan {
         if self.shard.flash.is_some() || self.cold.is_some() {
             self.rarities[Fault::NodeCrash as usize] /= 5;
         }
-        // A summary has two copies. A write that the drive loses is as much as that can bear.
+        // A table has two copies. A write that the drive loses is as much as that can bear.
         if rng.u8(..3) > 0 {
             self.stop_flash_damage();
         } else if self.rarity(Fault::MisdirectedWrite) > 0 {

@@ -25,7 +25,7 @@ marks! {
     Resumed = "session.resumed";
     Replayed = "session.replayed";
     Reshaped = "node.reshaped";
-    Backpressure = "node.backpressure";
+    Overlapped = "node.requests_overlapped";
     Evicted = "node.evicted";
     EvictedByOther = "node.evicted_by_another_tenant";
     Fragmented = "node.block_in_several_extents";
@@ -45,8 +45,9 @@ marks! {
     ColdStart = "cold.warm_start";
 }
 
-/// The simulator has no TLS, and only an earlier release's node ends a session at a purge.
-const OUT_OF_REACH: [&str; 2] = ["refusal.tls_required", "refusal.purged"];
+/// The simulator has no TLS, and only an earlier release's node ends a session at a purge. A transfer
+/// that fails ends its link, so its status is counted and never sent.
+const OUT_OF_REACH: [&str; 3] = ["refusal.tls_required", "refusal.purged", "status.aborted"];
 
 #[derive(Clone, Debug)]
 pub struct Record {

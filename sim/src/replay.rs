@@ -61,6 +61,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
             json!({"capacity_blocks": capacity_blocks, "hit_blocks": hits, "hit_ratio": hit_ratio});
         if let Some(amplification) = node.write_amplification() {
             result["write_amplification"] = json!(rounded(amplification));
+            result["bytes_written_per_request"] =
+                json!(node.device_bytes_written() / prompts.len() as u64);
+            result["drive_amplification"] = json!(node.drive_amplification().map(rounded));
         }
         results.push(result);
     }

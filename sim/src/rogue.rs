@@ -141,10 +141,9 @@ impl Rogue {
         let (id, floor, epoch) =
             (near(self.next_id), near(self.next_id.saturating_sub(1)), near(terms.epoch));
         let namespace = if context.one_in(8) { context.rng.u16(1..=2) } else { 0 };
-        let (op, lease_ms, defer_commit, budget_ms) =
+        let (op, lease_ms, flag, budget_ms) =
             (order.op, order.lease_ms, false, context.rng.u32(..1000));
-        let head =
-            RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
+        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
         let mut packet = Packet::of(&Message::Request(head, &items));
         packet.bytes.extend(payload);
         self.outgoing.extend(&packet.bytes);

@@ -266,7 +266,7 @@ impl Run {
     /// Lets some time pass after a failure.
     fn succeeds(&mut self, op: Op, namespace: usize, key: BlockKey) -> bool {
         let blocks = vec![(Item::new(key), vec![vec![u8::from(op == Op::Put); 100]])];
-        let order = Order { namespace, op, lease_ms: 0, defer_commit: false, blocks };
+        let order = Order { namespace, op, lease_ms: 0, flag: false, blocks };
         let id = self.submit(0, order, 1000);
         let outcome = loop {
             if let Some((_, outcome)) = self.tick(5).into_iter().find(|&(ended, _)| ended == id) {

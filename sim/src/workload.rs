@@ -23,7 +23,7 @@ pub struct Order {
     pub namespace: usize,
     pub op: Op,
     pub lease_ms: u32,
-    pub defer_commit: bool,
+    pub flag: bool,
     pub blocks: Vec<(Item, Vec<Vec<u8>>)>,
 }
 
@@ -60,8 +60,7 @@ impl Workload {
             [Op::Get, Op::Put, Op::Lookup, Op::Get, Op::Put, Op::Get, Op::Reserve, Op::Invalidate];
         let op = if rng.u8(..20) == 0 { pick(rng, Op::ALL) } else { pick(rng, &usual) };
         let namespace = if rng.u8(..6) == 0 { rng.u8(1..3).into() } else { 0 };
-        let mut order =
-            Order { namespace, op, lease_ms: 0, defer_commit: false, blocks: Vec::new() };
+        let mut order = Order { namespace, op, lease_ms: 0, flag: false, blocks: Vec::new() };
         let mut items: Vec<Item> = (0..rng.u8(1..=8)).map(|_| pick(rng, &self.keys)).collect();
         if rng.u8(..30) == 0 {
             items[0].length += 1;
@@ -72,7 +71,7 @@ impl Workload {
                 Op::Put => &[Op::Commit, Op::Commit, Op::Get, Op::Invalidate, Op::Put],
                 _ => &[Op::Release, Op::Release, Op::Get],
             };
-            (order.namespace, order.op, order.defer_commit) =
+            (order.namespace, order.op, order.flag) =
                 (ticket.namespace, pick(rng, next), rng.bool());
             items.truncate(rng.u8(1..=2).into());
             items[0] = Item {
@@ -111,9 +110,8 @@ fn pieces(rng: &mut Rng, op: Op, length: u32) -> Vec<Vec<u8>> {
 
 impl Order {
     pub fn into_call(self, keys: &Arc<KeySpace>, deadline: std::time::Duration) -> Call<Vec<u8>> {
-        let Self { op, lease_ms, defer_commit, blocks, .. } = self;
-        let mut call =
-            Call::new(Ask::Blocks { op, keys: keys.clone(), lease_ms, defer_commit }, deadline);
+        let Self { op, lease_ms, flag, blocks, .. } = self;
+        let mut call = Call::new(Ask::Blocks { op, keys: keys.clone(), lease_ms, flag }, deadline);
         for (item, pieces) in blocks {
             call.push_item(if pieces.is_empty() { item } else { Item { length: 0, ..item } });
             pieces.into_iter().for_each(|piece| call.push_piece(piece));

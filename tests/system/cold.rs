@@ -82,6 +82,11 @@ mod s3 {
         minio.names().iter().filter(|name| name.ends_with(suffix)).count()
     }
 
+    fn packed_bytes(minio: &Minio) -> u64 {
+        let objects = block_on(minio.bucket().list()).unwrap().into_iter();
+        objects.filter(|(name, _)| name.ends_with(".pack")).map(|(_, size)| size).sum()
+    }
+
     /// Stores blocks through a node that then stops.
     fn archived(minio: &Minio, count: u32) -> (Node, Blocks) {
         let mut node = Node::start(&minio.flag("keep = 'all'"));
@@ -130,6 +135,30 @@ mod s3 {
             wait_until("they are back", || small.cache().lookup(&ids(&some)).prefix() == 5);
         }
         assert!(small.stat("cold_restored") >= 100);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn a_long_chain_that_is_hit_on_flash_is_kept_whole_and_is_then_on_its_way() {
+        let minio = Minio::start();
+        let flags = format!("--memory 32MiB --flash f --flash-size 256MiB {}", minio.flag(""));
+        let mut node = Node::start(&flags);
+        let blocks = chain(&node.cache(), 1, 128, 1 << 20);
+        assert_stores(&node.cache(), &blocks);
+        node.stop();
+        node.restart(&flags);
+        assert_loads(&node.cache(), &blocks);
+        wait_until("all of it is packed", || packed_bytes(&minio) == 128 << 20);
+        node.stop();
+
+        let new = Node::start(&format!("--memory 16MiB {}", minio.flag("")));
+        let head = blocks[..4].to_vec();
+        let found = || new.cache().lookup(&ids(&head)).outcomes().to_vec();
+        new.process.logged("cold tier ready");
+        wait_until("they are on their way", || found().iter().all(|&own| own != Outcome::Absent));
+        wait_until("they are back", || found() == [Outcome::Done; 4]);
+        assert!(new.stat("lookup.busy") > 0);
+        assert_loads(&new.cache(), &head);
     }
 
     #[test]

@@ -47,7 +47,7 @@ fn errors_name_their_cause_and_lose_no_block() {
     fs::write(node.path("wrong"), format!("kvdock1:default:{}", "00".repeat(32))).unwrap();
     node.kvdock("put a in --json").json(0);
     for (arguments, cause) in [
-        ("put a big", "the node's largest block is 1.88 MiB"),
+        ("put a big", "the node's largest block is 1.89 MiB"),
         ("put a /dev/zero", "too large"),
         ("put a missing", "cannot read \"missing\""),
         ("get a --output nowhere/out", "cannot write"),

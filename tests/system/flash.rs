@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kvdock::Outcome;
+use kvdock_dpu::Budget;
+use kvdock_dpu::config::{Config, Settings};
 
 use crate::support::node::Node;
 use crate::support::{assert_contains, assert_loads, assert_stores, chain, hits};
@@ -250,10 +252,70 @@ fn a_purge_empties_a_tenant() {
 
 #[test]
 fn the_index_is_within_the_memory() {
-    let node = Node::start("--memory 96MiB --flash f --flash-size 2GiB");
+    let node = Node::start("--memory 96MiB --flash f --flash-size 2GiB --flash-index 32MiB");
     assert_stores(&node.cache(), &chain(&node.cache(), 1, 1500, 100_000));
     assert!(node.stat("flash_capacity_blocks") > 250_000);
     assert!(node.process.peak_resident_bytes() < (96 + 20) << 20);
+}
+
+#[test]
+fn the_default_index_is_sized_for_real_blocks_and_keeps_what_a_larger_one_held() {
+    let flags = "--memory 96MiB --flash f --flash-size 1280MiB";
+    let mut node = Node::start(&format!("{flags} --flash-index 10MiB"));
+    let blocks = chain(&node.cache(), 1, 140_000, 10);
+    blocks.chunks(20_000).for_each(|some| assert_stores(&node.cache(), &some.to_vec()));
+    node.stop();
+    node.restart(flags);
+    assert_eq!(node.stat("flash_blocks"), 140_000);
+    assert!((131_000..132_000).contains(&Node::start(flags).stat("flash_capacity_blocks")));
+}
+
+/// Each with the card that it is for and 100 TB of drives.
+#[test]
+fn each_shipped_profile_fits_its_card() {
+    const GIB: u64 = 1 << 30;
+    /// The system, Open vSwitch and the firmware.
+    const FOR_THE_SYSTEM: u64 = 3 * GIB / 2;
+    for (profile, card) in [("storage-side", 48 * GIB), ("host-attached", 32 * GIB)] {
+        let etc = std::path::Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../firmware-config")
+            .join(profile)
+            .join("etc");
+        let grub = std::fs::read_to_string(etc.join("default/grub.d/kvdock.cfg")).unwrap();
+        let pages: u64 =
+            grub.rsplit_once("hugepages=").unwrap().1.trim().trim_end_matches('"').parse().unwrap();
+        let shipped = Settings::read(&etc.join("kvdock/kvdockd.toml")).unwrap();
+        // A build without their links refuses the settings for those.
+        let Settings { memory, shards, flash, flash_index, max_connections, .. } = shipped;
+        let settings =
+            Settings { shards, flash, flash_index, max_connections, ..Settings::default() };
+        let budget = Budget::plan(
+            Config::new(settings).unwrap(),
+            memory.unwrap().0,
+            &[50_000_000_000_000; 2],
+        )
+        .unwrap();
+        let reserved = pages * (2 << 20);
+        assert!(budget.huge_pages <= reserved, "{profile}: {budget:?}");
+        assert!(reserved + budget.heap + FOR_THE_SYSTEM <= card, "{profile}: {budget:?}");
+        println!("{profile}: {budget:?}");
+    }
+}
+
+#[test]
+fn large_blocks_from_many_clients_wait_their_turn() {
+    let node = Node::start("--memory 64MiB --shards 2 --flash f --flash-size 1GiB");
+    let caches = [(); 8].map(|()| node.cache());
+    let chains: Vec<_> =
+        (0..).zip(&caches).map(|(n, cache)| chain(cache, 100 * n, 3, 8 << 20)).collect();
+    for check in [assert_stores, assert_loads] {
+        std::thread::scope(|scope| {
+            caches
+                .iter()
+                .zip(&chains)
+                .for_each(|(cache, blocks)| _ = scope.spawn(move || check(cache, blocks)));
+        });
+    }
 }
 
 #[test]

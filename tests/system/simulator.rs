@@ -1,5 +1,7 @@
 //! The `kvdock-sim` command. The long runs are gates of `scripts/regress`.
 
+use std::fmt::Write;
+
 use kvdock_proto::{Op, Status};
 
 use crate::support::node::{KVDOCKD, Node, Ran, sim};
@@ -92,4 +94,53 @@ fn replay_gives_the_hit_ratio_at_each_capacity_and_draws_it() {
         "{report}"
     );
     replay("--capacity-blocks 3 --shards 2").assert_fails_with("raise the capacity");
+}
+
+/// Coding agents: many long conversations, each of which grows by a little at each turn.
+fn agents() -> Vec<Vec<u64>> {
+    let (mut rng, mut next, mut prompts) = (fastrand::Rng::with_seed(1), 0, Vec::new());
+    let mut conversations = vec![Vec::new(); 100];
+    for _ in 0..1500 {
+        let own = &mut conversations[rng.usize(..100).min(rng.usize(..100))];
+        own.truncate(if own.len() > 200 || rng.u8(..40) == 0 { 0 } else { own.len() });
+        let added = if own.is_empty() { rng.u64(20..80) } else { rng.u64(1..8) };
+        own.extend(next..next + added);
+        next += added;
+        prompts.push(own.clone());
+    }
+    prompts
+}
+
+/// It evicts a chain's tail first.
+fn lru_hit_ratio(prompts: &[Vec<u64>], capacity: usize) -> f64 {
+    let (mut held, mut hits) = (Vec::<u64>::new(), 0);
+    for prompt in prompts {
+        let is_held: std::collections::HashSet<u64> = held.iter().copied().collect();
+        hits += prompt.iter().take_while(|block| is_held.contains(block)).count();
+        let older = held.iter().filter(|block| prompt.binary_search(block).is_err());
+        held = prompt.iter().chain(older).take(capacity).copied().collect();
+    }
+    hits as f64 / prompts.concat().len() as f64
+}
+
+#[test]
+fn flash_on_14_shards_hits_as_lru_does_with_most_of_its_room_and_so_does_a_real_node() {
+    const BLOCKS: usize = 5000;
+    let node = Node::start(&format!(
+        "--memory 16MiB --shards 14 --flash f --flash-size {}KiB",
+        BLOCKS * 16
+    ));
+    let (prompts, mut lines, trace) = (agents(), String::new(), node.path("agents.jsonl"));
+    prompts.iter().for_each(|ids| writeln!(lines, "{{\"hash_ids\": {ids:?}}}").unwrap());
+    std::fs::write(&trace, lines).unwrap();
+    let replay = format!("replay {} --json --block-size 16KiB", trace.display());
+    let simulated =
+        sim(&format!("{replay} --flash --shards 14 --capacity-blocks {BLOCKS}")).json(0);
+    let real = node.kvdock(&format!("{replay} --concurrency 1")).json(0);
+    let [simulated, real] = [simulated, real].map(|report| report["hit_ratio"].as_f64().unwrap());
+    let [least, unbounded] =
+        [BLOCKS * 9 / 10, usize::MAX].map(|room| lru_hit_ratio(&prompts, room));
+    assert!(least < unbounded - 0.05, "the workload does not fill the cache");
+    assert!(simulated >= least - 0.005, "{simulated}, where LRU has {least}");
+    assert!((real - simulated).abs() <= 0.02, "{real}, where the simulator has {simulated}");
 }

@@ -1,7 +1,7 @@
 //! Which pack each block is in.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 
 use kvdock_core::{Address, TenantId};
 use kvdock_proto::{BlockKey, Checksum};
@@ -26,6 +26,8 @@ pub(crate) struct Catalogue {
     pub packs: BTreeMap<PackId, usize>,
     /// Whether some pack may have none.
     pub has_empty_packs: bool,
+    /// Blocks that have come or gone since their shards were last told.
+    pub changed: VecDeque<Address>,
 }
 
 impl Catalogue {
@@ -38,6 +40,7 @@ impl Catalogue {
             if let Entry::Vacant(place) = self.blocks.entry(Address { tenant, identity, key })
                 && offset <= pack_bytes
             {
+                self.changed.push_back(*place.key());
                 place.insert(location);
                 count += 1;
             }
@@ -61,6 +64,7 @@ impl Catalogue {
                 && found.get().stamp < stamp
                 && let Some(count) = self.packs.get_mut(&(found.remove().stamp, tenant))
             {
+                self.changed.push_back(address);
                 *count -= 1;
                 self.has_empty_packs |= *count == 0;
             }
@@ -70,7 +74,7 @@ impl Catalogue {
     /// Empties the packs with a lower stamp, and gives the number of their blocks.
     pub fn void_below(&mut self, stamp: u64) -> usize {
         let before = self.blocks.len();
-        self.blocks.retain(|_, location| location.stamp >= stamp);
+        self.remove_unless(|_, location, _| location.stamp >= stamp);
         for (_, count) in self.packs.range_mut(..(stamp, 0)) {
             (*count, self.has_empty_packs) = (0, true);
         }
@@ -96,8 +100,27 @@ impl Catalogue {
             stays
         });
         if left < self.blocks.len() {
-            self.blocks.retain(|address, at| self.packs.contains_key(&(at.stamp, address.tenant)));
+            self.remove_unless(|address, at, packs| {
+                packs.contains_key(&(at.stamp, address.tenant))
+            });
         }
         gone
+    }
+
+    /// Forgets every pack.
+    pub fn clear(&mut self) {
+        self.remove_unless(|_, _, _| false);
+        self.packs.clear();
+    }
+
+    fn remove_unless(
+        &mut self,
+        stays: impl Fn(&Address, &Location, &BTreeMap<PackId, usize>) -> bool,
+    ) {
+        self.blocks.retain(|address, at| {
+            let stays = stays(address, at, &self.packs);
+            self.changed.extend((!stays).then_some(address));
+            stays
+        });
     }
 }

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod candidates;
 mod catalogue;
 mod format;
 mod load;
@@ -16,16 +17,17 @@ mod state;
 mod upkeep;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
 
 pub use bytes::Bytes;
-use kvdock_core::Notice;
+use kvdock_core::{Address, Notice};
 use kvdock_history::{Doubt, Stamp};
 use kvdock_proto::Checksum;
 
+use self::candidates::Candidates;
+use self::catalogue::Catalogue;
 pub use self::format::{FormatError, decode_unsent};
 use self::owner::Owner;
 pub use self::owner::{LastUse, Past, read_last_use};
@@ -104,14 +106,15 @@ pub struct Archive<B> {
     bucket: B,
     /// How many of each shard's invalidations have been acted on.
     forgotten: Vec<u64>,
-    messages: VecDeque<(u16, ToShard)>,
+    /// Under the shards' own addresses.
+    candidates: Candidates,
 }
 
 impl<B: Bucket> Archive<B> {
     pub fn new(config: ColdConfig, bucket: B, past: Past) -> Self {
         let forgotten = vec![0; config.shards.into()];
         let state = Rc::new(RefCell::new(State::new(config, Owner::new(past))));
-        Self { state, bucket, forgotten, messages: VecDeque::new() }
+        Self { state, bucket, forgotten, candidates: Candidates::default() }
     }
 
     /// The node's purge marks, for a node that takes its place. `None` if a fleet keeps them.
@@ -135,10 +138,8 @@ impl<B: Bucket> Archive<B> {
             ToArchive::Notice(Notice::Missed(address)) => {
                 state.restores.ask(&state.inward(address))
             }
-            ToArchive::Notice(Notice::Worthy(address, length)) => {
-                if state.want(&state.inward(address), length) {
-                    self.messages.push_back((shard, ToShard::Want(address)));
-                }
+            ToArchive::Notice(Notice::Worthy { address, length, depth }) => {
+                self.candidates.push(address, length, depth);
             }
             ToArchive::Copy(address, block) => state.keep(&state.inward(address), block),
             ToArchive::Delivered(address) => state.restores.finish(&state.inward(address)),
@@ -146,6 +147,8 @@ impl<B: Bucket> Archive<B> {
             ToArchive::Tenant(id, name) if id == state.own_tenants.len() => {
                 let tenant = state.tenant_id(&name);
                 state.own_tenants.push(tenant);
+                let Catalogue { blocks, changed, .. } = &mut state.catalogue;
+                changed.extend(blocks.keys().filter(|address| address.tenant == tenant));
             }
             ToArchive::Tenant(..) | ToArchive::Notice(_) => {}
         }
@@ -169,13 +172,26 @@ impl<B: Bucket> Archive<B> {
 
     /// The next message, and the shard that it is for.
     pub fn poll_message(&mut self) -> Option<(u16, ToShard)> {
-        self.messages.pop_front().or_else(|| {
-            let state = &mut *self.state.borrow_mut();
-            let (address, block) = state.restores.poll(&state.catalogue)?;
-            let (address, shard) =
-                (state.outward(address)?, address.key.shard(state.config.shards));
-            Some((shard, ToShard::Restore(address, block, self.forgotten[usize::from(shard)])))
-        })
+        let state = &mut *self.state.borrow_mut();
+        let shards = state.config.shards;
+        let to = |address: Address, message| Some((address.key.shard(shards), message));
+        while let Some(changed) = state.catalogue.changed.pop_front() {
+            if let Some(address) = state.outward(changed) {
+                let is_archived = state.catalogue.blocks.contains_key(&changed);
+                return to(address, ToShard::Archived(address, is_archived));
+            }
+        }
+        while state.has_room_to_stage()
+            && let Some((address, length)) = self.candidates.pop()
+        {
+            if state.want(&state.inward(address), length) {
+                return to(address, ToShard::Want(address));
+            }
+        }
+        let (address, block) = state.restores.poll(&state.catalogue)?;
+        let address = state.outward(address)?;
+        let forgotten = self.forgotten[usize::from(address.key.shard(shards))];
+        to(address, ToShard::Restore(address, block, forgotten))
     }
 
     pub fn poll_job(&self) -> Option<Job> {

@@ -221,7 +221,8 @@ impl State {
 
     fn lose(&mut self) {
         self.owner.claim = Claim::Lost;
-        (self.catalogue, self.unsent, self.open_packs) = Default::default();
+        self.catalogue.clear();
+        (self.unsent, self.open_packs) = Default::default();
         self.report(Report::Lost);
     }
 }

@@ -4,9 +4,13 @@
 
 use std::collections::VecDeque;
 
-use kvdock_core::{Address, Invalidation, Memory, Notice, Shard, TenantId};
+use kvdock_core::{Address, Export, Invalidation, Memory, Notice, Shard, TenantId};
 
-use crate::Block;
+use crate::{Block, Bytes};
+
+/// One turn of a shard handles so many messages, and stops copying blocks after so many bytes.
+const MESSAGES_PER_TURN: usize = 2048;
+const BYTES_PER_TURN: usize = 4 << 20;
 
 #[derive(Debug)]
 pub enum ToArchive {
@@ -26,6 +30,8 @@ pub enum ToShard {
     /// So many of the shard's invalidations are durable.
     Forgotten(u64),
     Want(Address),
+    /// Whether the cold tier now has this block.
+    Archived(Address, bool),
     /// A block, and how many of the shard's invalidations the archive had acted on.
     Restore(Address, Block, u64),
 }
@@ -40,52 +46,57 @@ pub struct ShardEnd {
 }
 
 impl ShardEnd {
-    /// Moves messages both ways. `send` gives a message back if there is no room for it.
+    /// Moves messages both ways. `send` gives a message back if there is no room for it. True if it
+    /// has left some for the next turn.
     pub fn pump(
         &mut self,
         shard: &mut Shard,
         memory: &mut impl Memory,
         mut receive: impl FnMut() -> Option<ToShard>,
         mut send: impl FnMut(ToArchive) -> Option<ToArchive>,
-    ) {
-        loop {
+    ) -> bool {
+        let mut copied = 0;
+        for _ in 0..MESSAGES_PER_TURN {
             self.unsent = self.unsent.take().and_then(&mut send);
-            if self.unsent.is_some() {
-                return;
+            if self.unsent.is_some() || copied >= BYTES_PER_TURN {
+                return self.unsent.is_none();
             }
-            let notice = shard.poll_notice();
-            let name = |id: TenantId| shard.tenants()[id].name.clone();
-            self.unsent = notice.map(|notice| match notice {
-                Notice::Added(id) => ToArchive::Tenant(id, name(id)),
-                Notice::Forget(Address { tenant, identity, key }, before) => {
-                    let (tenant, block) = (name(tenant), Some((identity, key)));
-                    ToArchive::Invalidated(Invalidation { tenant, block, before })
-                }
-                Notice::Purged(id, before) => {
-                    ToArchive::Invalidated(Invalidation { tenant: name(id), block: None, before })
-                }
-                other => ToArchive::Notice(other),
-            });
-            if !shard.has_notices()
-                && self.unsent.is_none()
-                && let Some(address) = self.wants.pop_front()
-            {
-                let block = shard.export(&address, memory).map(|(sum, bytes)| (sum, bytes.into()));
-                self.unsent = Some(ToArchive::Copy(address, block));
-            }
+            self.unsent = next_notice(shard)
+                .or_else(|| self.export(shard, memory, &mut copied))
+                .or_else(|| self.restore(shard, memory, &mut copied));
             if self.unsent.is_none() {
-                self.unsent = self.restore(shard, memory);
-            }
-            if self.unsent.is_none() {
-                let Some(message) = receive() else { return };
+                let Some(message) = receive() else { return false };
                 self.handle(message, shard);
             }
         }
+        true
     }
 
-    fn restore(&mut self, shard: &mut Shard, memory: &mut impl Memory) -> Option<ToArchive> {
+    fn export(
+        &mut self,
+        shard: &mut Shard,
+        memory: &impl Memory,
+        copied: &mut usize,
+    ) -> Option<ToArchive> {
+        let address = self.wants.front().filter(|_| !shard.has_notices())?;
+        let block = match shard.export(address, memory) {
+            Export::Copied(checksum, bytes) => Some((checksum, Bytes::from(bytes))),
+            Export::Later => return None,
+            Export::Absent => None,
+        };
+        *copied += block.as_ref().map_or(0, |(_, bytes)| bytes.len());
+        self.wants.pop_front().map(|address| ToArchive::Copy(address, block))
+    }
+
+    fn restore(
+        &mut self,
+        shard: &mut Shard,
+        memory: &mut impl Memory,
+        copied: &mut usize,
+    ) -> Option<ToArchive> {
         let (address, (checksum, bytes), forgotten) = self.restores.front()?;
         shard.restore(address, (*checksum, bytes), *forgotten, memory).then_some(())?;
+        *copied += bytes.len();
         self.restores.pop_front().map(|(address, ..)| ToArchive::Delivered(address))
     }
 
@@ -93,9 +104,26 @@ impl ShardEnd {
         match message {
             ToShard::Forgotten(count) => shard.handle_forgotten(count),
             ToShard::Want(address) => self.wants.push_back(address),
+            ToShard::Archived(address, is_archived) => shard.handle_archived(&address, is_archived),
             ToShard::Restore(address, block, forgotten) => {
                 self.restores.push_back((address, block, forgotten));
             }
         }
     }
+}
+
+fn next_notice(shard: &mut Shard) -> Option<ToArchive> {
+    let notice = shard.poll_notice()?;
+    let name = |id: TenantId| shard.tenants()[id].name.clone();
+    Some(match notice {
+        Notice::Added(id) => ToArchive::Tenant(id, name(id)),
+        Notice::Forget(Address { tenant, identity, key }, before) => {
+            let (tenant, block) = (name(tenant), Some((identity, key)));
+            ToArchive::Invalidated(Invalidation { tenant, block, before })
+        }
+        Notice::Purged(id, before) => {
+            ToArchive::Invalidated(Invalidation { tenant: name(id), block: None, before })
+        }
+        other => ToArchive::Notice(other),
+    })
 }

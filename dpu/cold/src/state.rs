@@ -168,18 +168,21 @@ impl State {
         }
     }
 
+    pub fn has_room_to_stage(&self) -> bool {
+        !self.owner.is_lost() && self.staged_bytes < 2 * self.config.pack_bytes
+    }
+
+    /// False if the block is kept already, or about to be.
     pub fn want(&mut self, address: &Address, length: u32) -> bool {
         let is_in = |pack: &OpenPack| pack.blocks.contains_key(&(address.identity, address.key));
-        let has_room = !self.owner.is_lost() && self.staged_bytes < 2 * self.config.pack_bytes;
         let is_known = self.catalogue.blocks.contains_key(address)
             || self.wanted.contains_key(address)
             || self.open_packs.get(&address.tenant).is_some_and(is_in);
-        let is_wanted = has_room && !is_known;
-        if is_wanted {
+        if !is_known {
             self.wanted.insert(*address, length);
             self.staged_bytes += cost(length as usize);
         }
-        is_wanted
+        !is_known
     }
 
     pub fn keep(&mut self, address: &Address, block: Option<Block>) {

@@ -1,10 +1,11 @@
-//! What the flash index costs as it grows: memory, the time of a lookup, and the time of a start.
+//! What the flash index costs as it grows: memory, the time of a lookup, the time of a start, and the
+//! longest turn of a purge.
 //!
-//! The device is in memory and keeps summaries alone, so a start's time leaves its reads out.
+//! The device is in memory and keeps tables alone, so a start's time leaves its reads out.
 
 use std::collections::HashMap;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE};
 use kvdock_core::{Action, LinkId, LinkMode, Memory, MemoryPlan, SessionHandle};
@@ -30,7 +31,7 @@ impl Node {
         let credential = Token::new("a", [0; 32]).unwrap().id();
         let tenant = TenantConfig::new("a", [credential]);
         let flash = Some(FlashConfig {
-            devices: vec![Label { id: [1; 16], size: entries * 8 * PAGE, shards: 1, start: 1 }],
+            devices: vec![Label::new([1; 16], entries * 8 * PAGE, 1)],
             index_bytes: entries * INDEX_BYTES_PER_BLOCK,
             ..FlashConfig::default()
         });
@@ -50,12 +51,30 @@ impl Node {
         let session = shard.handle_link_up(LinkId(0), LinkMode::NodeInitiated, &hello).unwrap().0;
         shard.handle_register(session, 0, &CacheIdentity::opaque("a", "model"));
         let mut node = Self { shard, session, memory, arena_bytes, requests: 0 };
-        node.run_flash(device);
+        node.settle(device);
         node
     }
 
-    fn run_flash(&mut self, device: &mut Device) {
-        while let Some(io) = self.shard.poll_flash(&mut self.memory) {
+    /// Gives the longest turn.
+    fn settle(&mut self, device: &mut Device) -> Duration {
+        let mut longest = Duration::ZERO;
+        loop {
+            let started = Instant::now();
+            self.shard.work(&self.memory);
+            let has_ended = self.run_flash(device);
+            longest = longest.max(started.elapsed());
+            if !has_ended && !self.shard.has_work() {
+                return longest;
+            }
+        }
+    }
+
+    /// Ends the I/O that has been started. False if there was none.
+    fn run_flash(&mut self, device: &mut Device) -> bool {
+        let started: Vec<_> =
+            std::iter::from_fn(|| self.shard.poll_flash(&mut self.memory)).collect();
+        let has_any = !started.is_empty();
+        for io in started {
             let staged = io.pieces.into_iter().filter(|piece| piece.start >= self.arena_bytes);
             let pages = staged.flat_map(|piece| piece.start / PAGE..piece.end / PAGE);
             for (number, page) in (io.offset / PAGE..).zip(pages) {
@@ -68,15 +87,15 @@ impl Node {
             }
             self.shard.handle_flash_end(io.id, true, &mut self.memory);
         }
+        has_any
     }
 
     /// How many of the items succeed.
     fn run(&mut self, op: Op, items: &[Item]) -> usize {
         self.requests += 1;
         let (id, floor, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
-        let (lease_ms, namespace, defer_commit) = (0, 0, false);
-        let head =
-            RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
+        let (lease_ms, namespace, flag) = (0, 0, false);
+        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
         self.shard.handle_request(self.session, head, items).unwrap();
         loop {
             match self.shard.poll_action().unwrap().1 {
@@ -114,9 +133,9 @@ fn main() {
         return measure(entries);
     }
     println!(
-        "   entries  bytes each  lookup ns (least to most)  summary bytes each  start ns each"
+        "   entries  bytes each  lookup ns (least to most)    table bytes each  start ns each  longest turn of a purge, us"
     );
-    for entries in ["1000000", "3000000", "10000000"] {
+    for entries in ["1000000", "3000000", "14000000"] {
         let child = Command::new(std::env::current_exe().unwrap()).arg(entries).status();
         assert!(child.unwrap().success());
     }
@@ -128,10 +147,10 @@ fn measure(entries: u64) {
     // Twice over, so that the history is in use too.
     for first in (0..2 * entries / BATCH).map(|batch| batch * BATCH) {
         node.run(Op::Put, &items(first..first + BATCH));
-        node.run_flash(&mut device);
+        node.settle(&mut device);
     }
     node.shard.save_all();
-    node.run_flash(&mut device);
+    node.settle(&mut device);
     let with_index = resident_bytes() - node.arena_bytes;
     drop(node);
     let each = (with_index - resident_bytes()) as f64 / entries as f64;
@@ -151,5 +170,9 @@ fn measure(entries: u64) {
     times.sort_unstable();
     let lookup = format!("{} ({} to {})", times[2], times[0], times[4]);
     let (read, start) = (read / blocks, start.as_nanos() / u128::from(blocks));
-    println!("{entries:>10}  {each:>10.1}  {lookup:>25}  {read:>18}  {start:>13}");
+    let purged = TenantConfig { mark: 1, ..node.shard.tenants()[0].clone() };
+    node.shard.set_tenant(purged);
+    let turn = node.settle(&mut device).as_micros();
+    assert_eq!(node.shard.recovered().0, 0);
+    println!("{entries:>10}  {each:>10.1}  {lookup:>25}  {read:>18}  {start:>13}  {turn:>27}");
 }

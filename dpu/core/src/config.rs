@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use kvdock_proto::{Limits, MAX_BLOCK};
 
-use crate::flash::{FlashConfig, PAGE, TRAILER_LEN};
-use crate::store::{self, MIN_CHARGE, UNIT};
+use crate::cache::dram::{self, MIN_CHARGE, UNIT};
+use crate::flash::{FlashConfig, PAGE};
 use crate::{Outer, Scoreboard, TenantConfig};
 
 /// How a shard's memory divides between blocks and the tables that describe them.
@@ -23,7 +23,7 @@ impl MemoryPlan {
     /// The largest arena that fits in `memory` together with its tables, which are sized for
     /// the smallest blocks. `None` outside [`Self::MIN`] to [`Self::MAX`].
     pub fn within(memory: u64) -> Option<Self> {
-        let blocks = memory / (MIN_CHARGE + store::TABLE_BYTES_PER_MIN_CHARGE);
+        let blocks = memory / (MIN_CHARGE + dram::TABLE_BYTES_PER_MIN_CHARGE);
         (Self::MIN..=Self::MAX).contains(&memory).then_some(Self { arena: blocks * MIN_CHARGE })
     }
 
@@ -35,6 +35,11 @@ impl MemoryPlan {
     /// Bytes that the driver must provide for blocks.
     pub fn arena_bytes(self) -> u64 {
         self.arena
+    }
+
+    /// The most ordinary memory that the arena's tables can take.
+    pub fn table_bytes(self) -> u64 {
+        self.arena / MIN_CHARGE * dram::TABLE_BYTES_PER_MIN_CHARGE
     }
 
     /// The widest limits for this arena. No one request may hold more than half of it.
@@ -105,7 +110,7 @@ impl ShardConfig {
         }
     }
 
-    /// The arena, and after it the memory through which summaries pass.
+    /// The arena, and after it the memory through which flash's tables pass.
     pub fn driver_bytes(&self) -> u64 {
         self.memory.arena_bytes() + self.flash.as_ref().map_or(0, FlashConfig::staging_bytes)
     }
@@ -113,9 +118,7 @@ impl ShardConfig {
     /// The longest block for a tenant with this cap. Flash takes any block that DRAM does.
     pub fn largest_block(&self, cap: u64) -> u32 {
         let room = match &self.flash {
-            Some(flash) => {
-                (cap.min(flash.largest_record()) / PAGE * PAGE).saturating_sub(TRAILER_LEN)
-            }
+            Some(flash) => cap.min(flash.largest_block()) / PAGE * PAGE,
             None => cap / UNIT * UNIT,
         };
         self.limits.max_block.min(room.try_into().unwrap_or(u32::MAX)).max(1)

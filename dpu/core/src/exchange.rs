@@ -4,10 +4,13 @@ use std::ops::{Index, IndexMut};
 
 use kvdock_proto::{Item, MAX_ITEMS, Op, RequestHead};
 
+use crate::cache::dram::{Dram, ExtentId, Slot};
 use crate::meter::Meter;
 use crate::session::Link;
-use crate::store::{ExtentId, Slot, Store};
 use crate::{LinkMode, TenantId};
+
+/// The pool grows by so many exchanges.
+const BATCH: usize = 32;
 
 /// Names a request in progress, until its last action has been carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +88,10 @@ pub struct Span {
 }
 
 impl Exchange {
+    /// With the most items.
+    pub const BYTES: usize =
+        size_of::<Self>() + MAX_ITEMS as usize * size_of::<(Item, Option<Slot>, u16)>();
+
     /// Whether refused blocks' bytes arrive all the same.
     fn drains_refused(&self) -> bool {
         self.origin.head.op == Op::Put && self.origin.link.mode == LinkMode::Streamed
@@ -102,7 +109,7 @@ impl Exchange {
         self.drains_refused() || self.pins.iter().any(Option::is_some)
     }
 
-    pub fn next_span(&self, store: &Store, cursor: &mut Cursor, limit: u32) -> Option<Span> {
+    pub fn next_span(&self, dram: &Dram, cursor: &mut Cursor, limit: u32) -> Option<Span> {
         let moves = |item: usize| self.pins[item].is_some() || self.drains_refused();
         while cursor.offset == self.items.get(cursor.item)?.length || !moves(cursor.item) {
             *cursor = Cursor { item: cursor.item + 1, ..Cursor::default() };
@@ -111,8 +118,8 @@ impl Exchange {
         let length = (self.items[item].length - offset).min(limit);
         let mut span = Span { item, offset, length, arena: None };
         if let Some(slot) = self.pins[item] {
-            let (extent, within) = cursor.extent.unwrap_or((store[slot].extents, 0));
-            let (bytes, next) = store.extent(extent);
+            let (extent, within) = cursor.extent.unwrap_or((dram[slot].extents, 0));
+            let (bytes, next) = dram.extent(extent);
             let start = bytes.start + u64::from(within);
             let left = u32::try_from(bytes.end - start).unwrap_or(u32::MAX);
             span = Span { length: length.min(left), arena: Some(start), ..span };
@@ -129,6 +136,7 @@ pub(crate) struct Exchanges {
     pool: Vec<Exchange>,
     unused: Vec<ExchangeId>,
     limit: usize,
+    closings: u64,
     /// By tenant.
     pub meters: Vec<Meter>,
 }
@@ -136,25 +144,27 @@ pub(crate) struct Exchanges {
 impl Exchanges {
     pub fn new(limit: usize, tenants: usize) -> Self {
         let meters = vec![Meter::default(); tenants];
-        Self { pool: Vec::with_capacity(limit), unused: Vec::with_capacity(limit), limit, meters }
+        let (pool, unused) = (Vec::with_capacity(limit), Vec::with_capacity(limit));
+        Self { pool, unused, limit, closings: 0, meters }
     }
 
     pub fn open(&mut self, origin: Origin, items: &[Item]) -> Option<ExchangeId> {
-        if self.unused.is_empty() && self.pool.len() < self.limit {
-            self.unused.push(ExchangeId(self.pool.len()));
-            self.pool.push(Exchange {
-                origin,
-                phase: Phase::Unused,
-                recording: Recording::None,
-                deadline: 0,
-                patience: 0,
-                awaits: Default::default(),
-                items: Vec::with_capacity(MAX_ITEMS.into()),
-                pins: Vec::with_capacity(MAX_ITEMS.into()),
-                on_flash: Vec::with_capacity(MAX_ITEMS.into()),
-                metered: 0,
-            });
-        }
+        // A batch at a time, so that a connection's requests soon have all that they will need.
+        let missing =
+            if self.unused.is_empty() { BATCH.min(self.limit - self.pool.len()) } else { 0 };
+        self.unused.extend((self.pool.len()..self.pool.len() + missing).rev().map(ExchangeId));
+        self.pool.resize_with(self.pool.len() + missing, || Exchange {
+            origin,
+            phase: Phase::Unused,
+            recording: Recording::None,
+            deadline: 0,
+            patience: 0,
+            awaits: Default::default(),
+            items: Vec::with_capacity(MAX_ITEMS.into()),
+            pins: Vec::with_capacity(MAX_ITEMS.into()),
+            on_flash: Vec::with_capacity(MAX_ITEMS.into()),
+            metered: 0,
+        });
         let id = self.unused.pop()?;
         let exchange = &mut self[id];
         exchange.origin = origin;
@@ -172,6 +182,11 @@ impl Exchanges {
         exchange.items.clear();
         exchange.pins.clear();
         self.unused.push(id);
+        self.closings += 1;
+    }
+
+    pub fn closings(&self) -> u64 {
+        self.closings
     }
 
     /// Every id, in use or not.

@@ -5,8 +5,8 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use slab::Slab;
 
+use crate::cache::dram::{Dram, Slot, State};
 use crate::hash_index::HashIndex;
-use crate::store::{Slot, State, Store};
 use crate::{ShardConfig, TenantId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,27 +82,27 @@ impl Holds {
     }
 
     /// Ends a hold, if it is still there. An uncommitted block goes with its reservation.
-    pub fn end(&mut self, ticket: u64, store: &mut Store) {
+    pub fn end(&mut self, ticket: u64, dram: &mut Dram) {
         if let Some(position) = self.position(ticket) {
             let hold = self.table.remove(position);
             self.index.remove(self.hasher.hash_one(ticket), position);
             self.counts[hold.tenant] -= 1;
-            if store[hold.slot].state != State::Committed {
-                store.discard(hold.slot);
+            if dram[hold.slot].state != State::Committed {
+                dram.discard(hold.slot);
             }
-            store.unpin(hold.slot);
+            dram.unpin(hold.slot);
         }
     }
 
     /// Ends every hold that `is_over` picks.
-    pub fn end_where(&mut self, store: &mut Store, mut is_over: impl FnMut(&Hold) -> bool) {
+    pub fn end_where(&mut self, dram: &mut Dram, mut is_over: impl FnMut(&Hold) -> bool) {
         // The slab fills from the front, so this stops long before its capacity.
         let (mut position, mut unseen) = (0, self.table.len());
         while unseen > 0 {
             if let Some(&hold) = self.table.get(position) {
                 unseen -= 1;
                 if is_over(&hold) {
-                    self.end(hold.ticket, store);
+                    self.end(hold.ticket, dram);
                 }
             }
             position += 1;

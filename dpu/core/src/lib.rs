@@ -6,30 +6,28 @@
 
 #![forbid(unsafe_code)]
 
+mod cache;
 mod config;
 mod counters;
 mod exchange;
-pub mod flash;
 mod hash_index;
 mod holds;
 mod meter;
 mod namespaces;
-mod outer;
-mod policy;
 mod replay;
 mod session;
 mod shard;
-mod store;
 pub mod stream;
 mod tenant;
 
 use std::ops::Range;
 
+pub use cache::cold::{Address, Invalidation, Notice, Outer};
+pub use cache::policy::Scoreboard;
+pub use cache::{Export, flash};
 pub use config::{MemoryPlan, ShardConfig};
 pub use exchange::{Cursor, ExchangeId, Span};
 pub use namespaces::Sighting;
-pub use outer::{Address, Invalidation, Notice, Outer};
-pub use policy::Scoreboard;
 pub use session::{LinkId, LinkMode, SessionHandle};
 pub use shard::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage};
 pub use tenant::{Credential, Rights, TenantConfig, TenantId};

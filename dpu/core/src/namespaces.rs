@@ -58,9 +58,9 @@ pub(crate) struct Namespaces {
 }
 
 impl Namespaces {
-    pub fn new(tenants: usize, most_recent: usize) -> Self {
-        let tenants = std::iter::repeat_with(Tenant::default).take(tenants).collect();
-        Self { table: Slab::new(), tenants, most_recent, last_serial: 0, sightings: Vec::new() }
+    pub fn new(most_recent: usize) -> Self {
+        let (table, tenants) = (Slab::new(), Vec::new());
+        Self { table, tenants, most_recent, last_serial: 0, sightings: Vec::new() }
     }
 
     /// Finds or adds the namespace with `digest`, and retains it.

@@ -2,9 +2,9 @@
 
 use kvdock_proto::{CredentialId, Limits, NAMESPACE_SLOTS, Op, Status};
 
+use crate::cache::Chain;
 use crate::namespaces::{NamespaceId, Namespaces};
 use crate::replay::ReplayWindow;
-use crate::store::ChainEnd;
 use crate::{Rights, TenantId};
 
 /// The driver's name for a connection.
@@ -47,7 +47,7 @@ pub(crate) struct Session {
     /// When the session ends if it has no link.
     pub lapses_at: u64,
     pub replay: ReplayWindow,
-    pub chain: Option<ChainEnd>,
+    pub chain: Chain,
     /// A registration has no reply, so its failure is kept for the requests that rely on it.
     bindings: [Result<NamespaceId, Status>; NAMESPACE_SLOTS as usize],
 }
@@ -69,7 +69,7 @@ impl Session {
             link: None,
             lapses_at: 0,
             replay: ReplayWindow::new(limits.window),
-            chain: None,
+            chain: Chain::default(),
             bindings: [Err(Status::UnknownNamespace); NAMESPACE_SLOTS as usize],
         }
     }

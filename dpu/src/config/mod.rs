@@ -26,12 +26,9 @@ pub use self::settings::{Settings, TenantSettings};
 pub use self::tiers::ColdSettings;
 pub(crate) use self::tiers::FlashSettings;
 pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time};
-use crate::machine;
+use crate::{budget, machine};
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
-/// The program, its side threads, and some hundred connections.
-const BASE_OVERHEAD: u64 = 48 << 20;
-const SHARD_OVERHEAD: u64 = 1 << 20;
 const MAX_TENANTS: usize = 256;
 
 /// What a node runs with.
@@ -112,8 +109,7 @@ fn choose_memory(settings: &Settings) -> anyhow::Result<u64> {
     let available = machine::available_memory().unwrap_or(u64::MAX);
     let shards = settings.shards.map_or(0, u64::from);
     let cold = settings.cold.as_ref().map_or(0, ColdSettings::memory);
-    // The last part is page tables, and the threads of as many shards as the memory may get.
-    let overhead = |memory: u64| BASE_OVERHEAD + shards * SHARD_OVERHEAD + cold + memory / 128;
+    let overhead = |memory| budget::overhead(memory, shards, settings.cold.as_ref());
     let default = DEFAULT_MEMORY.min(available.saturating_sub(cold) / 2);
     let memory = settings.memory.map_or(default, |size| size.0);
     let [asked, more, has] = [memory, overhead(memory), available].map(size::format);

@@ -30,7 +30,7 @@ const PLAIN: [(&str, &str, &str); 14] = [
     ("flash_written_bytes_total", "Bytes written to flash.", "flash_written_bytes"),
     (
         "flash_rewritten_bytes_total",
-        "Bytes written again to reclaim room.",
+        "Bytes written from DRAM that flash had lost or skipped.",
         "flash_rewritten_bytes",
     ),
     ("flash_skipped_total", "Blocks that were not written to flash.", "flash_skipped"),

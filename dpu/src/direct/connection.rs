@@ -3,21 +3,17 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind};
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use kvdock_core::LinkId;
-use kvdock_core::stream::{Segment, StreamServer, Stretch, Want};
+use kvdock_core::stream::{DirectEnd, StreamServer, Stretch};
 use kvdock_links::{Direction, NodeEnd, Task, Tether, Wants};
+use kvdock_proto::Registration;
 
 use crate::arena::Arena;
 use crate::latency::Latencies;
 use crate::peer::Caller;
-
-/// After so much the shard's other connections get a turn.
-pub(super) const BYTES_PER_TURN: usize = 1 << 20;
-/// What a step counts as, however few its bytes.
-pub(super) const LEAST_BYTES: usize = 4 << 10;
+use crate::turns::LEAST_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Turn {
@@ -37,37 +33,38 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    /// Goes on until it has moved about `left` bytes, which it counts down.
     pub fn take_turn(
         &mut self,
-        id: LinkId,
+        (id, left): (LinkId, &mut usize),
         server: &mut StreamServer,
         arena: &Arena,
         latencies: &mut Latencies,
     ) -> Turn {
-        let mut spent = 0;
-        while spent < BYTES_PER_TURN {
-            latencies.observe(id, server);
-            let want = server.want(id);
-            let step = match want {
-                Want::Close if self.end.stop() => return Turn::Stopped,
-                Want::Close => {
-                    // An end that has failed always has news, so this cannot decide when to ask again.
-                    self.end.arm(Wants::default());
-                    return Turn::Stopping;
-                }
-                // Its frames may still end in a goodbye, but its memory is no longer to be used.
-                Want::Copy | Want::Wait if self.tether.is_cut() => {
-                    Err(ErrorKind::ConnectionAborted.into())
-                }
-                Want::Wait => return Turn::Waiting,
-                Want::Copy => self.copy(id, server, arena),
-                Want::Read | Want::Write => self.move_frame(id, want, server, arena),
+        while *left > 0 {
+            let wants = server.wants(id);
+            if wants.close && self.end.stop() {
+                return Turn::Stopped;
+            } else if wants.close {
+                // An end that has failed always has news, so this cannot decide when to ask again.
+                self.end.arm(Wants::default());
+                return Turn::Stopping;
+            }
+            // Its frames may still end in a goodbye, but its memory is no longer to be used.
+            let step = match wants.copy && self.tether.is_cut() {
+                true => Err(ErrorKind::ConnectionAborted.into()),
+                false => server.step_direct(
+                    id,
+                    &mut OverArena { end: &mut *self.end, arena, most: *left },
+                    arena,
+                ),
             };
-            let wants = Wants { read: want == Want::Read, write: want == Want::Write };
+            latencies.observe(server);
             match step {
-                Ok(bytes) => spent += bytes.max(LEAST_BYTES),
+                Ok(bytes) => *left = left.saturating_sub(bytes.max(LEAST_BYTES)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock && !self.tether.is_cut() => {
-                    return if self.end.arm(wants) { Turn::Unfinished } else { Turn::Waiting };
+                    let has_news = self.end.arm(Wants { read: wants.read, write: wants.write });
+                    return if has_news { Turn::Unfinished } else { Turn::Waiting };
                 }
                 Err(error)
                     if error.kind() == ErrorKind::ConnectionAborted || self.has_host_left() =>
@@ -78,7 +75,7 @@ impl Connection {
             }
         }
         // A device must not stand idle until the next turn.
-        if server.want(id) == Want::Copy
+        if server.wants(id).copy
             && let Err(error) = self.end.settle()
         {
             server.handle_link_failure(id, error.to_string());
@@ -90,55 +87,45 @@ impl Connection {
         self.tether.listen();
         self.tether.is_cut()
     }
+}
 
-    fn move_frame(
-        &mut self,
-        id: LinkId,
-        want: Want,
-        server: &mut StreamServer,
-        arena: &Arena,
-    ) -> io::Result<usize> {
-        let mut moved = Ok(0);
-        let _ = server.segments(id, |segment| {
-            if let Segment::Frame(frame) = segment {
-                moved =
-                    if want == Want::Read { self.end.read(frame) } else { self.end.write(frame) };
-            }
-            ControlFlow::Break(())
-        });
-        let bytes = moved?;
-        server.handle_progress(id, bytes, arena);
-        if let Some(registration) = server.poll_registration(id) {
-            self.end.register(&registration)?;
-            // Mapping a region can take as long as a turn's copies.
-            return Ok(BYTES_PER_TURN);
-        }
-        Ok(bytes)
+/// A link's end, with the arena that the core's stretches lie in.
+struct OverArena<'a> {
+    end: &'a mut dyn NodeEnd,
+    arena: &'a Arena,
+    /// The longest copy.
+    most: usize,
+}
+
+impl DirectEnd for OverArena<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.end.read(into)
     }
 
-    fn copy(&mut self, id: LinkId, server: &mut StreamServer, arena: &Arena) -> io::Result<usize> {
-        let Some(Stretch { is_to_host, arena: range, slot, offset }) = server.next_stretch(id)
-        else {
-            if !self.end.settle()? {
-                return Err(ErrorKind::WouldBlock.into());
-            }
-            server.handle_copied(id, arena);
-            return Ok(0);
-        };
+    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        self.end.write(from)
+    }
+
+    fn register(&mut self, region: &Registration) -> io::Result<()> {
+        self.end.register(region)
+    }
+
+    fn copy(&mut self, Stretch { is_to_host, arena, slot, offset }: Stretch) -> io::Result<usize> {
         let direction = if is_to_host { Direction::ToHost } else { Direction::FromHost };
-        let task = Task { direction, arena: arena.raw(range), slot, offset };
+        let range = arena.start..arena.end.min(arena.start + self.most.max(LEAST_BYTES) as u64);
+        let task = Task { direction, arena: self.arena.raw(range), slot, offset };
         // SAFETY: the core keeps a stretch pinned until it hears that the copy has settled, or
         // that the connection is closed, which waits for the end to stop.
         let start = |end: &mut dyn NodeEnd| unsafe { end.copy(task) };
-        let mut taken = start(&mut *self.end)?;
+        let mut taken = start(self.end)?;
         if taken == 0 {
             self.end.settle()?;
-            taken = start(&mut *self.end)?;
+            taken = start(self.end)?;
         }
-        if taken == 0 {
-            return Err(ErrorKind::WouldBlock.into());
-        }
-        server.handle_copy_started(id, taken.try_into().map_err(io::Error::other)?);
-        Ok(taken)
+        if taken == 0 { Err(ErrorKind::WouldBlock.into()) } else { Ok(taken) }
+    }
+
+    fn settle(&mut self) -> io::Result<bool> {
+        self.end.settle()
     }
 }

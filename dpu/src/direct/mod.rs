@@ -11,11 +11,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_core::stream::StreamServer;
+use kvdock_core::stream::{Closed, StreamServer};
 use kvdock_core::{LinkId, LinkMode, Shard};
 use kvdock_links::{NodeEnd, NodePort, Tether};
 use kvdock_proto::handshake::Authenticated;
-use kvdock_proto::{Endpoint, Link, Message, Refusal};
+use kvdock_proto::{Endpoint, Link, Message, Refusal, RefusalCode};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -23,12 +23,13 @@ use rustix::io::Errno;
 
 use self::connection::{Connection, Turn};
 pub(crate) use self::hardware::Hardware;
-use crate::arena::Arena;
 use crate::audit::Reporter;
-use crate::latency::Latencies;
 use crate::lingering::Lingering;
 use crate::peer::{Caller, Peer, frame};
+use crate::turns::{Links, Serving};
 
+/// After so much the shard's other connections get a turn.
+const BYTES_PER_TURN: usize = 1 << 20;
 const EVENTS_PER_WAIT: usize = 256;
 /// An event's data is twice its connection's id, and one more for its end's signal.
 const PORT: u64 = u64::MAX;
@@ -52,7 +53,6 @@ pub(crate) struct Directs {
     /// Those that wait for their device to let go, and when they were last asked.
     stopping: (Vec<LinkId>, Instant),
     pub lingering: Lingering,
-    pub latencies: Latencies,
     reporter: Reporter,
 }
 
@@ -70,8 +70,8 @@ impl Runnable {
         }
     }
 
-    fn pop(&mut self) -> Option<LinkId> {
-        self.order.pop_front().inspect(|id| self.is_in[id.0] = false)
+    fn remove(&mut self, position: usize) {
+        self.order.remove(position).inspect(|id| self.is_in[id.0] = false);
     }
 }
 
@@ -89,7 +89,6 @@ impl Directs {
             runnable: Runnable { order: VecDeque::new(), is_in: vec![false; max_links] },
             stopping: (Vec::new(), Instant::now()),
             lingering: Lingering::default(),
-            latencies: Latencies::new(max_links),
             reporter,
         })
     }
@@ -149,16 +148,30 @@ impl Directs {
         Ok(())
     }
 
-    /// Gives each connection that has something to do one turn.
-    pub fn run(&mut self, server: &mut StreamServer, arena: &mut Arena) {
+    /// Gives each connection that has something to do one turn. Those whose tenant has used up this
+    /// round stay at the front for the next.
+    pub fn run(&mut self, Serving { server, arena, turns, latencies }: &mut Serving<'_>) {
+        let mut passed_over = 0;
         for _ in 0..self.runnable.order.len() {
-            let Some(id) = self.runnable.pop() else { break };
+            let id = self.runnable.order[passed_over];
+            let tenant = self.has(id).then(|| server.tenant(id));
+            let allowance = tenant.map_or(usize::MAX, |own| turns.allowance(own, Links::Directs));
+            if allowance == 0 {
+                passed_over += 1;
+                continue;
+            }
+            self.runnable.remove(passed_over);
+            let granted = allowance.min(BYTES_PER_TURN);
+            let mut left = granted;
             let turn = self.connections[id.0].as_mut().map(|attached| match attached {
-                Attached::Direct(own) => own.take_turn(id, server, arena, &mut self.latencies),
+                Attached::Direct(own) => own.take_turn((id, &mut left), server, arena, latencies),
                 Attached::Secure(peer) => {
-                    secure::take_turn(peer, id, server, arena, &mut self.latencies)
+                    secure::take_turn(peer, (id, &mut left), server, arena, latencies)
                 }
             });
+            if let Some(tenant) = tenant.filter(|_| left < granted) {
+                turns.spend(tenant, Links::Directs, granted - left);
+            }
             match turn {
                 Some(Turn::Unfinished) => self.runnable.push(id),
                 Some(Turn::Stopping) if !self.stopping.0.contains(&id) => self.stopping.0.push(id),
@@ -232,11 +245,13 @@ impl Directs {
     }
 
     fn close(&mut self, id: LinkId, server: &mut StreamServer) {
-        self.latencies.finish(id);
         match self.connections[id.0].take() {
             Some(Attached::Direct(Connection { end, tether, caller })) => {
                 drop(end);
-                self.part(&caller, &tether, server.close(id).refusal);
+                let Closed { refusal, can_tell_host } = server.close(id);
+                // After that one a host sends its unanswered writes again, as if none had happened.
+                let is_safe = |own: &Refusal| can_tell_host || own.code != RefusalCode::EpochEnded;
+                self.part(&caller, &tether, refusal.filter(is_safe));
             }
             Some(Attached::Secure(peer)) => {
                 let closed = server.close(id);

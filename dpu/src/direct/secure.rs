@@ -4,61 +4,70 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 
-use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::stream::{Flow, Segment, StreamServer};
 use kvdock_core::{LinkId, Memory};
 
-use super::connection::{BYTES_PER_TURN, LEAST_BYTES, Turn};
+use super::connection::Turn;
 use crate::arena::Arena;
 use crate::latency::Latencies;
 use crate::peer::Peer;
+use crate::turns::LEAST_BYTES;
 
 /// rustls takes no more in one write.
 const ENOUGH_BYTES: usize = 64 << 10;
 
-/// It is called again at each change of the socket.
+/// Goes on until it has moved about `left` bytes, which it counts down. It is called again at each
+/// change of the socket.
 pub(super) fn take_turn(
     peer: &mut Peer,
-    id: LinkId,
+    (id, left): (LinkId, &mut usize),
     server: &mut StreamServer,
     arena: &mut Arena,
     latencies: &mut Latencies,
 ) -> Turn {
     // The next read or write finds what is wrong, if this fails.
     let _ = peer.flush();
-    let mut spent = 0;
-    while spent < BYTES_PER_TURN {
-        latencies.observe(id, server);
-        let moved = match server.want(id) {
-            Want::Close => return Turn::Stopped,
-            Want::Wait | Want::Copy => return Turn::Waiting,
-            Want::Read => read(peer, id, server, arena),
-            Want::Write => write(peer, id, server, arena),
+    let mut flows = [Flow::In, Flow::Out].into_iter().cycle();
+    // A flow that would block is not tried again in this turn.
+    let mut is_blocked = [false; 2];
+    while *left > 0 {
+        let wants = server.wants(id);
+        if wants.close {
+            return Turn::Stopped;
+        }
+        let is_ready = |&flow: &Flow| wants.has(flow) && !is_blocked[flow as usize];
+        let Some(flow) = flows.by_ref().take(2).find(is_ready) else { return Turn::Waiting };
+        let moved = match flow {
+            Flow::In => read(peer, (id, *left), server, arena),
+            Flow::Out => write(peer, id, server, arena),
         };
         match moved {
             Ok(bytes @ 1..) => {
-                server.handle_progress(id, bytes, arena);
-                spent += bytes.max(LEAST_BYTES);
+                server.handle_progress(id, flow, bytes, arena);
+                *left = left.saturating_sub(bytes.max(LEAST_BYTES));
             }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Turn::Waiting,
+            Ok(0) if flow == Flow::In => server.handle_input_end(id, arena),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => is_blocked[flow as usize] = true,
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             _ => server.handle_hang_up(id),
         }
+        latencies.observe(server);
     }
     Turn::Unfinished
 }
 
 fn read(
     peer: &mut Peer,
-    id: LinkId,
+    (id, most): (LinkId, usize),
     server: &mut StreamServer,
     arena: &mut Arena,
 ) -> io::Result<usize> {
     let mut moved = Ok(0);
-    let _ = server.segments(id, |segment| {
+    let _ = server.segments(id, Flow::In, |segment| {
         moved = match segment {
             Segment::Frame(frame) => peer.read(frame),
             Segment::Arena(range) => {
-                let end = range.end.min(range.start + BYTES_PER_TURN as u64);
+                let end = range.end.min(range.start + most as u64);
                 peer.read(arena.bytes_mut(range.start..end))
             }
             Segment::Discard(length) => peer.read(&mut [0; 16 << 10][..length.min(16 << 10)]),
@@ -75,7 +84,7 @@ fn write(
     arena: &Arena,
 ) -> io::Result<usize> {
     let (mut pieces, mut bytes) = (Vec::new(), 0);
-    let _ = server.segments(id, |segment| {
+    let _ = server.segments(id, Flow::Out, |segment| {
         let piece: &[u8] = match segment {
             Segment::Frame(frame) => frame,
             Segment::Arena(range) => arena.bytes(range),

@@ -1,4 +1,4 @@
-//! One job at a time, waited for: for labels, and to try a driver out.
+//! I/O that is waited for: for labels and migration, and to try a driver out.
 
 #![allow(unsafe_code)]
 
@@ -20,7 +20,7 @@ pub struct Blocking {
     devices: Devices,
     bytes: u64,
     /// Dropped before the arena.
-    queue: Queue<()>,
+    queue: Queue<usize>,
     arena: Arena,
     doorbell: Doorbell,
     pub driver: &'static str,
@@ -41,22 +41,32 @@ impl Blocking {
 
     /// Runs a job on a device, at an offset.
     pub fn run(&mut self, job: (usize, IoKind, u64), pieces: &[Range<u64>]) -> io::Result<()> {
-        // SAFETY: this holds the arena until the job has ended, or else leaks it.
-        unsafe { self.queue.submit((), job, pieces, &self.arena) };
+        self.run_all([(job, pieces)])?.pop().unwrap_or(Ok(()))
+    }
+
+    /// Runs jobs side by side, and gives each one's result. It fails if they take too long.
+    pub fn run_all<'a>(
+        &mut self,
+        jobs: impl IntoIterator<Item = ((usize, IoKind, u64), &'a [Range<u64>])>,
+    ) -> io::Result<Vec<io::Result<()>>> {
+        let mut results = Vec::new();
+        for (job, pieces) in jobs {
+            // SAFETY: this holds the arena until the job has ended, or else leaks it.
+            unsafe { self.queue.submit(results.len(), job, pieces, &self.arena) };
+            results.push(Ok(()));
+        }
         let started = Instant::now();
         loop {
-            let mut outcome = None;
-            self.queue.poll(|(), result| outcome = Some(result));
-            match outcome {
-                Some(result) => return result,
-                None if started.elapsed() > TIMEOUT => {
-                    if let Ok(fresh) = Self::new(&self.devices, self.bytes) {
-                        std::mem::forget(std::mem::replace(self, fresh));
-                        return Err(io::ErrorKind::TimedOut.into());
-                    }
-                }
-                None if self.queue.needs_polling() => {}
-                None => self.doorbell.wait(Duration::from_millis(100)),
+            self.queue.poll(|job, result| results[job] = result);
+            if self.queue.is_idle() {
+                return Ok(results);
+            } else if started.elapsed() > TIMEOUT
+                && let Ok(fresh) = Self::new(&self.devices, self.bytes)
+            {
+                std::mem::forget(std::mem::replace(self, fresh));
+                return Err(io::ErrorKind::TimedOut.into());
+            } else if !self.queue.needs_polling() {
+                self.doorbell.wait(Duration::from_millis(100));
             }
         }
     }

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use kvdock_core::Memory;
-use kvdock_core::flash::{IoKind, Label, LabelError, PAGE, VERSION};
+use kvdock_core::flash::{IoKind, Label, LabelError, PAGE, VERSION, migrate, table_pages_in_use};
 use kvdock_proto::size;
 
+use super::pages::Pages;
 use super::{Blocking, Devices, describe, files};
 use crate::config::FlashSettings;
 
@@ -117,7 +118,7 @@ impl Survey {
                 size::format(label.size)
             )),
             Contents::Ours(label) if is_stale(device) => {
-                return Ok(Some(Label { id: new_id()?, ..label }));
+                return Ok(Some(Label::new(new_id()?, label.size, label.shards)));
             }
             Contents::Ours(label) => return Ok(Some(label)),
         };
@@ -134,18 +135,25 @@ impl Survey {
             size::format(actual)
         );
         obstacle.inspect(|_| tracing::warn!("erasing {name}"));
-        Ok(Some(Label { id: new_id()?, size, shards, start: 0 }))
+        Ok(Some(Label::new(new_id()?, size, shards)))
     }
 
-    /// False if the device fails.
+    /// The most pages that a table of the device has in use. If that cannot be read, it may be all.
+    pub fn table_pages(&mut self, device: usize, label: &Label) -> u64 {
+        table_pages_in_use(&mut Pages { io: &mut self.io, device }, label)
+            .unwrap_or(label.size / PAGE)
+    }
+
+    /// Labels the device, and then migrates what an earlier format has left. False if it fails.
     pub fn write(&mut self, device: usize, label: &Label, note: &[u8]) -> anyhow::Result<bool> {
         let name = describe(&self.devices.names[device]);
         if let Some(file) = self.devices.file(device).filter(|file| files::is_regular(file)) {
             let is_blank = matches!(self.found[device], Contents::Blank);
             files::allocate(file, label.size, is_blank).context(name.clone())?;
         }
-        let written = write_label(&mut self.io, device, label, note);
-        Ok(written.inspect_err(|error| tracing::error!("cannot write to {name}: {error}")).is_ok())
+        let written = write_label(&mut self.io, device, label, note)
+            .and_then(|()| migrate(&mut Pages { io: &mut self.io, device }, label));
+        Ok(written.inspect_err(|error| tracing::error!("cannot use {name}: {error}")).is_ok())
     }
 
     fn examine(&mut self, device: usize) -> io::Result<Contents> {

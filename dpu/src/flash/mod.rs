@@ -3,6 +3,7 @@
 mod blocking;
 mod files;
 mod labels;
+mod pages;
 mod queue;
 #[cfg(feature = "spdk")]
 mod spdk;

@@ -270,13 +270,13 @@ impl Running {
     }
 
     fn send_messages(&mut self, leaving: &[u16]) {
+        let mut has_mail = vec![false; self.own.shards.len()];
         while let Some(archive) = &mut self.archive
             && let Some((shard, message)) = archive.poll_message()
         {
             match (&self.own.shards[usize::from(shard)], message) {
-                (Some((sender, doorbell)), message) => {
-                    let _ = sender.send(message);
-                    doorbell.ring();
+                (Some((sender, _)), message) => {
+                    has_mail[usize::from(shard)] |= sender.send(message).is_ok();
                 }
                 (None, ToShard::Want(address)) => {
                     archive.handle(shard, ToArchive::Copy(address, None))
@@ -284,6 +284,8 @@ impl Running {
                 (None, _) => {}
             }
         }
+        let addressed = self.own.shards.iter().zip(has_mail).filter(|(_, has_mail)| *has_mail);
+        addressed.flat_map(|(shard, _)| shard).for_each(|(_, doorbell)| doorbell.ring());
         for &shard in leaving {
             if let Some((sender, doorbell)) = self.own.shards[usize::from(shard)].take() {
                 drop(sender);

@@ -26,7 +26,8 @@ impl ShardPort {
         (Self { shard, end, up, down, is_leaving: false, is_dismissed: false }, sender)
     }
 
-    pub fn pump(&mut self, shard: &mut Shard, memory: &mut impl Memory) {
+    /// True if it has left some messages for the next turn.
+    pub fn pump(&mut self, shard: &mut Shard, memory: &mut impl Memory) -> bool {
         let receive = || {
             let received = self.down.try_recv();
             self.is_dismissed = matches!(received, Err(TryRecvError::Disconnected));
@@ -36,7 +37,7 @@ impl ShardPort {
             Err(bounded::error::TrySendError::Full((_, message))) => message,
             _ => None,
         };
-        self.end.pump(shard, memory, receive, send);
+        self.end.pump(shard, memory, receive, send)
     }
 
     /// True once the shard has answered the recorder's last message.

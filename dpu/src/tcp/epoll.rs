@@ -7,12 +7,13 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use kvdock_core::LinkId;
+use kvdock_core::stream::Flow;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::driver::{Bells, Completion, Driver};
-use super::transfer::{Direction, Transfer};
+use super::transfer::Transfer;
 
 const EVENTS_PER_WAIT: usize = 256;
 const DOORBELL: u64 = u64::MAX;
@@ -23,7 +24,7 @@ const OTHER_LINKS: u64 = u64::MAX - 1;
 struct Attempt {
     link: LinkId,
     socket: RawFd,
-    direction: Direction,
+    flow: Flow,
     header: *mut libc::msghdr,
 }
 
@@ -33,8 +34,9 @@ pub(super) struct Epoll {
     events: Vec<Event>,
     /// Worth trying now. Each gets one system call a round, so that no link starves another.
     runnable: Vec<Attempt>,
-    /// Waiting for their socket to change, by link.
-    blocked: Vec<Option<Attempt>>,
+    /// Waiting for their socket to change, by link and flow.
+    blocked: Vec<[Option<Attempt>; 2]>,
+    cancelled: Vec<LinkId>,
 }
 
 impl Epoll {
@@ -43,8 +45,9 @@ impl Epoll {
         epoll::add(&epoll, &bells.doorbell, EventData::new_u64(DOORBELL), EventFlags::IN)?;
         epoll::add(&epoll, &bells.other_links, EventData::new_u64(OTHER_LINKS), EventFlags::IN)?;
         let (events, runnable) =
-            (Vec::with_capacity(EVENTS_PER_WAIT), Vec::with_capacity(max_links));
-        Ok(Self { epoll, bells, events, runnable, blocked: vec![None; max_links] })
+            (Vec::with_capacity(EVENTS_PER_WAIT), Vec::with_capacity(2 * max_links));
+        let (blocked, cancelled) = (vec![[None; 2]; max_links], Vec::new());
+        Ok(Self { epoll, bells, events, runnable, blocked, cancelled })
     }
 }
 
@@ -55,13 +58,28 @@ impl Driver for Epoll {
     }
 
     unsafe fn start(&mut self, link: LinkId, transfer: &mut Transfer) -> io::Result<()> {
-        let (socket, direction) = (transfer.socket, transfer.direction);
-        self.runnable.push(Attempt { link, socket, direction, header: transfer.header() });
+        let (socket, flow) = (transfer.socket, transfer.flow);
+        self.runnable.push(Attempt { link, socket, flow, header: transfer.header() });
+        Ok(())
+    }
+
+    fn cancel_read(&mut self, link: LinkId) -> io::Result<()> {
+        let is_read = |attempt: &mut Attempt| (attempt.link, attempt.flow) == (link, Flow::In);
+        let runnable = self.runnable.extract_if(.., is_read).next();
+        let attempt = runnable.or(self.blocked[link.0][Flow::In as usize].take());
+        self.cancelled.extend(attempt.map(|attempt| attempt.link));
         Ok(())
     }
 
     fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<bool> {
-        let timeout = if self.runnable.is_empty() { timeout } else { Duration::ZERO };
+        let interrupted =
+            |link| Completion { link, flow: Flow::In, result: Err(ErrorKind::Interrupted.into()) };
+        completions.extend(self.cancelled.drain(..).map(interrupted));
+        let timeout = if self.runnable.is_empty() && completions.is_empty() {
+            timeout
+        } else {
+            Duration::ZERO
+        };
         let timeout = timeout.try_into().map_err(io::Error::other)?;
         match epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&timeout)) {
             Ok(_) | Err(Errno::INTR) => {}
@@ -71,7 +89,11 @@ impl Driver for Epoll {
         for event in self.events.drain(..) {
             let link = usize::try_from(event.data.u64()).ok();
             match link.and_then(|link| self.blocked.get_mut(link)) {
-                Some(attempt) => self.runnable.extend(attempt.take()),
+                Some([read, write]) => {
+                    let flags = event.flags;
+                    self.runnable.extend(read.take_if(|_| flags != EventFlags::OUT));
+                    self.runnable.extend(write.take_if(|_| flags != EventFlags::IN));
+                }
                 None if event.data.u64() == OTHER_LINKS => has_news = true,
                 None => self.bells.doorbell.clear(),
             }
@@ -79,9 +101,11 @@ impl Driver for Epoll {
         for attempt in self.runnable.drain(..) {
             match attempt.run() {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.blocked[attempt.link.0] = Some(attempt);
+                    self.blocked[attempt.link.0][attempt.flow as usize] = Some(attempt);
                 }
-                result => completions.push(Completion { link: attempt.link, result }),
+                result => {
+                    completions.push(Completion { link: attempt.link, flow: attempt.flow, result })
+                }
             }
         }
         Ok(has_news)
@@ -94,9 +118,9 @@ impl Attempt {
         // SAFETY: whoever called `start` keeps the header and its memory valid until the
         // completion, and this attempt has had none.
         let moved = unsafe {
-            match self.direction {
-                Direction::Read => libc::recvmsg(self.socket, self.header, flags),
-                Direction::Write => libc::sendmsg(self.socket, self.header, flags),
+            match self.flow {
+                Flow::In => libc::recvmsg(self.socket, self.header, flags),
+                Flow::Out => libc::sendmsg(self.socket, self.header, flags),
             }
         };
         usize::try_from(moved).map_err(|_| io::Error::last_os_error())

@@ -7,13 +7,14 @@ mod epoll;
 mod transfer;
 mod uring;
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use anyhow::Context;
-use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::stream::{Flow, Segment, StreamServer};
 use kvdock_core::{LinkId, LinkMode};
 use kvdock_proto::handshake::Authenticated;
 use rustix::net::{Shutdown, shutdown};
@@ -21,23 +22,24 @@ use rustix::net::{Shutdown, shutdown};
 pub(crate) use self::driver::Bells;
 use self::driver::{Completion, Driver};
 use self::epoll::Epoll;
-use self::transfer::{Direction, Transfer};
+use self::transfer::Transfer;
 use self::uring::Uring;
-use crate::arena::Arena;
 use crate::audit::Reporter;
 use crate::config::Io;
 use crate::doorbell::Doorbell;
-use crate::latency::Latencies;
 use crate::lingering::Lingering;
 use crate::peer::Peer;
+use crate::turns::{LEAST_BYTES, Links, Serving};
 
 /// Bytes of the arena that refused payloads are read into.
 pub(crate) const SINK_LEN: u64 = 64 << 10;
 
 struct Link {
     peer: Peer,
-    transfer: Box<Transfer>,
-    is_in_flight: bool,
+    /// By flow.
+    transfers: [Box<Transfer>; 2],
+    is_in_flight: [bool; 2],
+    is_stopping: bool,
 }
 
 /// The arena that its methods are given is always the same, and outlives its last connection.
@@ -49,7 +51,8 @@ pub(crate) struct Sockets {
     sink_start: u64,
     links: Vec<Option<Link>>,
     pub lingering: Lingering,
-    pub latencies: Latencies,
+    /// Their tenants have used up this round.
+    deferred: VecDeque<LinkId>,
     completions: Vec<Completion>,
     reporter: Reporter,
 }
@@ -78,30 +81,39 @@ impl Sockets {
             sink_start,
             links: std::iter::repeat_with(|| None).take(max_links).collect(),
             lingering: Lingering::default(),
-            latencies: Latencies::new(max_links),
-            completions: Vec::with_capacity(max_links),
+            deferred: VecDeque::with_capacity(max_links),
+            completions: Vec::with_capacity(2 * max_links),
             reporter,
         })
     }
 
     /// Waits for a transfer, a bell or `timeout`. True if the other links have news.
     pub fn wait(&mut self, timeout: Duration) -> io::Result<bool> {
+        let timeout = if self.deferred.is_empty() { timeout } else { Duration::ZERO };
         self.driver.wait(timeout, &mut self.completions)
     }
 
-    /// Takes in the transfers that have ended.
-    pub fn complete(&mut self, server: &mut StreamServer, arena: &Arena) -> io::Result<()> {
+    /// Begins a round: goes on with those that were deferred, and takes in the transfers that have
+    /// ended.
+    pub fn complete(&mut self, serving: &mut Serving<'_>) -> io::Result<()> {
+        for _ in 0..self.deferred.len() {
+            let Some(id) = self.deferred.pop_front() else { break };
+            self.advance(id, serving)?;
+        }
         let mut completions = std::mem::take(&mut self.completions);
-        for Completion { link: id, result } in completions.drain(..) {
+        for Completion { link: id, flow, result } in completions.drain(..) {
             let Some(link) = &mut self.links[id.0] else { continue };
-            link.is_in_flight = false;
+            link.is_in_flight[flow as usize] = false;
+            let Serving { server, arena, latencies, .. } = serving;
             match result {
-                Ok(bytes @ 1..) => server.handle_progress(id, bytes, arena),
+                Ok(bytes @ 1..) => server.handle_progress(id, flow, bytes, *arena),
+                Ok(0) if flow == Flow::In => server.handle_input_end(id, *arena),
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
                 _ => server.handle_hang_up(id),
             }
-            self.advance(id, server, arena)?;
+            latencies.observe(server);
+            self.advance(id, serving)?;
         }
         self.completions = completions;
         Ok(())
@@ -111,9 +123,9 @@ impl Sockets {
         &mut self,
         mut peer: Peer,
         host: Authenticated,
-        server: &mut StreamServer,
-        arena: &Arena,
+        serving: &mut Serving<'_>,
     ) -> io::Result<()> {
+        let server = &mut *serving.server;
         let id = match server.admit(host, LinkMode::Streamed) {
             Ok(id) => id,
             Err(refusal) => {
@@ -127,60 +139,64 @@ impl Sockets {
             self.reporter.warnings.warn(format_args!("cannot watch {}: {error}", peer.caller));
             server.handle_hang_up(id);
         }
-        let transfer = Transfer::new(peer.socket.as_raw_fd());
-        self.links[id.0] = Some(Link { peer, transfer, is_in_flight: false });
-        self.advance(id, server, arena)
+        let transfers =
+            [Flow::In, Flow::Out].map(|flow| Transfer::new(peer.socket.as_raw_fd(), flow));
+        self.links[id.0] =
+            Some(Link { peer, transfers, is_in_flight: [false; 2], is_stopping: false });
+        self.advance(id, serving)
     }
 
     /// Does what the connection wants next, if it is one of these.
-    pub fn advance(
-        &mut self,
-        id: LinkId,
-        server: &mut StreamServer,
-        arena: &Arena,
-    ) -> io::Result<()> {
+    pub fn advance(&mut self, id: LinkId, serving: &mut Serving<'_>) -> io::Result<()> {
         let Some(link) = &mut self.links[id.0] else { return Ok(()) };
-        self.latencies.observe(id, server);
-        let direction = match server.want(id) {
-            Want::Read => Direction::Read,
-            Want::Write => Direction::Write,
-            Want::Wait | Want::Copy => return Ok(()),
-            Want::Close => {
-                self.close(id, server);
-                return Ok(());
+        let Serving { server, arena, turns, .. } = serving;
+        let (wants, tenant, sink) = (server.wants(id), server.tenant(id), self.sink_start);
+        if wants.close {
+            return self.close(id, server);
+        }
+        for flow in [Flow::Out, Flow::In] {
+            if !wants.has(flow) || link.is_in_flight[flow as usize] {
+                continue;
             }
-        };
-        assert!(!link.is_in_flight);
-        let (transfer, sink) = (&mut link.transfer, self.sink_start);
-        transfer.reset(direction);
-        let _ = server.segments(id, |segment| match segment {
-            Segment::Frame(frame) => transfer.push(frame),
-            Segment::Arena(range) => transfer.push(arena.raw(range)),
-            Segment::Discard(length) => sink_ranges(sink, length as u64)
-                .try_for_each(|range| transfer.push(arena.raw(range))),
-        });
-        link.is_in_flight = true;
-        // SAFETY: nothing was in flight. The server leaves a connection's segments alone until it
-        // hears of progress or a close, and both wait for the completion, as does dropping the
-        // link. Only the kernel touches the sink. The arena outlives the last link.
-        unsafe { self.driver.start(id, transfer) }
+            let allowance = turns.allowance(tenant, Links::Sockets);
+            if allowance == 0 {
+                self.deferred.extend(Some(id).filter(|id| !self.deferred.contains(id)));
+                break;
+            }
+            let transfer = &mut link.transfers[flow as usize];
+            transfer.reset(allowance.max(LEAST_BYTES));
+            let _ = server.segments(id, flow, |segment| match segment {
+                Segment::Frame(frame) => transfer.push(frame),
+                Segment::Arena(range) => transfer.push(arena.raw(range)),
+                Segment::Discard(length) => sink_ranges(sink, length as u64)
+                    .try_for_each(|range| transfer.push(arena.raw(range))),
+            });
+            turns.spend(tenant, Links::Sockets, transfer.bytes);
+            link.is_in_flight[flow as usize] = true;
+            // SAFETY: nothing was in flight that way. The server leaves a connection's segments
+            // alone until it hears of progress or a close, and both wait for the completion, as does
+            // dropping the link. Only the kernel touches the sink. The arena outlives the last link.
+            unsafe { self.driver.start(id, transfer) }?;
+        }
+        Ok(())
     }
 
-    fn close(&mut self, id: LinkId, server: &mut StreamServer) {
-        if let Some(Link { peer, .. }) = self.links[id.0].take_if(|link| !link.is_in_flight) {
+    fn close(&mut self, id: LinkId, server: &mut StreamServer) -> io::Result<()> {
+        let is_idle = |link: &mut Link| link.is_in_flight == [false; 2];
+        if let Some(Link { peer, .. }) = self.links[id.0].take_if(is_idle) {
             let closed = server.close(id);
-            self.latencies.finish(id);
             self.reporter.log_end(&peer.caller, closed.refusal.as_ref());
             self.lingering.part(peer, closed);
-        } else if let Some(link) = &self.links[id.0] {
-            // The transfer ends, and its completion leads back here. A failure means that the
-            // connection is dead, which ends the transfer too.
-            let how = match link.transfer.direction {
-                Direction::Read => Shutdown::Read,
-                Direction::Write => Shutdown::Both,
-            };
-            let _ = shutdown(&link.peer.socket, how);
+        } else if let Some(link) = self.links[id.0].as_mut().filter(|link| !link.is_stopping) {
+            // The transfers end, and their completions lead back here.
+            link.is_stopping = true;
+            if !link.is_in_flight[Flow::Out as usize] {
+                return self.driver.cancel_read(id);
+            }
+            // A failure means that the connection is dead, which ends them too.
+            let _ = shutdown(&link.peer.socket, Shutdown::Both);
         }
+        Ok(())
     }
 }
 

@@ -5,45 +5,42 @@
 use std::ops::ControlFlow;
 use std::os::fd::RawFd;
 
+use kvdock_core::stream::Flow;
+
 const MAX_PIECES: usize = 128;
 /// The shard's other connections wait while so much is copied. Less costs throughput.
 const MAX_BYTES: usize = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    Read,
-    Write,
-}
 
 /// A socket and a list of memory. It is kept in a box, since the kernel is given its address.
 #[derive(Debug)]
 pub(super) struct Transfer {
     pub socket: RawFd,
-    pub direction: Direction,
+    pub flow: Flow,
     pieces: Vec<libc::iovec>,
-    bytes: usize,
+    pub bytes: usize,
+    most_bytes: usize,
     header: libc::msghdr,
 }
 
 impl Transfer {
-    pub fn new(socket: RawFd) -> Box<Self> {
+    pub fn new(socket: RawFd, flow: Flow) -> Box<Self> {
         // SAFETY: a `msghdr` is integers and pointers, and all zeroes is the empty one.
         let header = unsafe { std::mem::zeroed() };
         let pieces = Vec::with_capacity(MAX_PIECES);
-        Box::new(Self { socket, direction: Direction::Read, pieces, bytes: 0, header })
+        Box::new(Self { socket, flow, pieces, bytes: 0, most_bytes: 0, header })
     }
 
-    pub fn reset(&mut self, direction: Direction) {
+    pub fn reset(&mut self, most_bytes: usize) {
         self.pieces.clear();
-        (self.direction, self.bytes) = (direction, 0);
+        (self.bytes, self.most_bytes) = (0, most_bytes.min(MAX_BYTES));
     }
 
     /// Adds memory to the list, and breaks once the list is long enough.
     pub fn push(&mut self, memory: *mut [u8]) -> ControlFlow<()> {
-        let length = memory.len().min(MAX_BYTES - self.bytes);
+        let length = memory.len().min(self.most_bytes - self.bytes);
         self.pieces.push(libc::iovec { iov_base: memory.cast(), iov_len: length });
         self.bytes += length;
-        let has_room = self.pieces.len() < MAX_PIECES && self.bytes < MAX_BYTES;
+        let has_room = self.pieces.len() < MAX_PIECES && self.bytes < self.most_bytes;
         if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }
 

@@ -9,14 +9,17 @@ use std::time::Duration;
 use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use kvdock_core::LinkId;
+use kvdock_core::stream::Flow;
 
 use super::driver::{Bells, Completion, Driver};
-use super::transfer::{Direction, Transfer};
+use super::transfer::Transfer;
 
 /// More transfers than this take several submissions.
 const ENTRIES: u32 = 256;
 const DOORBELL: u64 = u64::MAX;
 const OTHER_LINKS: u64 = u64::MAX - 1;
+/// Below this, a completion's data is twice its link and one more for a write.
+const CANCELLATION: u64 = u64::MAX - 2;
 
 pub(super) struct Uring {
     ring: IoUring,
@@ -26,8 +29,8 @@ pub(super) struct Uring {
 impl Uring {
     /// Must be called on the thread that will use it.
     pub fn new(bells: Bells, max_links: usize) -> io::Result<Self> {
-        // With room for every link's completion, the kernel never refuses a submission.
-        let completions = u32::try_from(max_links + 2).unwrap_or(u32::MAX).max(ENTRIES);
+        // With room for every link's completions, the kernel never refuses a submission.
+        let completions = u32::try_from(3 * max_links + 2).unwrap_or(u32::MAX).max(ENTRIES);
         let mut builder = IoUring::builder();
         builder.setup_cqsize(completions).setup_clamp();
         // From Linux 6.1 completions can wait for this thread to ask, and not interrupt it.
@@ -71,18 +74,24 @@ impl Driver for Uring {
 
     unsafe fn start(&mut self, link: LinkId, transfer: &mut Transfer) -> io::Result<()> {
         let (socket, quiet) = (Fd(transfer.socket), libc::MSG_NOSIGNAL);
-        let entry = match (transfer.direction, transfer.single()) {
-            (Direction::Read, Some((start, n))) => opcode::Recv::new(socket, start, n).build(),
-            (Direction::Read, None) => opcode::RecvMsg::new(socket, transfer.header()).build(),
-            (Direction::Write, Some((start, n))) => {
+        let entry = match (transfer.flow, transfer.single()) {
+            (Flow::In, Some((start, n))) => opcode::Recv::new(socket, start, n).build(),
+            (Flow::In, None) => opcode::RecvMsg::new(socket, transfer.header()).build(),
+            (Flow::Out, Some((start, n))) => {
                 opcode::Send::new(socket, start, n).flags(quiet).build()
             }
-            (Direction::Write, None) => {
+            (Flow::Out, None) => {
                 opcode::SendMsg::new(socket, transfer.header()).flags(quiet.cast_unsigned()).build()
             }
         };
         // SAFETY: the caller keeps the transfer and its memory valid until the completion.
-        unsafe { self.push(&entry.user_data(link.0 as u64)) }
+        unsafe { self.push(&entry.user_data(2 * link.0 as u64 + transfer.flow as u64)) }
+    }
+
+    fn cancel_read(&mut self, link: LinkId) -> io::Result<()> {
+        let cancel = opcode::AsyncCancel::new(2 * link.0 as u64);
+        // SAFETY: it names no memory.
+        unsafe { self.push(&cancel.build().user_data(CANCELLATION)) }
     }
 
     fn wait(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<bool> {
@@ -92,11 +101,13 @@ impl Driver for Uring {
         let (mut has_rung, mut has_news) = (false, false);
         for entry in self.ring.completion() {
             match usize::try_from(entry.user_data()) {
-                Ok(link) if entry.user_data() < OTHER_LINKS => {
+                Ok(data) if entry.user_data() < CANCELLATION => {
                     let failure = |_| io::Error::from_raw_os_error(-entry.result());
                     let result = usize::try_from(entry.result()).map_err(failure);
-                    completions.push(Completion { link: LinkId(link), result });
+                    let flow = if data % 2 == 0 { Flow::In } else { Flow::Out };
+                    completions.push(Completion { link: LinkId(data / 2), flow, result });
                 }
+                _ if entry.user_data() == CANCELLATION => {}
                 _ if entry.user_data() == OTHER_LINKS => has_news = true,
                 _ => has_rung = true,
             }

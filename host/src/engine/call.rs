@@ -24,7 +24,7 @@ pub enum Ask {
         op: Op,
         keys: Arc<KeySpace>,
         lease_ms: u32,
-        defer_commit: bool,
+        flag: bool,
     },
     Stats,
     /// The table of a node that has moved to a later epoch.
@@ -33,7 +33,7 @@ pub enum Ask {
 
 impl Ask {
     pub fn blocks(op: Op, keys: Arc<KeySpace>) -> Self {
-        Self::Blocks { op, keys, lease_ms: 0, defer_commit: false }
+        Self::Blocks { op, keys, lease_ms: 0, flag: false }
     }
 
     pub fn op(&self) -> Option<Op> {

@@ -451,7 +451,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
                 Ask::Routes => shard == asked_for_routes,
             };
             if is_asked {
-                link.session.push(Part { call: id, blocks });
+                link.session.push(Part { call: id, blocks }, call.ask.op());
                 call.parts += 1;
             }
         }

@@ -12,10 +12,13 @@ use crate::{Error, Outcome, Stats};
 
 /// A put is checksummed just before it is sent, so it should still be in the CPU's cache then.
 const PUT_BYTES: u64 = 512 << 10;
-/// A get pins its blocks and holds up the connection until all of it is sent.
+/// A get pins its blocks and holds up later replies until all of it is sent.
 const GET_BYTES: u64 = 4 << 20;
 /// Where the node copies, a reply is verified while it copies the next.
 const DIRECT_GET_BYTES: u64 = 512 << 10;
+/// No third request is cut while so many blocks' bytes are unanswered. That is enough for the node
+/// to read ahead, and little for a lookup to wait behind.
+const BYTES_IN_FLIGHT: u64 = 16 << 20;
 
 /// Some blocks of one call, in rising order.
 #[derive(Debug)]
@@ -29,12 +32,15 @@ struct Request {
     id: u64,
     part: Part,
     is_mutation: bool,
+    bytes: u64,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Session {
     /// The latest terms. They outlive their connection, for the resume.
     terms: Option<Welcome>,
+    /// Lookups go first, since a scheduler waits for them.
+    lookups: VecDeque<Part>,
     queue: VecDeque<Part>,
     /// Unanswered, oldest first.
     requests: VecDeque<Request>,
@@ -47,12 +53,12 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn push(&mut self, part: Part) {
-        self.queue.push_back(part);
+    pub fn push(&mut self, part: Part, op: Option<Op>) {
+        if op == Some(Op::Lookup) { &mut self.lookups } else { &mut self.queue }.push_back(part);
     }
 
     pub fn has_work(&self) -> bool {
-        !self.queue.is_empty() || !self.requests.is_empty()
+        self.parts().next().is_some()
     }
 
     pub fn epoch(&self) -> Option<u64> {
@@ -91,6 +97,7 @@ impl Session {
     /// Drops a call's parts. True if one was on the connection, which then cannot go on.
     pub fn withdraw(&mut self, call: CallId) -> bool {
         let was_sent = self.requests.iter().take(self.sent).any(|r| r.part.call == call);
+        self.lookups.retain(|part| part.call != call);
         self.queue.retain(|part| part.call != call);
         self.requests.retain(|request| request.part.call != call);
         was_sent
@@ -106,19 +113,23 @@ impl Session {
     }
 
     pub fn forget_parts(&mut self) {
+        self.lookups.clear();
         self.queue.clear();
         self.requests.clear();
         self.sent = 0;
     }
 
     fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.requests.iter().map(|request| &request.part).chain(&self.queue)
+        self.requests.iter().map(|request| &request.part).chain(&self.lookups).chain(&self.queue)
     }
 
     pub fn can_send(&self) -> bool {
         let unanswered = self.requests.front().map_or(0, |oldest| self.next_id - oldest.id);
         let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into());
-        self.sent < self.requests.len() || (has_room && !self.queue.is_empty())
+        let in_flight = || self.requests.iter().map(|request| request.bytes).sum::<u64>();
+        let takes_more = || self.requests.len() < 2 || in_flight() < BYTES_IN_FLIGHT;
+        let has_next = !self.lookups.is_empty() || (!self.queue.is_empty() && takes_more());
+        self.sent < self.requests.len() || (has_room && has_next)
     }
 
     /// The part of the request that is next to be sent, if one can be.
@@ -135,12 +146,11 @@ impl Session {
         let Some(terms) = self.terms else { return };
         let (floor, id) = (self.requests[0].id, self.requests[self.sent].id);
         let call = &calls[self.requests[self.sent].part.call];
-        if let &Ask::Blocks { op, ref keys, lease_ms, defer_commit } = &call.ask {
+        if let &Ask::Blocks { op, ref keys, lease_ms, flag } = &call.ask {
             let (epoch, namespace) = (terms.epoch, self.slot_for(keys, &mut emit));
             let budget = call.deadline.saturating_sub(now).as_millis() + 1;
             let budget_ms = budget.try_into().unwrap_or(u32::MAX);
-            let head =
-                RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
+            let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
             let request = &mut self.requests[self.sent];
             request.is_mutation = head.is_mutation();
             let items: Vec<Item> = request.part.blocks.iter().map(|&b| call.items[b]).collect();
@@ -155,7 +165,8 @@ impl Session {
 
     /// Takes as much off the front of the queue as suits one request.
     fn cut_request<P: Piece>(&mut self, limits: Limits, get_bytes: u64, calls: &mut Calls<P>) {
-        let Some(mut rest) = self.queue.pop_front() else { return };
+        let queue = if self.lookups.is_empty() { &mut self.queue } else { &mut self.lookups };
+        let Some(mut rest) = queue.pop_front() else { return };
         let (id, call) = (rest.call, &mut calls[rest.call]);
         let blocks = take_blocks(&mut rest.blocks, call, limits, get_bytes);
         if blocks.is_empty() && call.ask.op().is_some() {
@@ -163,10 +174,11 @@ impl Session {
         }
         if !rest.blocks.is_empty() {
             call.parts += 1;
-            self.queue.push_front(rest);
+            queue.push_front(rest);
         }
+        let bytes = blocks.iter().map(|&block| u64::from(call.items[block].length)).sum();
         let part = Part { call: id, blocks };
-        self.requests.push_back(Request { id: self.next_id, part, is_mutation: false });
+        self.requests.push_back(Request { id: self.next_id, part, is_mutation: false, bytes });
         self.next_id += 1;
     }
 

@@ -97,7 +97,7 @@ fn messages_match_the_published_bytes() {
         lease_ms: 500,
         namespace: 5,
         op: Op::Put,
-        defer_commit: true,
+        flag: true,
     };
     let reply = ReplyHead { incarnation: 7, epoch: 2, session: 9, id: 22, op: Op::Get };
     let refusal = Refusal { code: RefusalCode::Stalled, detail: "slow".into() };

@@ -43,7 +43,7 @@ impl Machine {
         let (id, shards) = (context.rng.u64(1..), context.plan.shards);
         let device = context.plan.has_flash.then(|| {
             let size = (2 + u64::from(shards) * FLASH_PAGES) * PAGE;
-            let label = Label { id: [0; 16], size, shards, start: 0 };
+            let label = Label::new([0; 16], size, shards);
             Device { label, stamp: None, drive: Drive::new(narrow(size)) }
         });
         let bucket = context.plan.has_bucket.then(|| (id.to_string(), SimulatedBucket::default()));

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 
 use kvdock::engine::Stream;
 use kvdock_core::flash::IoKind;
-use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::stream::{Flow, Segment, StreamServer};
 use kvdock_core::{LinkId, LinkMode, Memory, ShardConfig};
 use kvdock_proto::handshake::Authenticated;
 use kvdock_proto::{Message, Refusal, RefusalCode};
@@ -27,17 +27,23 @@ pub struct Driver {
     place: (usize, u16),
     arena: Vec<u8>,
     ends: BTreeMap<usize, End>,
+    /// By link, the last reply that the oracle has seen.
+    shown: BTreeMap<usize, u64>,
 }
 
 impl Driver {
     pub fn new(node: usize, config: ShardConfig) -> Self {
         let (place, arena) = ((node, config.shard), vec![0; narrow(config.driver_bytes())]);
-        Self { server: StreamServer::new(config, STALL_MS), place, arena, ends: BTreeMap::new() }
+        let (ends, shown) = Default::default();
+        Self { server: StreamServer::new(config, STALL_MS), place, arena, ends, shown }
     }
 
     pub fn admit(&mut self, end: End, host: Authenticated, context: &mut Context) {
         match self.server.admit(host, LinkMode::Streamed) {
-            Ok(link) => drop(self.ends.insert(link.0, end)),
+            Ok(link) => {
+                self.shown.remove(&link.0);
+                self.ends.insert(link.0, end);
+            }
             Err(refusal) => refuse(end, refusal, context),
         }
     }
@@ -45,13 +51,13 @@ impl Driver {
     pub fn turn(&mut self, context: &mut Context) {
         self.server.handle_time(context.now);
         while let Some(link) = self.server.poll_woken() {
-            if self.server.want(link) == Want::Wait {
-                self.step(link, context, |server, arena| server.resume(link, arena));
-            }
+            self.step(link, context, |server, arena| server.resume(link, arena));
         }
         for link in self.ends.keys().copied().map(LinkId).collect::<Vec<_>>() {
-            while self.move_bytes(link, context) {}
-            if self.server.want(link) == Want::Close
+            while [Flow::Out, Flow::In].into_iter().any(|flow| self.move_bytes(link, flow, context))
+            {
+            }
+            if self.server.wants(link).close
                 && let Some(end) = self.ends.remove(&link.0)
                 && let closed = self.server.close(link)
                 && let Some(refusal) = closed.refusal.filter(|_| closed.can_tell_host)
@@ -82,17 +88,18 @@ impl Driver {
                 };
                 shard.handle_flash_end(io.id, is_done, memory);
             }
+            shard.work(memory);
         });
     }
 
     /// Reads or writes the connection's next segment. False if nothing moved.
-    fn move_bytes(&mut self, link: LinkId, context: &mut Context) -> bool {
-        let (want, mut moved) = (self.server.want(link), Ok(0));
+    fn move_bytes(&mut self, link: LinkId, flow: Flow, context: &mut Context) -> bool {
+        let (wants, mut moved) = (self.server.wants(link), Ok(0));
         let Some(end) = self.ends.get_mut(&link.0) else { return false };
-        if !(want == Want::Write || (want == Want::Read && end.is_readable())) {
+        if !wants.has(flow) || (flow == Flow::In && !end.is_readable()) {
             return false;
         }
-        let _ = self.server.segments(link, |segment| {
+        let _ = self.server.segments(link, flow, |segment| {
             let mut dropped;
             let memory = match segment {
                 Segment::Frame(frame) => frame,
@@ -102,18 +109,23 @@ impl Driver {
                     &mut dropped
                 }
             };
-            moved = match want {
-                Want::Write => end.write(&[IoSlice::new(memory)]),
-                _ => end.read(&mut [IoSliceMut::new(memory)]),
+            moved = match flow {
+                Flow::Out => end.write(&[IoSlice::new(memory)]),
+                Flow::In => end.read(&mut [IoSliceMut::new(memory)]),
             };
             ControlFlow::Break(())
         });
         match moved {
             Ok(count @ 1..) => {
-                if want == Want::Read {
+                if flow == Flow::In {
                     context.oracle.node_reads(self.place, link);
                 }
-                self.step(link, context, |server, arena| server.handle_progress(link, count, arena))
+                self.step(link, context, |server, arena| {
+                    server.handle_progress(link, flow, count, arena)
+                })
+            }
+            Ok(0) if flow == Flow::In => {
+                self.step(link, context, |server, arena| server.handle_input_end(link, arena))
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
             _ => self.server.handle_hang_up(link),
@@ -128,17 +140,14 @@ impl Driver {
         context: &mut Context,
         act: impl FnOnce(&mut StreamServer, &Vec<u8>),
     ) {
-        let was_writing = self.server.want(link) == Want::Write;
         act(&mut self.server, &self.arena);
-        if self.server.is_held_back(link) && self.server.nap_ms() < kvdock_core::Shard::TICK_MS {
+        if self.server.is_paused(link) && self.server.nap_ms() < kvdock_core::Shard::TICK_MS {
             context.tally.mark("node.throttled");
         }
-        if was_writing || self.server.want(link) != Want::Write {
-            return;
-        }
-        let _ = self.server.segments(link, |segment| {
+        let _ = self.server.segments(link, Flow::Out, |segment| {
             if let Segment::Frame(frame) = segment
                 && let Ok(Message::Reply(head, items)) = Message::decode(frame, &mut Vec::new())
+                && self.shown.insert(link.0, head.id) != Some(head.id)
             {
                 let end = &self.ends[&link.0];
                 context.oracle.node_replies((self.place, link), end, &head, items, context.now);

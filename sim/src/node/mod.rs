@@ -1,19 +1,18 @@
 //! A simulated node: real shards and handshakes, behind simulated links and a clock that can jump.
 
-mod dma;
+mod direct;
 mod flash;
 mod stream;
 
 use std::ops::Range;
 
 use kvdock_cold::ColdConfig;
-use kvdock_core::{LinkMode, Shard, ShardConfig};
+use kvdock_core::{Shard, ShardConfig};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{Message, Refusal, RefusalCode, Token};
 
-use self::dma::DmaDriver;
 use self::flash::Drives;
-use self::stream::StreamDriver;
+use self::stream::Driver;
 use crate::bucket::SimulatedBucket;
 use crate::packet::Packet;
 use crate::plan::{CREDENTIALS, Fault, token};
@@ -23,37 +22,14 @@ use crate::wire::{HostEnd, Wire};
 use crate::workload::{NAMESPACES, keyspaces};
 use crate::world::Context;
 
-fn memory(config: &ShardConfig) -> Vec<u8> {
-    vec![0; narrow(config.driver_bytes())]
-}
-
-/// Something to do with a shard and its memory.
-type Act<'a> = &'a mut dyn FnMut(&mut Shard, &mut Vec<u8>, &mut Context);
-
 pub fn narrow(offset: u64) -> usize {
     offset.try_into().expect("a simulated arena fits in memory")
-}
-
-/// One shard with its links of one kind.
-trait Driver: std::fmt::Debug {
-    /// Takes a connection over, or gives it back with the reason.
-    fn admit(
-        &mut self,
-        wire: Wire,
-        host: Authenticated,
-        context: &mut Context,
-    ) -> Result<(), Box<(Wire, Refusal)>>;
-    /// Moves the links on, and hands back those that it has closed.
-    fn turn(&mut self, clock: u64, closed: &mut Vec<Wire>, context: &mut Context);
-    fn with_shard(&mut self, act: Act<'_>, context: &mut Context);
-    fn wires(&mut self) -> Vec<&mut Wire>;
-    fn drain(&mut self, context: &mut Context);
 }
 
 #[derive(Debug)]
 pub struct Node {
     /// Empty while the node is down.
-    shards: Vec<Box<dyn Driver>>,
+    shards: Vec<Driver>,
     greeting: Vec<(Wire, Option<NodeHandshake>)>,
     /// Closed, with last words still on their way.
     closed: Vec<Wire>,
@@ -118,10 +94,7 @@ impl Node {
                 session_ids: ids(&template.session_ids),
                 ..template.clone()
             };
-            self.shards.push(match context.plan.mode {
-                LinkMode::Streamed => Box::new(StreamDriver::new(config, context.plan.stall_ms)),
-                LinkMode::NodeInitiated => Box::new(DmaDriver::new(config)),
-            });
+            self.shards.push(Driver::new(config, context.plan.mode, context.plan.stall_ms));
         }
     }
 
@@ -153,7 +126,7 @@ impl Node {
         mut act: impl FnMut(u16, &mut Shard, &mut Context),
     ) {
         for (number, driver) in (0..).zip(&mut self.shards) {
-            driver.with_shard(&mut |shard, _, context| act(number, shard, context), context);
+            driver.with_shard(|shard, _| act(number, shard, context));
         }
     }
 
@@ -164,17 +137,17 @@ impl Node {
         }
         self.is_starting = false;
         for (number, driver) in (0..).zip(&mut self.shards) {
-            let mut run = |shard: &mut Shard, memory: &mut Vec<u8>, context: &mut Context| {
+            driver.with_shard(|shard, memory| {
+                shard.work(memory);
                 self.recorder.pump(number, shard, memory);
                 self.drives.turn(number, shard, memory, context);
                 self.is_starting |= shard.is_starting();
-            };
-            driver.with_shard(&mut run, context);
+            });
         }
     }
 
     fn wires(&mut self) -> Vec<&mut Wire> {
-        let linked = self.shards.iter_mut().flat_map(|shard| shard.wires());
+        let linked = self.shards.iter_mut().flat_map(Driver::wires);
         self.greeting.iter_mut().map(|(wire, _)| wire).chain(linked).collect()
     }
 
@@ -238,7 +211,7 @@ impl Node {
                 let is_power_cut = context.strikes(Fault::PowerCut);
                 self.crash(is_power_cut, context);
             }
-            self.shards.iter_mut().for_each(|shard| shard.drain(context));
+            self.shards.iter_mut().for_each(Driver::drain);
             self.for_each_shard(context, |_, shard, _| shard.save_all());
             self.restart_at = Some(context.now + context.rng.u64(..300));
             // Flash fixes the number of shards.

@@ -57,7 +57,7 @@ impl Blocks {
                 checksum: item.checksum.value,
                 fingerprint: fingerprint(bytes),
                 order: asked.order,
-                deferred: asked.head.defer_commit.then_some(item.generation),
+                deferred: asked.head.flag.then_some(item.generation),
                 standing,
             });
         }

@@ -93,6 +93,13 @@ pub struct Asked {
     was_in_good_standing: (bool, bool),
 }
 
+impl Asked {
+    /// The same request, once for each of its items and with that alone.
+    pub fn by_item(&self) -> impl Iterator<Item = Self> {
+        self.items.iter().map(|&item| Self { items: vec![item], ..*self })
+    }
+}
+
 #[derive(Debug)]
 pub struct Oracle {
     plan: Plan,

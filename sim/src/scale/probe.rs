@@ -59,7 +59,7 @@ impl Probe {
             lease_ms: 0,
             namespace: 0,
             op,
-            defer_commit: false,
+            flag: false,
         };
         let item = Item { length, checksum: checksummer.finish(), ..Item::new(id.key()) };
         Message::Request(head, &[item]).encode(&mut out);

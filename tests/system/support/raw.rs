@@ -58,9 +58,8 @@ impl Raw {
     pub fn frame(&mut self, op: Op, items: &[Item]) -> Vec<u8> {
         self.next_id += 1;
         let (id, floor, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
-        let (lease_ms, namespace, defer_commit) = (0, 0, false);
-        let head =
-            RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
+        let (lease_ms, namespace, flag) = (0, 0, false);
+        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
         encode(&Message::Request(head, items))
     }
 

@@ -95,9 +95,8 @@ impl RawRings {
         self.send(&Message::Places(Places::new(&places, &mut Vec::new())));
         self.next_id += 1;
         let (id, floor, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
-        let (lease_ms, namespace, defer_commit) = (0, 0, false);
-        let head =
-            RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
+        let (lease_ms, namespace, flag) = (0, 0, false);
+        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
         self.send(&Message::Request(head, &[item]));
     }
 

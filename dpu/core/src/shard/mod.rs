@@ -1,5 +1,6 @@
 //! The shard's state, the actions that it emits, and its sense of time.
 
+mod admission;
 mod operations;
 mod requests;
 mod sessions;
@@ -15,18 +16,17 @@ use std::sync::Arc;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
+use self::admission::HeldBack;
 pub use self::requests::Rejected;
 pub use self::stats::Usage;
 pub use self::tenants::{Denial, Fate};
 pub use self::transfers::TransferEnd;
+use crate::cache::Cache;
 use crate::counters::Counters;
 use crate::exchange::{Exchanges, Phase};
-use crate::flash::Flash;
 use crate::holds::Holds;
-use crate::outer::Outbox;
 use crate::session::Session;
-use crate::store::Store;
-use crate::{ExchangeId, LinkId, ShardConfig};
+use crate::{ExchangeId, LinkId, Memory, ShardConfig};
 
 /// The most that one reading of the clock moves time on, so that a jump expires nothing.
 const MAX_CLOCK_STEP_MS: u64 = 1000;
@@ -60,13 +60,13 @@ pub struct Shard {
     /// False while its node is not in the table.
     is_member: bool,
     denials: Vec<Denial>,
-    store: Store,
-    flash: Option<Flash>,
-    outbox: Outbox,
+    cache: Cache,
     holds: Holds,
     sessions: Slab<Session>,
     exchanges: Exchanges,
     waiting: Vec<ExchangeId>,
+    /// Requests that wait for memory, in their order of arrival.
+    held_back: Vec<HeldBack>,
     counters: Vec<Counters>,
     actions: VecDeque<(LinkId, Action)>,
     attachments: u64,
@@ -82,9 +82,7 @@ impl Shard {
 
     pub fn new(config: ShardConfig) -> Self {
         Self {
-            store: Store::new(&config),
-            flash: config.flash.as_ref().map(|flash| Flash::new(&config, flash)),
-            outbox: Outbox::new(&config),
+            cache: Cache::new(&config),
             holds: Holds::new(&config),
             sessions: Slab::new(),
             exchanges: Exchanges::new(config.max_exchanges, config.tenants.len()),
@@ -92,6 +90,7 @@ impl Shard {
             is_member: true,
             denials: Vec::new(),
             waiting: Vec::new(),
+            held_back: Vec::new(),
             counters: vec![Counters::default(); config.tenants.len()],
             actions: VecDeque::with_capacity(config.max_exchanges),
             attachments: 0,
@@ -111,18 +110,34 @@ impl Shard {
     pub fn handle_time(&mut self, reading: u64) {
         let previous = self.last_reading.replace(reading).unwrap_or(reading);
         self.now += reading.saturating_sub(previous).min(MAX_CLOCK_STEP_MS);
-        if let Some(flash) = &mut self.flash {
-            flash.set_time(self.now);
-        }
+        self.cache.set_time(self.now);
         if self.now >= self.next_sweep {
             self.next_sweep = self.now + Self::TICK_MS;
             self.sweep();
         }
     }
 
+    /// Does a slice of the work that is too long for one turn, such as checking what flash has
+    /// read, or a purge. Call it once in each turn of the driver's loop.
+    pub fn work(&mut self, memory: &impl Memory) {
+        if self.cache.work(memory) {
+            self.review_waits();
+        }
+    }
+
+    /// Whether the driver should take its next turn without sleeping.
+    pub fn has_work(&self) -> bool {
+        self.cache.has_work()
+    }
+
     /// Its place among its node's shards.
     pub fn number(&self) -> u16 {
         self.config.shard
+    }
+
+    /// It differs whenever a request that was turned back may have become able to go on.
+    pub(crate) fn changes(&self) -> u64 {
+        self.cache.dram.unpins() + self.exchanges.closings() + self.cache.cold.acknowledged()
     }
 
     pub(crate) fn now(&self) -> u64 {
@@ -137,15 +152,13 @@ impl Shard {
                 self.drop_link(exchange.origin.session_position, Some(RefusalCode::TimedOut));
             }
         }
-        self.holds.end_where(&mut self.store, |hold| {
+        self.holds.end_where(&mut self.cache.dram, |hold| {
             let lapsed = hold.lapses_at < now;
             self.counters[hold.tenant].lapsed_holds += u64::from(lapsed);
             lapsed
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
-        if let Some(flash) = &mut self.flash {
-            flash.check_devices(&mut self.store);
-        }
+        self.cache.tick();
         self.review_waits();
     }
 

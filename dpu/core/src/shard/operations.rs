@@ -2,18 +2,16 @@
 
 use kvdock_proto::{Item, Op, Status};
 
+use crate::cache::dram::{Slot, State};
+use crate::cache::{Cache, Chain, Located, Miss};
 use crate::exchange::Origin;
-use crate::flash::{Flash, Found, Name};
 use crate::holds::{Hold, HoldKind, Holds};
 use crate::namespaces::NamespaceId;
-use crate::outer::{Address, Outbox};
-use crate::store::{Slot, State, Store};
 
 /// One request being run.
 pub(super) struct Operation<'a> {
-    pub store: &'a mut Store,
-    pub flash: Option<&'a mut Flash>,
-    pub outbox: &'a mut Outbox,
+    pub cache: &'a mut Cache,
+    pub chain: &'a mut Chain,
     pub holds: &'a mut Holds,
     pub origin: Origin,
     pub namespace: NamespaceId,
@@ -48,20 +46,22 @@ impl Operation<'_> {
     }
 
     fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
-        let (found, _) = self.locate(item).map_err(|miss| {
-            let slot = self.store.find(self.namespace, &item.key);
-            let is_reserved = slot.is_some_and(|slot| self.store[slot].state == State::Reserved);
-            if is_reserved { Status::Busy } else { miss }
+        let found = self.locate(item).map_err(|miss| match miss {
+            Miss::OnItsWay => Status::Busy,
+            Miss::Absent => Status::Absent,
         })?;
         (item.generation, item.length) = (found.generation, found.length);
+        if self.origin.head.refreshes() {
+            self.cache.refresh((self.namespace, item), found, self.chain);
+        }
         Ok(())
     }
 
     /// A block on flash is brought into DRAM meanwhile.
     fn lease(&mut self, item: &mut Item, ticket: u64) -> Result<(), Status> {
-        let (_, slot) = self.locate(item)?;
+        let found = self.locate(item).map_err(|_| Status::Absent)?;
         self.check_room_to_hold()?;
-        let slot = self.pin_or_fetch(item, slot)?;
+        let slot = self.cache.pin(self.namespace, &item.key, found, &mut self.write_budget)?;
         self.hold(item, ticket, HoldKind::Lease, slot);
         Ok(())
     }
@@ -77,23 +77,25 @@ impl Operation<'_> {
         if !item.checksum.is_known() {
             return Err(Status::UnknownChecksum);
         }
-        let slot = if item.generation == 0 && !self.origin.head.defer_commit {
+        let slot = if item.generation == 0 && !self.origin.head.defers_commit() {
             self.allocate(item, ticket)?
         } else {
             self.claim_reserved(item)?
         };
-        item.generation = self.store[slot].generation;
-        self.store.start_write(slot, item.checksum);
+        item.generation = self.cache.dram[slot].generation;
+        self.cache.dram.start_write(slot, item.checksum);
         Ok(slot)
     }
 
     fn claim_reserved(&mut self, item: &Item) -> Result<Slot, Status> {
         let slot = self.held(item, HoldKind::Reservation)?;
-        match self.store[slot].state {
+        match self.cache.dram[slot].state {
             State::Evicting => Err(Status::Cancelled),
-            State::Reserved if self.store[slot].length != item.length => Err(Status::WrongLength),
+            State::Reserved if self.cache.dram[slot].length != item.length => {
+                Err(Status::WrongLength)
+            }
             State::Reserved => {
-                self.store.pin(slot);
+                self.cache.dram.pin(slot);
                 Ok(slot)
             }
             _ => Err(Status::Busy),
@@ -102,55 +104,43 @@ impl Operation<'_> {
 
     fn commit(&mut self, item: &Item) -> Result<(), Status> {
         let slot = self.held(item, HoldKind::Reservation)?;
-        let outcome = match self.store[slot].state {
+        let outcome = match self.cache.dram[slot].state {
             State::Written => {
-                self.store.commit(slot);
-                self.outbox.offer(self.store, slot);
-                self.flash.iter_mut().for_each(|flash| flash.offer(self.store, slot));
+                let position = self.cache.follow(slot, item.depth, self.chain);
+                self.cache.commit(slot, position);
                 Ok(())
             }
             State::Evicting => Err(Status::Cancelled),
             _ => return Err(Status::NotWritten),
         };
-        self.holds.end(item.generation, self.store);
+        self.holds.end(item.generation, &mut self.cache.dram);
         outcome
     }
 
     fn read(&mut self, item: &mut Item) -> Result<Slot, Status> {
         self.reply_budget = self.reply_budget.checked_sub(item.length).ok_or(Status::OverBudget)?;
-        let (found, slot) = self.locate(item)?;
+        let found = self.locate(item).map_err(|_| Status::Absent)?;
         if found.length != item.length {
             return Err(Status::WrongLength);
         }
-        let slot = self.pin_or_fetch(item, slot)?;
-        (item.generation, item.checksum) = (found.generation, self.store[slot].checksum);
-        if self.origin.head.op == Op::Get {
-            self.count_use(item, Some(slot));
-        }
+        let slot = self.cache.pin(self.namespace, &item.key, found, &mut self.write_budget)?;
+        (item.generation, item.checksum) = (found.generation, self.cache.dram[slot].checksum);
         Ok(slot)
     }
 
     fn end_hold(&mut self, item: &Item, kind: HoldKind) -> Result<(), Status> {
         self.held(item, kind)?;
-        self.holds.end(item.generation, self.store);
+        self.holds.end(item.generation, &mut self.cache.dram);
         Ok(())
     }
 
     /// Also stops a write in progress, which may carry the very bytes being withdrawn.
     fn invalidate(&mut self, item: &Item) -> Result<(), Status> {
-        let slot = self.store.find(self.namespace, &item.key);
-        let name = Name::of(self.store, self.namespace, &item.key);
-        let is_named = slot.is_some_and(|slot| names(item, self.store[slot].generation))
-            || self
-                .flash
-                .as_ref()
-                .is_some_and(|flash| flash.has(name, |generation| names(item, generation)));
+        let address = self.cache.address(self.namespace, item.key);
+        let is_named = self.cache.has(&address, |generation| names(item, generation));
         // A slower tier may have what this one knows nothing of.
         if is_named || item.generation == 0 {
-            slot.into_iter().for_each(|slot| self.store.discard(slot));
-            self.flash.iter_mut().for_each(|flash| flash.kill_all(name));
-            let address = Address::of(self.store, self.namespace, item.key);
-            self.outbox.forget(address, self.next_generation);
+            self.cache.invalidate(address, self.next_generation);
         }
         if is_named { Ok(()) } else { Err(Status::Absent) }
     }
@@ -159,74 +149,30 @@ impl Operation<'_> {
         if item.length > self.max_block {
             return Err(Status::TooLarge);
         }
-        match self.store.find(self.namespace, &item.key) {
-            Some(slot) if !self.store[slot].is_visible() => return Err(Status::Busy),
+        if let Some(found) = self.cache.find(self.namespace, &item.key) {
             // Someone computed this block again, which counts as a use.
-            Some(slot) => {
-                self.store.pin(slot);
-                self.count_use(item, Some(slot));
-                self.store.unpin(slot);
-            }
-            None if self.on_flash(item).is_some() => self.count_use(item, None),
+            self.cache.refresh((self.namespace, item), found, self.chain);
+            return Err(Status::Exists);
+        }
+        match self.cache.dram.find(self.namespace, &item.key) {
+            Some(_) => Err(Status::Busy),
             None => {
-                return self.store.reserve(
-                    self.namespace,
-                    item,
-                    generation,
-                    &mut self.write_budget,
-                );
+                self.cache.dram.reserve(self.namespace, item, generation, &mut self.write_budget)
             }
         }
-        Err(Status::Exists)
     }
 
-    /// The committed block that the item names, and its slot if it is in DRAM.
-    fn locate(&mut self, item: &Item) -> Result<(Found, Option<Slot>), Status> {
-        let slot = self.store.find(self.namespace, &item.key);
-        let found = match slot.map(|slot| &self.store[slot]) {
-            Some(block) => {
-                let found = Found { generation: block.generation, length: block.length };
-                block.is_visible().then_some(found)
-            }
-            None => self.on_flash(item),
-        };
-        self.is_on_flash = slot.is_none() && found.is_some();
-        if slot.is_none() && found.is_none() {
-            self.outbox.miss(self.store, self.namespace, item.key);
-        }
-        Ok((found.filter(|found| names(item, found.generation)).ok_or(Status::Absent)?, slot))
-    }
-
-    fn on_flash(&self, item: &Item) -> Option<Found> {
-        self.flash.as_ref()?.find(Name::of(self.store, self.namespace, &item.key))
-    }
-
-    fn pin_or_fetch(&mut self, item: &Item, slot: Option<Slot>) -> Result<Slot, Status> {
-        match (slot, &mut self.flash) {
-            (Some(slot), _) => self.store.pin(slot),
-            (None, Some(flash)) => {
-                return flash.fetch(self.store, self.namespace, item, &mut self.write_budget);
-            }
-            (None, None) => {}
-        }
-        slot.ok_or(Status::Absent)
-    }
-
-    /// The caller holds a pin on `slot`.
-    fn count_use(&mut self, item: &Item, slot: Option<Slot>) {
-        if let Some(slot) = slot.filter(|&slot| self.store[slot].state == State::Committed) {
-            self.store.count_use(slot);
-            self.outbox.offer_reused(self.store, slot);
-        }
-        if let Some(flash) = &mut self.flash {
-            flash.count_use(Name::of(self.store, self.namespace, &item.key), self.store, slot);
-        }
+    /// The committed block that the item names.
+    fn locate(&mut self, item: &Item) -> Result<Located, Miss> {
+        let found = self.cache.locate(self.namespace, &item.key)?;
+        self.is_on_flash = found.slot.is_none();
+        if names(item, found.generation) { Ok(found) } else { Err(Miss::Absent) }
     }
 
     /// The block of the hold that the item names, if that hold is this session's.
     fn held(&self, item: &Item, kind: HoldKind) -> Result<Slot, Status> {
         let hold = self.holds.get(item.generation).ok_or(Status::NotHeld)?;
-        let block = &self.store[hold.slot];
+        let block = &self.cache.dram[hold.slot];
         let is_named = block.key == item.key && block.namespace == self.namespace;
         let is_own = hold.session == self.origin.session && hold.kind == kind;
         if is_named && is_own { Ok(hold.slot) } else { Err(Status::NotHeld) }

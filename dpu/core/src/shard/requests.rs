@@ -30,7 +30,7 @@ impl Shard {
         handle: SessionHandle,
         head: RequestHead,
         items: &[Item],
-    ) -> Result<(), Rejected> {
+    ) -> Result<ExchangeId, Rejected> {
         let (session, link) = self.session(handle).ok_or(Rejected::Detached)?;
         let limits = session.limits;
         FrameError::check_limit("the item count", items.len() as u64, limits.max_items.into())?;
@@ -49,6 +49,7 @@ impl Shard {
             return Err(Rejected::Backpressure);
         }
         let id = self.exchanges.open(origin, items).ok_or(Rejected::Backpressure)?;
+        self.cache.note_request(tenant);
         self.counters[tenant].received += items.len() as u64;
         if let Err(status) = self.run(id, items) {
             self.exchanges[id].items.iter_mut().for_each(|item| item.status = status);
@@ -69,7 +70,7 @@ impl Shard {
         let exchange = &mut self.exchanges[id];
         [exchange.deadline, exchange.patience] = times;
         self.wait_or_proceed(id);
-        Ok(())
+        Ok(id)
     }
 
     /// A request of this session has had to wait for its tenant's limits.
@@ -126,7 +127,7 @@ impl Shard {
             return Err(Status::Denied);
         }
         let namespace = session.namespace(head.namespace)?;
-        let identity = *self.store.namespaces.digest(namespace);
+        let identity = *self.cache.dram.namespaces.digest(namespace);
         let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
 
         if let Some(record) = session.replay.check(&head, arguments)? {
@@ -150,13 +151,12 @@ impl Shard {
             session.replay.begin(head.id, arguments(), first_ticket);
         }
         if items.len() > 1 {
-            self.store.warm(namespace, items);
+            self.cache.dram.warm(namespace, items);
         }
         let mut operation = Operation {
-            write_budget: self.store.write_budget(),
-            store: &mut self.store,
-            flash: self.flash.as_mut(),
-            outbox: &mut self.outbox,
+            write_budget: self.cache.memory_budget(matches!(head.op, Op::Put | Op::Reserve)),
+            cache: &mut self.cache,
+            chain: &mut session.chain,
             holds: &mut self.holds,
             origin: exchange.origin,
             namespace,
@@ -180,7 +180,7 @@ impl Shard {
                 exchange.on_flash.push(n);
             }
         }
-        exchange.awaits = (identity, self.outbox.forgotten());
+        exchange.awaits = (identity, self.cache.cold.forgotten());
         Ok(())
     }
 
@@ -221,7 +221,7 @@ fn takes_ticket(head: &RequestHead, item: &Item) -> bool {
 /// Leaves out what rightly differs on a repeat: the floor, the budget and the namespace's slot.
 fn hash_arguments(seed: u64, identity: &[u8; 32], head: &RequestHead, items: &[Item]) -> u64 {
     let mut hasher = FixedState::with_seed(seed).build_hasher();
-    (identity, head.op, head.lease_ms, head.defer_commit, items.len()).hash(&mut hasher);
+    (identity, head.op, head.lease_ms, head.flag, items.len()).hash(&mut hasher);
     for item in items {
         (item.key, item.generation, item.length, item.depth, item.checksum).hash(&mut hasher);
     }

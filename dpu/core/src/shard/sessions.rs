@@ -66,7 +66,7 @@ impl Shard {
         let is_allowed = config.credential(credential).is_some_and(|credential| {
             credential.models.as_ref().is_none_or(|models| models.contains(&identity.weights))
         });
-        self.sessions[handle.position].bind(slot, &mut self.store.namespaces, |namespaces| {
+        self.sessions[handle.position].bind(slot, &mut self.cache.dram.namespaces, |namespaces| {
             if is_own {
                 is_allowed.then_some(()).ok_or(Status::Denied)?;
                 Ok(namespaces.register((tenant, config), identity))
@@ -81,7 +81,7 @@ impl Shard {
         if let Some((session, _)) = self.session(handle).filter(|(own, _)| own.rights.write)
             && let Ok(namespace) = session.namespace(slot)
         {
-            self.store.namespaces.name_model(namespace, name);
+            self.cache.dram.namespaces.name_model(namespace, name);
         }
     }
 
@@ -144,17 +144,18 @@ impl Shard {
     fn end_session(&mut self, position: usize, cause: Option<RefusalCode>) {
         self.detach(position, cause);
         let session = self.sessions.remove(position).id;
-        self.holds.end_where(&mut self.store, |hold| hold.session == session);
+        self.holds.end_where(&mut self.cache.dram, |hold| hold.session == session);
     }
 
     fn detach(&mut self, position: usize, cause: Option<RefusalCode>) {
         let session = &mut self.sessions[position];
         let Some(link) = session.link.take() else { return };
-        session.unbind_all(&mut self.store.namespaces);
+        session.unbind_all(&mut self.cache.dram.namespaces);
         if let Some(cause) = cause {
             self.counters[session.tenant].count_closed_link(cause);
             self.actions.push_back((link.id, Action::Close(cause)));
         }
+        self.held_back.retain(|held| held.session_position != position);
         for id in self.exchanges.ids() {
             let exchange = &self.exchanges[id];
             match exchange.phase {
@@ -175,7 +176,7 @@ impl Shard {
 
     /// No block is larger than its tenant's cap, and a host should know before it sends one.
     fn limits_for(&self, tenant: TenantId) -> Limits {
-        let max_block = self.config.largest_block(self.store.account(tenant).cap);
+        let max_block = self.config.largest_block(self.cache.dram.account(tenant).share.cap);
         Limits { max_block, ..self.config.limits }
     }
 

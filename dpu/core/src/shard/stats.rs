@@ -3,8 +3,8 @@
 use kvdock_proto::Message;
 
 use super::Shard;
+use crate::cache::dram::Account;
 use crate::exchange::{Exchange, Phase};
-use crate::store::Account;
 use crate::{SessionHandle, TenantId};
 
 /// What a tenant has in a shard.
@@ -20,19 +20,24 @@ pub struct Usage {
 impl Shard {
     /// The main gauges, in constant time.
     pub fn usage(&self, tenant: TenantId) -> Usage {
-        let &Account { blocks, charged, evictions, .. } = self.store.account(tenant);
-        Usage { blocks, used_bytes: charged, evictions, received: self.counters[tenant].received }
+        let &Account { blocks, share, evictions, .. } = self.cache.dram.account(tenant);
+        Usage {
+            blocks,
+            used_bytes: share.held,
+            evictions,
+            received: self.counters[tenant].received,
+        }
     }
 
     /// The tenant's gauges and counters, by name.
     pub fn stats(&self, tenant: TenantId) -> Vec<(String, u64)> {
-        let account = self.store.account(tenant);
+        let account = self.cache.dram.account(tenant);
         let exchanges = |phase| {
             let all = self.exchanges.ids().map(|id| &self.exchanges[id]);
             all.filter(move |exchange| exchange.phase == phase && exchange.origin.tenant == tenant)
         };
         let pinned_bytes = |exchange: &Exchange| -> u64 {
-            let charge = |&slot| self.store.charge(self.store[slot].length);
+            let charge = |&slot| self.cache.dram.charge(self.cache.dram[slot].length);
             exchange.pins.iter().flatten().map(charge).sum()
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.tenant == tenant);
@@ -40,9 +45,9 @@ impl Shard {
         let gauges = [
             ("blocks", account.blocks),
             ("block_bytes", account.block_bytes),
-            ("used_bytes", account.charged),
-            ("capacity_bytes", account.cap),
-            ("guaranteed_bytes", account.guaranteed),
+            ("used_bytes", account.share.held),
+            ("capacity_bytes", account.share.cap),
+            ("guaranteed_bytes", account.share.guaranteed),
             ("pinned_bytes", account.pinned()),
             ("quarantined_bytes", exchanges(Phase::Quarantined).map(pinned_bytes).sum()),
             ("items_moving", moving.map(|exchange| exchange.items.len() as u64).sum()),
@@ -52,7 +57,7 @@ impl Shard {
                 sessions.clone().filter(|(_, session)| session.link.is_some()).count() as u64,
             ),
             ("sessions", sessions.count() as u64),
-            ("namespaces", self.store.namespaces.count(tenant) as u64),
+            ("namespaces", self.cache.dram.namespaces.count(tenant) as u64),
             ("evictions", account.evictions),
         ];
         let counters = &self.counters[tenant];
@@ -60,8 +65,12 @@ impl Shard {
             ("flash_lookup_hits", counters.flash_lookups),
             ("flash_get_hits", counters.flash_gets),
         ];
-        let flash = self.flash.iter().flat_map(|flash| flash.stats(tenant).into_iter().chain(hits));
-        let gauges = gauges.into_iter().chain(flash).chain(self.outbox.stats(tenant));
+        let flash = self
+            .cache
+            .flash()
+            .into_iter()
+            .flat_map(|flash| flash.stats(tenant).into_iter().chain(hits));
+        let gauges = gauges.into_iter().chain(flash).chain(self.cache.cold.stats(tenant));
         let gauges = gauges.map(|(name, value)| (name.into(), value));
         gauges.chain(self.counters[tenant].list()).collect()
     }

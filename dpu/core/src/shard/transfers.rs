@@ -3,9 +3,8 @@
 use kvdock_proto::{Checksummer, Item, Op, Status};
 
 use super::Shard;
+use crate::cache::dram::State;
 use crate::exchange::{Origin, Phase, Recording};
-use crate::flash::Name;
-use crate::store::{ChainEnd, State};
 use crate::{Cursor, ExchangeId, LinkMode, Memory, Span};
 
 /// How a transfer ended. Either way, nothing will touch its spans again.
@@ -18,7 +17,7 @@ pub enum TransferEnd {
 impl Shard {
     /// The transfer's next span, of at most `limit` bytes. Moves `cursor` past it.
     pub fn next_span(&self, id: ExchangeId, cursor: &mut Cursor, limit: u32) -> Option<Span> {
-        self.exchanges[id].next_span(&self.store, cursor, limit)
+        self.exchanges[id].next_span(&self.cache.dram, cursor, limit)
     }
 
     /// The item that a span belongs to. Its `place` says where the host has the block.
@@ -28,17 +27,16 @@ impl Shard {
 
     /// The driver knows that the transfer is over. A timeout is not such knowledge.
     pub fn handle_transfer_end(&mut self, id: ExchangeId, end: TransferEnd) {
-        let Origin { head, link, session_position, .. } = self.exchanges[id].origin;
+        let Origin { head, link, .. } = self.exchanges[id].origin;
         match self.exchanges[id].phase {
             Phase::Transferring => {
                 match end {
-                    TransferEnd::Failed => self.abort_items(id),
-                    TransferEnd::Complete if head.op == Op::Put => self.finish_writes(id),
-                    TransferEnd::Complete => {}
+                    TransferEnd::Complete => self.finish_items(id),
+                    TransferEnd::Failed => {
+                        self.abort_items(id);
+                        self.unpin_all(id);
+                    }
                 }
-                let mut chain = self.sessions[session_position].chain;
-                self.unpin_all(id, &mut chain);
-                self.sessions[session_position].chain = chain;
                 if head.op == Op::Get && link.mode == LinkMode::Streamed {
                     self.count(id);
                     self.exchanges.close(id);
@@ -47,7 +45,7 @@ impl Shard {
                 }
             }
             Phase::Quarantined => {
-                self.unpin_all(id, &mut None);
+                self.unpin_all(id);
                 self.exchanges.close(id);
             }
             Phase::Unused | Phase::Waiting | Phase::Answered => {
@@ -66,18 +64,14 @@ impl Shard {
             let (mut found, mut left) = (Checksummer::new(&key, length), length);
             while left > 0
                 && let Some(Span { arena: Some(start), length, .. }) =
-                    exchange.next_span(&self.store, &mut cursor, left)
+                    exchange.next_span(&self.cache.dram, &mut cursor, left)
             {
                 found.update(memory.bytes(start..start + u64::from(length)));
                 left -= length;
             }
             if found.finish() != checksum {
                 exchange.items[position].status = Status::Corrupt;
-                // If it has been discarded, what flash has under its key is another block.
-                if let (Some(flash), State::Committed) = (&mut self.flash, self.store[slot].state) {
-                    flash.kill_all(Name::of(&self.store, self.store[slot].namespace, &key));
-                }
-                self.store.discard(slot);
+                self.cache.discard(slot);
             }
         }
         self.handle_transfer_end(id, TransferEnd::Complete);
@@ -95,22 +89,30 @@ impl Shard {
         }
     }
 
-    fn finish_writes(&mut self, id: ExchangeId) {
+    /// Commits what was stored, and counts what was loaded as a hit.
+    fn finish_items(&mut self, id: ExchangeId) {
         let exchange = &mut self.exchanges[id];
+        let Origin { head, session_position, .. } = exchange.origin;
+        let (cache, chain) = (&mut self.cache, &mut self.sessions[session_position].chain);
         for (item, pin) in exchange.items.iter_mut().zip(&exchange.pins) {
             let Some(slot) = *pin else { continue };
-            if self.store[slot].state == State::Writing {
-                self.store.finish_write(slot);
-                if exchange.origin.head.defer_commit {
-                    continue;
+            let position = cache.follow(slot, item.depth, chain);
+            match (head.op, cache.dram[slot].state) {
+                (Op::Get, State::Committed) => cache.hit(slot, position),
+                (Op::Put, State::Writing) => {
+                    cache.dram.finish_write(slot);
+                    if !head.defers_commit() {
+                        cache.commit(slot, position);
+                        self.holds.end(item.generation, &mut cache.dram);
+                    }
                 }
-                self.store.commit(slot);
-                self.outbox.offer(&self.store, slot);
-                self.flash.iter_mut().for_each(|flash| flash.offer(&mut self.store, slot));
-            } else {
-                item.status = Status::Cancelled;
+                (Op::Put, _) => {
+                    item.status = Status::Cancelled;
+                    self.holds.end(item.generation, &mut cache.dram);
+                }
+                _ => {}
             }
-            self.holds.end(item.generation, &mut self.store);
+            cache.unpin(slot, position);
         }
     }
 
@@ -120,18 +122,13 @@ impl Shard {
             let Some(slot) = *pin else { continue };
             item.status = Status::Aborted;
             if exchange.origin.head.op == Op::Put {
-                self.store.discard(slot);
-                self.holds.end(item.generation, &mut self.store);
+                self.cache.dram.discard(slot);
+                self.holds.end(item.generation, &mut self.cache.dram);
             }
         }
     }
 
-    pub(super) fn unpin_all(&mut self, id: ExchangeId, chain: &mut Option<ChainEnd>) {
-        let exchange = &self.exchanges[id];
-        for (item, &pin) in exchange.items.iter().zip(&exchange.pins) {
-            if let Some(slot) = pin {
-                self.store.unpin_in_chain(slot, item.depth, self.now, chain);
-            }
-        }
+    pub(super) fn unpin_all(&mut self, id: ExchangeId) {
+        self.exchanges[id].pins.iter().flatten().for_each(|&slot| self.cache.dram.unpin(slot));
     }
 }

@@ -1,54 +1,13 @@
-//! Requests that wait for a slower tier: before they are taken in, or before they are answered.
+//! Requests that have been taken in, and wait for a slower tier before they are answered.
 
-use kvdock_proto::{Item, Op, Status};
+use kvdock_proto::{Op, Status};
 
 use super::{Action, Shard};
-use crate::exchange::{Origin, Phase, Recording};
-use crate::flash::Name;
-use crate::store::State;
-use crate::{ExchangeId, TenantId};
+use crate::cache::dram::State;
+use crate::exchange::{Phase, Recording};
+use crate::{Address, ExchangeId};
 
 impl Shard {
-    /// Whether a request should come again later, when flash has freed memory for it. If flash is
-    /// too slow for that, unwritten blocks make way.
-    pub(super) fn holds_back(&mut self, origin: &Origin, items: &[Item]) -> bool {
-        let (Origin { head, tenant, .. }, store) = (*origin, &self.store);
-        if head.op == Op::Invalidate {
-            return self.outbox.is_behind();
-        }
-        let is_write = matches!(head.op, Op::Put | Op::Reserve);
-        let namespace = self.sessions[origin.session_position].namespace(head.namespace);
-        let (Some(flash), Ok(namespace), true) =
-            (&self.flash, namespace, is_write || head.op == Op::Get)
-        else {
-            return false;
-        };
-        // A write takes memory for a block that is nowhere, and a read for one on flash alone.
-        let takes_memory = |item: &&Item| {
-            store.find(namespace, &item.key).is_none()
-                && flash.find(Name::of(store, namespace, &item.key)).is_none() == is_write
-        };
-        let bytes = items.iter().filter(takes_memory).map(|item| store.charge(item.length)).sum();
-        bytes > 0 && self.wants_patience(tenant, bytes, is_write)
-    }
-
-    pub(super) fn wants_patience(&mut self, tenant: TenantId, bytes: u64, is_write: bool) -> bool {
-        let Some(flash) = &mut self.flash else { return false };
-        let is_short = self.store.has_room(tenant, bytes) == Some(false);
-        if (is_short || (is_write && flash.is_behind())) && flash.is_keeping_up() {
-            flash.hurry();
-            return true;
-        }
-        while self.store.has_room(tenant, bytes) == Some(false) {
-            let account = self.store.account(tenant);
-            let only = (account.pinned() + bytes > account.cap).then_some(tenant);
-            if !flash.shed(&mut self.store, only) {
-                break;
-            }
-        }
-        false
-    }
-
     pub(super) fn wait_or_proceed(&mut self, id: ExchangeId) {
         if self.must_wait(id) {
             self.exchanges[id].phase = Phase::Waiting;
@@ -79,7 +38,7 @@ impl Shard {
         self.waiting.retain(|&other| other != id);
         self.end_wait(id, false);
         self.abort_items(id);
-        self.unpin_all(id, &mut None);
+        self.unpin_all(id);
         self.count(id);
         let exchange = &self.exchanges[id];
         if exchange.recording == Recording::First {
@@ -94,17 +53,16 @@ impl Shard {
         if exchange.origin.head.op != Op::Invalidate {
             // Reads end roughly in order, so the last is the likeliest to be missing.
             let mut pins = exchange.pins.iter().rev().flatten();
-            return self.flash.is_some() && pins.any(|&at| self.store[at].state == State::Fetching);
+            return self.cache.flash().is_some()
+                && pins.any(|&at| self.cache.dram[at].state == State::Fetching);
         }
         if exchange.recording != Recording::First {
             return false;
         }
-        let (identity, forgotten) = &exchange.awaits;
-        let mut is_durable = self.outbox.acknowledged() >= *forgotten;
-        if let Some(flash) = &mut self.flash {
-            for item in &exchange.items {
-                is_durable &= flash.bury(Name::new(exchange.origin.tenant, identity, &item.key));
-            }
+        let ((identity, forgotten), tenant) = (exchange.awaits, exchange.origin.tenant);
+        let mut is_durable = self.cache.cold.acknowledged() >= forgotten;
+        for item in &exchange.items {
+            is_durable &= self.cache.bury(&Address { tenant, identity, key: item.key });
         }
         !is_durable
     }
@@ -117,12 +75,13 @@ impl Shard {
             if is_lost && matches!(item.status, Status::Ok | Status::Absent) {
                 item.status = Status::NotDurable;
             }
-            if let Some(slot) = pin.take_if(|&mut slot| self.store[slot].state != State::Committed)
+            if let Some(slot) =
+                pin.take_if(|&mut slot| self.cache.dram[slot].state != State::Committed)
             {
                 item.status = Status::Absent;
-                self.store.unpin(slot);
+                self.cache.dram.unpin(slot);
             } else if let Some(slot) = *pin {
-                item.checksum = self.store[slot].checksum;
+                item.checksum = self.cache.dram[slot].checksum;
             }
         }
     }

@@ -1,11 +1,35 @@
 //! Connections whose payloads the node copies, from and to memory that the host has registered.
 
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use kvdock_proto::{FrameError, Item, Place, Refusal, RefusalCode, Registration};
+use kvdock_proto::{FrameError, Item, Op, Refusal, RefusalCode, Registration};
 
-use super::StreamServer;
-use crate::{Cursor, ExchangeId, LinkId, Memory, Span, TransferEnd};
+use super::connection::{Request, Stage};
+use super::places::PlaceQueue;
+use super::{Flow, StreamServer};
+use crate::{Cursor, LinkId, Memory, Shard, Span, TransferEnd};
+
+/// What mapping a region counts as, since it can take as long as copying so much.
+const REGISTRATION_BYTES: usize = 1 << 20;
+/// A link tells only when all of its copies have ended. So no more start once whole requests of so
+/// much are in flight, or their replies would wait for all that come after them.
+const UNSETTLED_BYTES: u64 = 4 << 20;
+
+/// The node's end of a link such as RDMA, DOCA or shared memory. No call blocks: one that can do
+/// nothing now fails with [`ErrorKind::WouldBlock`].
+pub trait DirectEnd {
+    /// Frames from the host. It gives at least one byte.
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize>;
+    fn write(&mut self, from: &[u8]) -> io::Result<usize>;
+    /// No copy is in flight.
+    fn register(&mut self, region: &Registration) -> io::Result<()>;
+    /// Starts on the first bytes of a stretch, and gives how many. Its memory in the arena stays
+    /// pinned until [`Self::settle`] is true, or the connection is closed.
+    fn copy(&mut self, stretch: Stretch) -> io::Result<usize>;
+    /// Whether every copy that has been started has ended, and succeeded.
+    fn settle(&mut self) -> io::Result<bool>;
+}
 
 /// Bytes that lie together both in the arena and in one of the host's regions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,19 +40,54 @@ pub struct Stretch {
     pub offset: u64,
 }
 
-/// A transfer, and how far the driver has started it.
-#[derive(Clone, Copy, Debug)]
+/// How far a transfer has been started.
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Copying {
-    pub exchange: ExchangeId,
-    is_to_host: bool,
     cursor: Cursor,
     /// The place that the cursor is in, and how far into it.
     place: (usize, u32),
 }
 
 impl Copying {
-    pub fn new(exchange: ExchangeId, is_to_host: bool) -> Self {
-        Self { exchange, is_to_host, cursor: Cursor::default(), place: (0, 0) }
+    /// Moves the cursor past the next span, and the place to where that span starts.
+    fn next_span(&mut self, shard: &Shard, request: &Request, limit: u32) -> Option<Span> {
+        let span = shard.next_span(request.exchange, &mut self.cursor, limit)?;
+        if span.offset == 0 {
+            self.place =
+                (request.places.start + shard.item(request.exchange, &span).place as usize, 0);
+        }
+        Some(span)
+    }
+
+    fn next_stretch(
+        mut self,
+        shard: &Shard,
+        request: &Request,
+        places: &PlaceQueue,
+    ) -> Option<Stretch> {
+        let span = self.next_span(shard, request, u32::MAX)?;
+        let (place, within) = (places[self.place.0], self.place.1);
+        let (start, length) = (span.arena?, span.length.min(place.length - within));
+        Some(Stretch {
+            is_to_host: request.op == Op::Get,
+            arena: start..start + u64::from(length),
+            slot: place.slot,
+            offset: place.offset + u64::from(within),
+        })
+    }
+
+    /// After the first `bytes` of the next stretch have been started.
+    fn advanced(
+        mut self,
+        shard: &Shard,
+        request: &Request,
+        places: &PlaceQueue,
+        bytes: u32,
+    ) -> Self {
+        self.next_span(shard, request, bytes);
+        let (place, within) = (self.place.0, self.place.1 + bytes);
+        let is_used_up = within == places[place].length;
+        Self { place: if is_used_up { (place + 1, 0) } else { (place, within) }, ..self }
     }
 }
 
@@ -36,10 +95,10 @@ impl Copying {
 pub(super) struct Direct {
     /// Each slot's length. One that is not bound has none.
     regions: Vec<u64>,
-    pub places: Vec<Place>,
-    /// For the driver to take.
-    pub registration: Option<Registration>,
-    pub copying: Option<Copying>,
+    pub places: PlaceQueue,
+    /// One that the link's end has not been given yet.
+    registration: Option<Registration>,
+    pub last_progress: u64,
 }
 
 impl Direct {
@@ -59,7 +118,7 @@ impl Direct {
             }
             let mut left = item.length;
             while left > 0 {
-                let place = self.places.get(next).filter(|p| (1..=left).contains(&p.length));
+                let place = self.places.offered(next).filter(|p| (1..=left).contains(&p.length));
                 let Some(place) = place else { return Err(mismatch) };
                 let region = self.regions.get(usize::from(place.slot)).copied().unwrap_or(0);
                 if place.offset.saturating_add(place.length.into()) > region {
@@ -73,48 +132,33 @@ impl Direct {
 }
 
 impl StreamServer {
-    /// The region that the driver must make ready, before it does anything else for the connection.
-    pub fn poll_registration(&mut self, link: LinkId) -> Option<Registration> {
-        self.connections[link.0].direct.as_mut()?.registration.take()
-    }
-
-    /// What to copy next, for a connection that wants that. `None` once all has been started.
-    pub fn next_stretch(&self, link: LinkId) -> Option<Stretch> {
-        let direct = self.connections[link.0].direct.as_ref()?;
-        let mut copying = direct.copying?;
-        let span = self.step_copy(&mut copying, u32::MAX)?;
-        let (place, within) = (direct.places[copying.place.0], copying.place.1);
-        let (start, length) = (span.arena?, span.length.min(place.length - within));
-        Some(Stretch {
-            is_to_host: copying.is_to_host,
-            arena: start..start + u64::from(length),
-            slot: place.slot,
-            offset: place.offset + u64::from(within),
-        })
-    }
-
-    /// The driver has taken on the first `bytes` of the next stretch, which is at least one.
-    pub fn handle_copy_started(&mut self, link: LinkId, bytes: u32) {
-        let direct = self.connections[link.0].direct.as_ref();
-        let Some(mut copying) = direct.and_then(|direct| direct.copying) else { return };
-        self.step_copy(&mut copying, bytes);
-        let connection = &mut self.connections[link.0];
-        connection.last_progress = self.shard.now();
-        if let Some(direct) = &mut connection.direct {
-            let (place, within) = (copying.place.0, copying.place.1 + bytes);
-            let is_used_up = within == direct.places[place].length;
-            copying.place = if is_used_up { (place + 1, 0) } else { (place, within) };
-            direct.copying = Some(copying);
+    /// Does one thing that a node-initiated connection wants, and gives the bytes that it moved.
+    /// Replies go first, and then requests, so that neither waits for all the copies.
+    pub fn step_direct(
+        &mut self,
+        link: LinkId,
+        end: &mut impl DirectEnd,
+        arena: &impl Memory,
+    ) -> io::Result<usize> {
+        let direct = self.connections[link.0].direct.as_mut();
+        if let Some(region) = direct.and_then(|direct| direct.registration.take()) {
+            return end.register(&region).map(|()| REGISTRATION_BYTES);
         }
-    }
-
-    /// Every stretch has been copied.
-    pub fn handle_copied(&mut self, link: LinkId, arena: &impl Memory) {
-        let connection = &mut self.connections[link.0];
-        connection.last_progress = self.shard.now();
-        if let Some(copying) = connection.direct.as_mut().and_then(|direct| direct.copying.take()) {
-            self.shard.handle_transfer_end(copying.exchange, TransferEnd::Complete);
-            self.apply_all(arena);
+        let wants = self.wants(link);
+        for flow in [Flow::Out, Flow::In].into_iter().filter(|&flow| wants.has(flow)) {
+            let half = self.connections[link.0].half(flow);
+            let frame = &mut half.frame[half.done..];
+            match if flow == Flow::In { end.read(frame) } else { end.write(frame) } {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                moved => {
+                    return moved.inspect(|&bytes| self.handle_progress(link, flow, bytes, arena));
+                }
+            }
+        }
+        if wants.copy {
+            self.step_copies(link, end, arena)
+        } else {
+            Err(ErrorKind::WouldBlock.into())
         }
     }
 
@@ -123,12 +167,53 @@ impl StreamServer {
         self.refuse(link, Refusal { code: RefusalCode::LinkFailed, detail });
     }
 
-    /// Moves the cursor past the next span, and the place to where that span starts.
-    fn step_copy(&self, copying: &mut Copying, limit: u32) -> Option<Span> {
-        let span = self.shard.next_span(copying.exchange, &mut copying.cursor, limit)?;
-        if span.offset == 0 {
-            copying.place = (self.shard.item(copying.exchange, &span).place as usize, 0);
+    /// A request's copies start while those of earlier ones are still in flight.
+    fn step_copies(
+        &mut self,
+        link: LinkId,
+        end: &mut impl DirectEnd,
+        arena: &impl Memory,
+    ) -> io::Result<usize> {
+        let (connection, shard) = (&mut self.connections[link.0], &mut self.shard);
+        let Some(direct) = &mut connection.direct else { return Err(ErrorKind::WouldBlock.into()) };
+        let places = &direct.places;
+        let is_started = |shard: &Shard, request: &Request| matches!(request.stage, Stage::Copying(own) if own.next_stretch(shard, request, places).is_none());
+        let mut moved = Err(ErrorKind::WouldBlock.into());
+        if connection.requests.iter().any(|request| is_started(shard, request)) && end.settle()? {
+            for request in &connection.requests {
+                if is_started(shard, request) {
+                    shard.handle_transfer_end(request.exchange, TransferEnd::Complete);
+                }
+            }
+            moved = Ok(0);
+        } else if connection
+            .requests
+            .iter()
+            .filter(|own| is_started(shard, own))
+            .map(|own| own.bytes)
+            .sum::<u64>()
+            < UNSETTLED_BYTES
+        {
+            for request in &mut connection.requests {
+                if let Stage::Copying(copying) = request.stage
+                    && let Some(stretch) = copying.next_stretch(shard, request, places)
+                {
+                    let bytes = end.copy(stretch)?;
+                    let started = bytes.try_into().map_err(io::Error::other)?;
+                    request.stage =
+                        Stage::Copying(copying.advanced(shard, request, places, started));
+                    moved = Ok(bytes);
+                    break;
+                }
+            }
         }
-        Some(span)
+        if moved.is_ok() {
+            direct.last_progress = shard.now();
+        }
+        if matches!(moved, Ok(0)) {
+            self.note_actions(Some(link));
+            self.resume(link, arena);
+        }
+        moved
     }
 }

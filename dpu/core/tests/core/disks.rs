@@ -6,19 +6,14 @@ use kvdock_proto::{Op, Status};
 
 use crate::rig::{Block, Host, PAGE, Rig, Started, blank, block_version, config};
 
-/// A block whose record is one page.
+/// A block of less than a page.
 pub fn small(name: u64) -> Block {
     block_version(name, 1000, 0)
 }
 
 /// So many pages of DRAM, over devices of so many pages.
 pub fn with_flash(dram: u16, devices: &[u64]) -> ShardConfig {
-    let label = |(id, pages): (u8, &u64)| Label {
-        id: [id; 16],
-        size: pages * u64::from(PAGE),
-        shards: 1,
-        start: 1,
-    };
+    let label = |(id, pages): (u8, &u64)| Label::new([id; 16], pages * u64::from(PAGE), 1);
     let devices = (1..).zip(devices).map(label).collect();
     let flash =
         FlashConfig { devices, index_bytes: INDEX_BYTES_PER_BLOCK << 20, ..Default::default() };
@@ -46,7 +41,11 @@ pub fn bytes_of(io: &FlashIo) -> u64 {
 impl Disks {
     pub fn new(config: ShardConfig) -> Self {
         let labels = &config.flash.as_ref().unwrap().devices;
-        let images: Vec<_> = labels.iter().map(|l| vec![0; l.size.try_into().unwrap()]).collect();
+        let images = labels.iter().map(|label| vec![0; label.size.try_into().unwrap()]).collect();
+        Self::with_images(config, images)
+    }
+
+    pub fn with_images(config: ShardConfig, images: Vec<Vec<u8>>) -> Self {
         let (rig, host) = Rig::with_host(config.clone());
         let (held, asked, durable) = (Vec::new(), Vec::new(), images.clone());
         let mut disks = Self {
@@ -101,27 +100,33 @@ impl Disks {
 
     pub fn settle(&mut self) {
         loop {
+            self.rig.shard.work(&self.rig.arena);
             while let Some(io) = self.rig.shard.poll_flash(&mut self.rig.arena) {
                 self.asked.push(io.clone());
                 self.held.push(io);
             }
-            let Some(at) = self.held.iter().position(|io| !(self.holds)(io)) else { return };
+            let at = match self.held.iter().position(|io| !(self.holds)(io)) {
+                Some(at) => at,
+                None if self.rig.shard.has_work() => continue,
+                None => return,
+            };
             let io = self.held.remove(at);
             let is_done = !(self.fails)(&io);
             if is_done {
-                self.carry_out(&io);
+                let mut arena = std::mem::take(&mut self.rig.arena);
+                self.carry_out(&io, &mut arena);
+                self.rig.arena = arena;
             }
             self.rig.shard.handle_flash_end(io.id, is_done, &mut self.rig.arena);
         }
     }
 
-    fn carry_out(&mut self, io: &FlashIo) {
+    pub fn carry_out(&mut self, io: &FlashIo, arena: &mut Vec<u8>) {
         let (image, mut offset) = (&mut self.images[io.device], io.offset);
         for piece in &io.pieces {
             let place = offset..offset + piece.end - piece.start;
             offset = place.end;
-            let (memory, device) =
-                (self.rig.arena.bytes_mut(piece.clone()), image.bytes_mut(place));
+            let (memory, device) = (arena.bytes_mut(piece.clone()), image.bytes_mut(place));
             match io.kind {
                 IoKind::Read => memory.copy_from_slice(device),
                 _ => device.copy_from_slice(memory),
@@ -156,10 +161,8 @@ impl Disks {
 
     pub fn run(&mut self, op: Op, block: &Block) -> Block {
         let blocks = std::slice::from_ref(block);
-        let started = self.offer(op, blocks).or_else(|_| {
-            self.settle();
-            self.offer(op, blocks)
-        });
+        let started =
+            (0..5).find_map(|_| self.offer(op, blocks).inspect_err(|_| self.settle()).ok());
         let done = self.resume(&started.unwrap()).unwrap().remove(0);
         self.settle();
         done

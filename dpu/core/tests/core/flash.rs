@@ -4,7 +4,7 @@ use kvdock_core::flash::{INDEX_BYTES_PER_BLOCK, IoKind};
 use kvdock_core::{Action, Rejected};
 use kvdock_proto::{Op, Status};
 
-use crate::disks::{Disks, bytes_of, small, with_flash};
+use crate::disks::{Disks, small, with_flash};
 use crate::rig::{PAGE, blank, block_version, statuses};
 
 #[test]
@@ -20,11 +20,11 @@ fn a_block_that_left_dram_comes_back_in_one_read() {
     assert_eq!(disks.status(Op::Get, &long.with_generation(generation + 1)), Status::Absent);
     assert_eq!(disks.status(Op::Get, &block_version(1000, 5, 0)), Status::WrongLength);
     assert!(disks.loads(&long) && disks.loads(&long));
-    assert_eq!(disks.asked_for(IoKind::Read), [u64::from(4 * PAGE)]);
-    assert_eq!(disks.stat("flash_read_bytes"), u64::from(4 * PAGE));
+    assert_eq!(disks.asked_for(IoKind::Read), [u64::from(3 * PAGE)]);
+    assert_eq!(disks.stat("flash_read_bytes"), u64::from(3 * PAGE));
     assert!((0..100).all(|name| disks.loads(&small(name))));
     disks.pass(200);
-    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_used_bytes")), (101, 104 * 4096));
+    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_used_bytes")), (101, 103 * 4096));
     disks.rig.assert_at_rest(0);
 
     disks.host = disks.rig.connect(1);
@@ -40,7 +40,6 @@ fn large_reads_take_turns() {
     disks.offer(Op::Get, &blocks.iter().map(blank).collect::<Vec<_>>()).unwrap();
     let rig = &mut disks.rig;
     let started: Vec<_> = std::iter::from_fn(|| rig.shard.poll_flash(&mut rig.arena)).collect();
-    // Two on each of the device's logs.
     assert_eq!(started.iter().map(|io| io.kind).collect::<Vec<_>>(), [IoKind::Read; 4]);
     rig.shard.handle_flash_end(started[0].id, false, &mut rig.arena);
     let next = std::iter::from_fn(|| rig.shard.poll_flash(&mut rig.arena));
@@ -73,24 +72,24 @@ fn a_record_that_is_not_the_one_asked_for_is_a_miss() {
     let mut disks = Disks::new(with_flash(16, &[400]));
     disks.fill(0..50);
     disks.pass(2000);
-    let [first, second, third] = [0, 1, 2].map(|name| disks.find(&small(name)));
-    disks.images[0].copy_within(second..second + 4096, first);
-    disks.rot(0, third + 4095);
-    // Whole trailers that differ in their identity, key, tenant, generation or length alone.
-    for (name, field) in (10..).zip([31, 63, 64, 72, 88]) {
-        let trailer = disks.find(&small(name)) + 4096 - 128;
-        let (body, crc) = disks.images[0][trailer..][..128].split_at_mut(124);
-        body[field] ^= 1;
-        crc.copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+    let (own, other) = (disks.host, disks.rig.connect(1));
+    disks.host = other;
+    disks.run(Op::Put, &block_version(3, 1000, 1));
+    disks.pass(2000);
+    disks.host = own;
+    for (from, to) in [(small(1), small(0)), (block_version(3, 1000, 1), small(3))] {
+        let [from, to] = [from, to].map(|block| disks.find(&block));
+        disks.images[0].copy_within(from..from + 4096, to);
     }
-    for block in [0, 2, 10, 11, 12, 13, 14].map(small) {
+    disks.rot(0, disks.find(&small(2)) + 999);
+    for block in [0, 2, 3].map(small) {
         assert_eq!(disks.status(Op::Lookup, &block), Status::Ok);
         assert!(!disks.loads(&block));
         assert_eq!(disks.status(Op::Lookup, &block), Status::Absent);
     }
     disks.fails = |io| io.kind == IoKind::Read;
     assert!(!disks.loads(&small(4)));
-    assert_eq!((disks.stat("flash_bad_records"), disks.stat("flash_failed_logs")), (8, 0));
+    assert_eq!((disks.stat("flash_bad_records"), disks.stat("flash_failed_logs")), (4, 0));
     assert_eq!(disks.status(Op::Put, &small(0)), Status::Ok);
 }
 
@@ -106,38 +105,24 @@ fn a_rotted_payload_is_never_sent_and_is_dropped_from_flash() {
 }
 
 #[test]
-fn a_full_log_drops_its_oldest_and_keeps_the_reused_within_the_limit_on_wear() {
-    let mut disks = Disks::new(with_flash(16, &[1000]));
-    let capacity = disks.stat("flash_capacity_bytes") / 4096 / 3;
-    let block = |name| block_version(name, 2 * PAGE, 0);
-    for name in 0..10 * capacity {
+fn a_full_device_drops_its_oldest_and_keeps_the_reused_without_writing_them_again() {
+    let mut disks = Disks::new(with_flash(64, &[4000]));
+    let capacity = disks.stat("flash_capacity_bytes") / 4096 / 16;
+    let block = |name| block_version(name, 16 * PAGE, 0);
+    for name in 0..5 * capacity {
         assert_eq!(disks.status(Op::Put, &block(name)), Status::Ok);
         if name > capacity / 2 && name % 4 == 0 {
             assert!(disks.loads(&block(name / 4 % 10)), "a block in use was dropped at {name}");
         }
     }
     disks.pass(2000);
-    assert_eq!(disks.status(Op::Lookup, &block(8 * capacity)), Status::Absent);
-    assert!((capacity * 92 / 10..10 * capacity).all(|name| disks.loads(&block(name))));
+    assert_eq!(disks.status(Op::Lookup, &block(3 * capacity)), Status::Absent);
+    assert!((capacity * 41 / 10..5 * capacity).all(|name| disks.loads(&block(name))));
     let [held, evicted] = ["flash_blocks", "flash_evictions"].map(|name| disks.stat(name));
-    assert!(held * 100 > capacity * 85 && held + evicted == 10 * capacity, "{held} {evicted}");
-    let written: u64 = disks.asked_for(IoKind::Write).iter().sum();
+    assert!(held * 100 > capacity * 98 && held + evicted == 5 * capacity, "{held} {evicted}");
     let [new, again] =
         ["flash_written_bytes", "flash_rewritten_bytes"].map(|name| disks.stat(name));
-    assert!(new == 10 * capacity * 3 * 4096 && again > 0 && written * 10 <= new * 13);
-}
-
-#[test]
-fn reuse_of_everything_stays_within_the_limit_on_wear() {
-    let mut disks = Disks::new(with_flash(16, &[2000]));
-    let block = |name| block_version(name, 3 * PAGE, 0);
-    for name in 300..3000 {
-        disks.run(Op::Put, &block(name));
-        [50, 150, 250].into_iter().for_each(|back| _ = disks.loads(&block(name - back)));
-    }
-    let (written, new) =
-        (disks.asked_for(IoKind::Write).iter().sum::<u64>(), disks.stat("flash_written_bytes"));
-    assert!(written * 10 <= new * 13 && written * 10 > new * 11, "{written} of {new}");
+    assert_eq!((new, again), (5 * capacity * 16 * 4096, 0));
 }
 
 #[test]
@@ -145,19 +130,20 @@ fn when_the_index_is_full_the_oldest_records_go() {
     let mut config = with_flash(16, &[4000]);
     let flash = config.flash.as_mut().unwrap();
     flash.index_bytes = 200 * 64;
-    assert_eq!((INDEX_BYTES_PER_BLOCK, flash.index_bytes_used()), (64, 200 * 64));
+    assert_eq!((INDEX_BYTES_PER_BLOCK, flash.heap_bytes()), (64, 252 * 78));
     let mut disks = Disks::new(config);
     disks.fill(0..1000);
     disks.pass(2000);
-    assert!(disks.stat("flash_capacity_blocks") == 200 && disks.stat("flash_blocks") > 190);
-    assert!(disks.present(0..780).is_empty() && disks.present(820..1000).len() == 180);
+    assert!(disks.stat("flash_capacity_blocks") == 252 && disks.stat("flash_blocks") > 245);
+    assert!(disks.rig.shard.is_flash_index_too_small());
+    assert!(disks.present(0..740).is_empty() && disks.present(760..1000).len() == 240);
 }
 
 #[test]
-fn no_block_is_larger_than_a_log_takes() {
+fn no_block_is_larger_than_half_of_a_zone() {
     let mut disks = Disks::new(with_flash(200, &[100]));
     let largest = disks.host.welcome.limits.max_block;
-    assert_eq!(largest, 14 * PAGE - 128);
+    assert_eq!(largest, 46 * PAGE);
     assert_eq!(disks.status(Op::Put, &block_version(99, largest + 1, 0)), Status::TooLarge);
     for name in 0..20 {
         let block = block_version(name, largest, 0);
@@ -168,36 +154,55 @@ fn no_block_is_larger_than_a_log_takes() {
 }
 
 #[test]
-fn writers_wait_for_flash_but_not_for_slow_flash() {
+fn writers_wait_for_flash_and_no_acknowledged_block_is_dropped() {
     let mut disks = Disks::new(with_flash(16, &[400]));
     disks.holds = |io| io.kind == IoKind::Write;
     disks.fill(0..5);
     assert_eq!(disks.offer(Op::Put, &[small(5)]).err(), Some(Rejected::Backpressure));
     assert!(disks.loads(&small(0)), "a reader was held up");
-    disks.pass(900);
+    disks.pass(4900);
     assert!(disks.offer(Op::Put, &[small(5)]).is_err());
-    disks.pass(300);
-    disks.fill(5..100);
-    assert_eq!(disks.stat("flash_skipped"), 91);
 
-    // One that was left out gets another chance when it is used.
+    // Nobody waits for a device that has stalled. Half of DRAM may, and then writers are refused.
+    disks.pass(300);
+    disks.fill(5..9);
+    assert_eq!(disks.status(Op::Put, &small(9)), Status::Full);
     disks.holds = |_| false;
-    disks.pass(2000);
-    assert!(disks.stat("flash_blocks") == 9 && disks.loads(&small(99)));
+    disks.settle();
+    disks.fill(9..100);
     disks.pass(200);
-    assert_eq!(disks.stat("flash_blocks"), 10);
+    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_skipped")), (100, 0));
 }
 
 #[test]
-fn unwritten_blocks_make_way_when_flash_is_slow() {
-    let mut disks = Disks::new(with_flash(16, &[400]));
+fn writers_go_on_in_the_order_that_they_came_but_not_behind_another_tenant() {
+    let mut disks = Disks::new(with_flash(32, &[400]));
     disks.holds = |io| io.kind == IoKind::Write;
-    disks.fill(0..1);
-    disks.pass(1500);
-    disks.fill(1..9);
-    assert_eq!((disks.stat("pinned_bytes"), disks.stat("flash_skipped")), (9 * 4096, 0));
-    assert_eq!(disks.status(Op::Put, &block_version(100, 7 * PAGE, 0)), Status::Ok);
-    assert_eq!(disks.stat("flash_skipped"), 3);
+    disks.fill(0..9);
+    let mut hosts = [0, 0, 1].map(|tenant| disks.rig.connect(tenant));
+    let heads = hosts.each_mut().map(|host| host.head(Op::Put));
+    let offer = |disks: &mut Disks, n: usize| {
+        disks
+            .rig
+            .shard
+            .handle_request(hosts[n].handle, heads[n], &[small(50 + n as u64).item])
+            .is_ok()
+    };
+    assert_eq!([0, 1, 2].map(|n| offer(&mut disks, n)), [false, false, true]);
+    disks.holds = |_| false;
+    disks.settle();
+    assert_eq!([1, 0, 1].map(|n| offer(&mut disks, n)), [false, true, true]);
+}
+
+#[test]
+fn a_block_that_flash_has_lost_is_written_again_when_it_is_used() {
+    let mut disks = Disks::new(with_flash(256, &[100]));
+    disks.fill(0..200);
+    disks.pass(200);
+    assert!(disks.loads(&small(0)) && disks.asked_for(IoKind::Read).len() == 2);
+    disks.pass(1300);
+    disks.cut_power();
+    assert_eq!(disks.present(0..10), [0]);
 }
 
 #[test]
@@ -213,7 +218,7 @@ fn reads_do_not_queue_behind_writes() {
         disks.pass(100);
     }
     let kinds: Vec<_> = disks.held.iter().map(|io| io.kind).collect();
-    assert_eq!(kinds, [IoKind::Read, IoKind::Write]);
+    assert_eq!(kinds, [&[IoKind::Read][..], &[IoKind::Write; 8]].concat());
     disks.holds = |io| io.kind == IoKind::Write;
     assert_eq!(statuses(&disks.resume(&reading).unwrap()), [Status::Ok]);
 }
@@ -251,7 +256,7 @@ fn a_failed_device_is_taken_out_and_its_blocks_are_not_durably_invalid_until_it_
     disks.fails = |io| io.device == 0 && io.kind == IoKind::Write;
     disks.fill(100..200);
     assert_eq!([(); 2].map(|()| disks.rig.shard.poll_failed_device()), [Some(0), None]);
-    assert_eq!(disks.stat("flash_failed_logs"), 2);
+    assert_eq!(disks.stat("flash_failed_logs"), 1);
     assert_eq!(disks.present(130..200).len(), 70);
     let lost = (0..100).find(|&name| !disks.loads(&small(name))).unwrap();
     let invalidation = disks.offer(Op::Invalidate, &[small(lost)]).unwrap();
@@ -270,7 +275,7 @@ fn a_device_that_hangs_for_a_minute_has_failed_and_keeps_its_memory() {
     disks.pass(2000);
     assert_eq!(disks.rig.shard.poll_failed_device(), Some(0));
     disks.fill(1..50);
-    assert_eq!(disks.stat("pinned_bytes"), disks.held.iter().map(bytes_of).sum::<u64>());
+    assert_eq!(disks.stat("pinned_bytes"), 4096);
     disks.rig.shard.save_all();
     disks.settle();
     assert!(disks.rig.shard.is_saved());
@@ -279,19 +284,19 @@ fn a_device_that_hangs_for_a_minute_has_failed_and_keeps_its_memory() {
 #[test]
 fn a_write_budget_keeps_its_last_half_for_reused_blocks() {
     let mut config = with_flash(128, &[400]);
-    // An hour's worth can be saved up: 44 pages, of which the start's anchors take 4.
+    // An hour's worth can be saved up: 44 pages, of which the start's superblocks take 2.
     config.flash.as_mut().unwrap().bytes_per_day = Some(24 * 44 * 4096);
     let mut disks = Disks::new(config);
     disks.fill(0..100);
     disks.pass(100);
-    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_skipped")), (18, 82));
+    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_skipped")), (20, 80));
     assert!((0..100).all(|name| disks.loads(&small(name))));
     disks.pass(100);
-    assert_eq!(disks.stat("flash_blocks"), 40);
+    assert_eq!(disks.stat("flash_blocks"), 42);
     disks.pass(3_600_000);
     disks.fill(100..200);
     disks.pass(100);
-    assert!((58..=62).contains(&disks.stat("flash_blocks")));
+    assert!((60..=66).contains(&disks.stat("flash_blocks")));
 }
 
 #[test]
@@ -353,7 +358,7 @@ fn a_generation_can_be_invalidated_on_a_slow_device() {
 }
 
 #[test]
-fn a_tenant_at_its_cap_waits_for_nothing_that_it_has_and_sheds_only_its_own() {
+fn a_tenant_at_its_cap_waits_for_nothing_that_it_has() {
     let mut config = with_flash(32, &[400]);
     config.tenants[1].cap = u64::from(4 * PAGE);
     let mut disks = Disks::new(config);
@@ -365,9 +370,47 @@ fn a_tenant_at_its_cap_waits_for_nothing_that_it_has_and_sheds_only_its_own() {
     assert!(disks.loads(&small(0)) && !disks.loads(&small(9)));
     disks.host = other;
     disks.fill(10..12);
-    disks.pass(1500);
-    disks.fill(12..16);
-    disks.host = disks.rig.connect(1);
-    disks.status(Op::Put, &small(4));
-    assert_eq!(disks.stat("flash_skipped"), 0);
+}
+
+#[test]
+fn padding_reaches_the_device_as_zeroes() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    (0..32).for_each(|name| _ = disks.run(Op::Put, &block_version(name, PAGE, 0)));
+    disks.fill(100..101);
+    disks.pass(200);
+    assert_eq!(disks.images[0][disks.find(&small(100)) + 1000..][..3096], [0; 3096]);
+}
+
+#[test]
+fn writes_that_hang_on_a_failed_device_hold_up_neither_writers_nor_a_stop() {
+    let mut disks = Disks::new(with_flash(32, &[4000, 400]));
+    disks.holds = |io| io.device == 0 && io.kind == IoKind::Write;
+    disks.fill(0..1);
+    disks.pass(100);
+    let mut name = 0;
+    while disks.held.is_empty() || disks.stat("pinned_bytes") < 12 * 4096 {
+        name += 1;
+        disks.run(Op::Put, &block_version(name, 12 * PAGE, 0));
+        disks.pass(100);
+    }
+    disks.pass(61_000);
+    assert_eq!(disks.rig.shard.poll_failed_device(), Some(0));
+    disks.fill(100..200);
+    disks.rig.shard.save_all();
+    disks.settle();
+    assert!(disks.rig.shard.is_saved());
+}
+
+#[test]
+fn a_block_that_follows_itself_in_a_chain_harms_nothing() {
+    let mut disks = Disks::new(with_flash(16, &[200]));
+    for name in 0..300 {
+        let mut deeper = small(name);
+        deeper.item.depth = 1;
+        disks.fill(name..name + 1);
+        disks.run(Op::Invalidate, &deeper);
+        disks.run(Op::Put, &deeper);
+    }
+    disks.stop_and_start();
+    assert_eq!(disks.present(0..300), Vec::from_iter(300 - disks.stat("flash_blocks")..300));
 }

@@ -1,7 +1,9 @@
 mod accounts;
 mod disks;
+mod extents;
 mod flash;
 mod memory;
+mod migration;
 mod model;
 mod operations;
 mod outer;
@@ -10,5 +12,7 @@ mod promises;
 mod restart;
 mod rig;
 mod room;
+mod shares;
 mod stream;
 mod tenants;
+mod turns;

@@ -24,7 +24,7 @@ fn a_deferred_put_is_visible_from_its_commit() {
     let reserved = block(1).with_generation(rig.run(&mut host, Op::Reserve, &block(1)).generation);
     assert_eq!(rig.status(&mut host, Op::Lookup, &block(1)), Status::Busy);
     assert_eq!(rig.status(&mut host, Op::Commit, &reserved), Status::NotWritten);
-    let deferred = RequestHead { defer_commit: true, ..host.head(Op::Put) };
+    let deferred = RequestHead { flag: true, ..host.head(Op::Put) };
     let written = rig.send(&host, deferred, &[reserved.clone(), block(2)]);
     assert_eq!(statuses(&written), [Status::Ok, Status::NotHeld]);
     assert_eq!(rig.status(&mut host, Op::Lookup, &block(1)), Status::Absent);

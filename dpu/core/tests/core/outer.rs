@@ -1,8 +1,9 @@
 //! What a shard tells the cold tier, and takes from it.
 
-use kvdock_core::{Action, Address, Notice, Outer, Rejected, ShardConfig};
+use kvdock_core::{Action, Address, Export, Notice, Outer, Rejected, ShardConfig};
 use kvdock_proto::{CacheIdentity, Op, Status};
 
+use crate::disks::{Disks, small, with_flash};
 use crate::rig::{Host, PAGE, Rig, Started, block, block_version, config, key};
 
 fn with(outer: Outer) -> (Rig, Host) {
@@ -19,7 +20,10 @@ fn notices(rig: &mut Rig) -> Vec<Notice> {
 
 #[test]
 fn misses_and_blocks_worth_keeping_are_told_to_a_cold_tier_alone() {
-    let (missed, worthy) = (Notice::Missed(address(2)), Notice::Worthy(address(1), PAGE));
+    let (missed, worthy) = (
+        Notice::Missed(address(2)),
+        Notice::Worthy { address: address(1), length: PAGE, depth: 0 },
+    );
     for (outer, told) in [
         (Outer::Nothing, vec![]),
         (Outer::Journal, vec![]),
@@ -39,10 +43,13 @@ fn only_a_committed_block_is_exported() {
     let ((mut rig, mut host), odd) =
         (with(Outer::Cold { keeps_all: true }), block_version(1, 5001, 0));
     let put = rig.begin(&mut host, Op::Put, std::slice::from_ref(&odd));
-    assert_eq!(rig.shard.export(&address(1), &rig.arena), None);
+    assert_eq!(rig.shard.export(&address(1), &rig.arena), Export::Absent);
     rig.finish(put);
-    assert_eq!(rig.shard.export(&address(1), &rig.arena), Some((odd.item.checksum, odd.bytes)));
-    assert_eq!(rig.shard.export(&Address { tenant: 1, ..address(1) }, &rig.arena), None);
+    assert_eq!(
+        rig.shard.export(&address(1), &rig.arena),
+        Export::Copied(odd.item.checksum, odd.bytes)
+    );
+    assert_eq!(rig.shard.export(&Address { tenant: 1, ..address(1) }, &rig.arena), Export::Absent);
 }
 
 #[test]
@@ -91,7 +98,7 @@ fn a_block_that_is_stored_again_after_its_eviction_counts_as_reused() {
     rig.fill(&mut host, 0..40);
     assert_eq!(notices(&mut rig), []);
     rig.fill(&mut host, 3..4);
-    assert_eq!(notices(&mut rig), [Notice::Worthy(address(3), PAGE)]);
+    assert_eq!(notices(&mut rig), [Notice::Worthy { address: address(3), length: PAGE, depth: 0 }]);
 }
 
 #[test]
@@ -107,7 +114,10 @@ fn a_block_in_several_extents_is_restored_and_exported_whole() {
         rig.shard.restore(&address(20), (block.item.checksum, &block.bytes), 3, &mut rig.arena);
     }
     assert_eq!(rig.load(&mut other, &fits), Err(Status::Absent));
-    assert_eq!(rig.shard.export(&address(20), &rig.arena), Some((fits.item.checksum, fits.bytes)));
+    assert_eq!(
+        rig.shard.export(&address(20), &rig.arena),
+        Export::Copied(fits.item.checksum, fits.bytes)
+    );
 }
 
 #[test]
@@ -116,4 +126,42 @@ fn a_block_that_is_being_written_is_not_asked_of_the_cold_tier() {
     rig.begin(&mut host, Op::Put, &[block(1)]);
     let lookup = rig.begin(&mut host, Op::Lookup, &[block(1)]);
     assert!(matches!(lookup.action, Action::Reply(_)) && notices(&mut rig).is_empty());
+}
+
+#[test]
+fn a_hit_on_flash_is_offered_to_the_cold_tier_and_copied_from_there() {
+    let outer = Outer::Cold { keeps_all: false };
+    let mut disks = Disks::new(ShardConfig { outer, ..with_flash(16, &[400]) });
+    let mut deep = small(0);
+    deep.item.depth = 7;
+    disks.fill(0..25);
+    assert!(disks.loads(&deep));
+    let worthy = Notice::Worthy { address: address(0), length: 1000, depth: 7 };
+    assert_eq!(notices(&mut disks.rig), [worthy]);
+    disks.fill(25..300);
+    assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), Export::Later);
+    disks.settle();
+    let copied = Export::Copied(small(0).item.checksum, small(0).bytes);
+    assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), copied);
+}
+
+#[test]
+fn a_lookup_says_that_an_archived_block_is_on_its_way_until_that_is_overdue() {
+    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    (1..=4).for_each(|name| rig.shard.handle_archived(&address(name), true));
+    rig.shard.handle_archived(&address(3), false);
+    let Address { identity, key, .. } = address(4);
+    rig.shard.invalidate(0, ("model", identity), key);
+    let mut found =
+        |rig: &mut Rig| [1, 2, 3, 4].map(|name| rig.status(&mut host, Op::Lookup, &block(name)));
+    assert_eq!(found(&mut rig), [Status::Busy, Status::Busy, Status::Absent, Status::Absent]);
+    rig.pass(5100);
+    assert_eq!(found(&mut rig), [Status::Absent; 4]);
+    assert!(rig.shard.restore(
+        &address(1),
+        (block(1).item.checksum, &block(1).bytes),
+        1,
+        &mut rig.arena
+    ));
+    assert_eq!(found(&mut rig), [Status::Ok, Status::Busy, Status::Absent, Status::Absent]);
 }

@@ -149,7 +149,11 @@ fn tenant_scope() {
     let disguised = RequestHead { namespace: 1, ..other.head(Op::Get) };
     assert_eq!(statuses(&rig.send(&other, disguised, &[block(7)])), [Status::WrongTenant]);
 
+    // It keeps its fair share while it is active, and then its guarantee.
     rig.fill(&mut other, 0..100);
+    assert_eq!((rig.stat(0, "blocks"), rig.stat(1, "blocks")), (8, 8));
+    rig.pass(601_000);
+    rig.fill(&mut other, 100..200);
     assert_eq!((rig.stat(0, "blocks"), rig.stat(1, "blocks")), (4, 12));
     assert_eq!(rig.load(&mut owner, &block(7)), Ok(block(7).bytes));
 }

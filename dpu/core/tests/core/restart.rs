@@ -1,11 +1,11 @@
 //! What a start finds on flash.
 
-use kvdock_core::Invalidation;
 use kvdock_core::flash::{IoKind, Label, LabelError, Missed};
-use kvdock_proto::{Op, Status};
+use kvdock_core::{Invalidation, TenantConfig};
+use kvdock_proto::{CacheIdentity, Op, Status};
 
 use crate::disks::{Disks, small, with_flash};
-use crate::rig::{block_version, statuses};
+use crate::rig::{Rig, block_version, key, statuses};
 
 fn sealed(count: u64) -> Disks {
     let mut disks = Disks::new(with_flash(16, &[1500]));
@@ -14,8 +14,8 @@ fn sealed(count: u64) -> Disks {
     disks
 }
 
-/// The offsets of each copy of the anchors and summaries that have been written.
-fn summary_pages(disks: &Disks) -> Vec<usize> {
+/// The offsets of each copy of the superblock and the table that have been written.
+fn table_pages(disks: &Disks) -> Vec<usize> {
     let pages = disks.images[0].chunks(4096).enumerate();
     pages.filter(|(_, page)| page.starts_with(&[1; 16])).map(|(n, _)| n * 4096).collect()
 }
@@ -42,19 +42,26 @@ fn a_stop_saves_every_block_and_restarts_waste_no_room() {
     }
     assert_eq!(disks.present(0..40).len(), 40);
 
-    // Those that slow flash left in DRAM alone, too.
-    disks.holds = |io| io.kind == IoKind::Write;
-    disks.fill(40..41);
-    disks.pass(1500);
-    disks.fill(41..55);
-    assert!(disks.stat("flash_skipped") > 0 && !disks.rig.shard.is_saved());
-    disks.holds = |_| false;
+    // Those that a failed device has left in DRAM alone, too.
+    let mut disks = Disks::new(with_flash(16, &[200, 200]));
+    disks.fill(0..16);
+    disks.pass(1300);
+    disks.fails = |io| io.device == 0 && io.kind != IoKind::Read;
+    disks.fill(16..20);
+    disks.rig.shard.save_all();
+    assert!(!disks.rig.shard.is_saved());
+    disks.config.flash.as_mut().unwrap().devices[0].id[0] ^= 1;
+    disks.settle();
+    assert!(
+        disks.rig.shard.poll_failed_device() == Some(0) && disks.stat("flash_rewritten_bytes") > 0
+    );
+    disks.fails = |_| false;
     disks.stop_and_start();
-    assert_eq!(disks.present(0..55).len(), 55);
+    assert_eq!(disks.present(4..20).len(), 16);
 }
 
 #[test]
-fn logs_that_have_wrapped_come_back_as_they_were() {
+fn devices_that_have_turned_over_come_back_as_they_were() {
     let mut disks = Disks::new(with_flash(16, &[300, 500]));
     for round in 0..6 {
         disks.fill(round * 400..(round + 1) * 400);
@@ -67,7 +74,7 @@ fn logs_that_have_wrapped_come_back_as_they_were() {
 }
 
 #[test]
-fn a_summary_is_written_only_after_its_records_are_flushed() {
+fn an_entry_is_written_only_after_its_block_is_flushed() {
     let mut disks = sealed(0);
     disks.asked.clear();
     disks.fill(0..1);
@@ -106,11 +113,11 @@ fn a_power_cut_at_any_step_of_an_invalidation_loses_no_other_block() {
 }
 
 #[test]
-fn damage_to_any_one_summary_page_loses_nothing_and_revives_nothing() {
+fn damage_to_any_one_table_page_loses_nothing_and_revives_nothing() {
     let mut disks = sealed(200);
     assert_eq!(disks.status(Op::Invalidate, &small(3)), Status::Ok);
-    let pages = summary_pages(&disks);
-    assert!(pages.len() >= 10);
+    let pages = table_pages(&disks);
+    assert!(pages.len() == 8);
     // Each start mends the damage, or that to the other copy would be one too many.
     for page in pages {
         disks.rot(0, page + 70);
@@ -124,8 +131,8 @@ fn damage_to_any_one_summary_page_loses_nothing_and_revives_nothing() {
 fn damage_to_both_copies_loses_blocks_and_revives_nothing() {
     let mut disks = sealed(200);
     disks.run(Op::Invalidate, &small(3));
-    let is_first_summary = |&page: &usize| disks.images[0][page + 16..][..10] == [0; 10];
-    let copies: Vec<usize> = summary_pages(&disks).into_iter().filter(is_first_summary).collect();
+    let is_first_page = |&page: &usize| disks.images[0][page + 16..][..10] == [0; 10];
+    let copies: Vec<usize> = table_pages(&disks).into_iter().filter(is_first_page).collect();
     copies.into_iter().for_each(|page| disks.rot(0, page + 70));
     disks.cut_power();
     let present = disks.present(0..200);
@@ -166,12 +173,12 @@ fn an_invalidation_that_flash_is_too_slow_for_says_so() {
 }
 
 #[test]
-fn a_smaller_index_drops_the_oldest_for_good() {
+fn a_smaller_index_drops_what_lies_beyond_it_for_good() {
     let mut disks = sealed(500);
     disks.config.flash.as_mut().unwrap().index_bytes = 100 * 64;
     disks.cut_power();
     let present = disks.present(0..500);
-    assert!((90..=100).contains(&present.len()) && present.contains(&499) && present[0] > 300);
+    assert_eq!(present.len(), 2 * 84);
     disks.config.flash.as_mut().unwrap().index_bytes = 1 << 20;
     disks.cut_power();
     assert_eq!(disks.present(0..500), present);
@@ -207,7 +214,7 @@ fn a_new_label_leaves_nothing_valid() {
 
 #[test]
 fn a_label_is_whole_or_says_why_not() {
-    let (label, mut page) = (Label { id: [9; 16], size: 1 << 40, shards: 16, start: 7 }, [0; 4096]);
+    let (label, mut page) = (Label { start: 7, ..Label::new([9; 16], 1 << 40, 16) }, [0; 4096]);
     assert_eq!(Label::decode(&page), Err(LabelError::Foreign));
     label.encode(b"note", &mut page);
     assert_eq!(Label::decode(&page), Ok((label, &b"note"[..])));
@@ -219,20 +226,47 @@ fn a_label_is_whole_or_says_why_not() {
 }
 
 #[test]
-fn a_power_cut_loses_no_block_that_is_being_moved() {
-    let mut moved = 0;
-    for count in (150..260).step_by(10) {
-        let mut disks = Disks::new(with_flash(16, &[600]));
-        let block = |name| block_version(name, 9000, 0);
-        disks.run(Op::Put, &block(0));
+fn a_start_knows_which_blocks_were_used_last() {
+    for is_clean_stop in [true, false] {
+        let mut disks = Disks::new(with_flash(16, &[400]));
+        disks.fill(0..200);
         disks.pass(1300);
-        for name in 1..count {
-            disks.run(Op::Put, &block(name));
-            assert!(disks.loads(&block(0)));
+        assert!((0..50).all(|name| disks.loads(&small(name))));
+        if is_clean_stop {
+            disks.stop_and_start();
+        } else {
+            disks.pass(12_000);
+            disks.cut_power();
         }
-        moved = disks.stat("flash_rewritten_bytes");
-        disks.cut_power();
-        assert!(disks.loads(&block(0)), "after {count} blocks");
+        disks.fill(200..400);
+        assert_eq!(disks.present(0..100), Vec::from_iter(0..50));
     }
-    assert!(moved > 0);
+}
+
+#[test]
+fn a_tenant_that_is_added_after_a_start_finds_its_blocks() {
+    let mut disks = sealed(0);
+    disks.host = disks.rig.connect(1);
+    disks.fill(0..10);
+    let absent = disks.config.tenants.pop().unwrap();
+    disks.stop_and_start();
+    disks.fill(0..10);
+    disks.stop_and_start();
+    disks.rig.shard.set_tenant(absent);
+    disks.host = disks.rig.connect(1);
+    assert!((0..10).all(|name| disks.loads(&small(name))));
+}
+
+#[test]
+fn an_invalidation_and_a_purge_that_come_during_a_start_hold() {
+    let mut disks = sealed(10);
+    disks.host = disks.rig.connect(1);
+    disks.fill(0..10);
+    disks.stop_and_start();
+    (disks.rig, disks.host) = Rig::with_host(disks.config.clone());
+    let identity = CacheIdentity::opaque("a", "model").digest();
+    disks.rig.shard.invalidate(0, ("model", identity), key(3));
+    disks.rig.shard.set_tenant(TenantConfig { mark: 1, ..disks.config.tenants[1].clone() });
+    disks.settle();
+    assert_eq!([0, 1].map(|tenant| disks.rig.stat(tenant, "flash_blocks")), [9, 0]);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use kvdock_core::{Action, Cursor, ExchangeId, LinkId, LinkMode, MemoryPlan, SessionHandle};
-use kvdock_core::{Shard, ShardConfig, Span, TenantConfig, TransferEnd};
+use kvdock_core::{Rejected, Shard, ShardConfig, Span, TenantConfig, TransferEnd};
 use kvdock_proto::{BlockKey, CacheIdentity, Checksummer, CredentialId, Hello, Item, Limits};
 use kvdock_proto::{Message, Op, Refusal, RefusalCode, RequestHead, Resume, Status, Token};
 use kvdock_proto::{VERSION, Welcome};
@@ -74,8 +74,8 @@ impl Host {
         self.next_id += 1;
         let lease_ms = if op == Op::Reserve { 5000 } else { 0 };
         let (id, epoch) = (self.next_id, self.welcome.epoch);
-        let (budget_ms, namespace, defer_commit) = (2000, 0, false);
-        RequestHead { id, floor: id, epoch, budget_ms, lease_ms, namespace, op, defer_commit }
+        let (budget_ms, namespace, flag) = (2000, 0, false);
+        RequestHead { id, floor: id, epoch, budget_ms, lease_ms, namespace, op, flag }
     }
 }
 
@@ -173,9 +173,13 @@ impl Rig {
         }
     }
 
+    /// Waits for memory if need be.
     pub fn start(&mut self, host: &Host, head: RequestHead, blocks: &[Block]) -> Started {
         let items: Vec<Item> = blocks.iter().map(|block| block.item).collect();
-        self.shard.handle_request(host.handle, head, &items).unwrap();
+        while let Err(refusal) = self.shard.handle_request(host.handle, head, &items) {
+            assert_eq!(refusal, Rejected::Backpressure);
+            self.pass(100);
+        }
         Started { action: self.next_action().unwrap(), blocks: blocks.to_vec() }
     }
 

@@ -132,7 +132,7 @@ fn a_link_that_goes_takes_only_its_own_transfers_and_its_handle_stays_dead() {
 #[test]
 fn a_load_from_flash_waits_for_memory_that_is_coming_free() {
     let mut disks = Disks::new(with_flash(16, &[400]));
-    let long = pages(100, 7);
+    let long = pages(100, 8);
     disks.run(Op::Put, &long);
     disks.fill(0..40);
     disks.pass(2000);

@@ -23,7 +23,7 @@ fn connect_for(rig: &mut Rig, model: &str) -> Host {
 }
 
 fn offer_put(rig: &mut Rig, host: &mut Host, name: u64) -> Result<(), Rejected> {
-    rig.shard.handle_request(host.handle, host.head(Op::Put), &[block(name).item])
+    rig.shard.handle_request(host.handle, host.head(Op::Put), &[block(name).item]).map(drop)
 }
 
 #[test]
@@ -161,6 +161,8 @@ fn a_new_guarantee_holds_against_a_flood_until_it_is_lowered() {
     let mut flooder = rig.connect(1);
     rig.fill(&mut host, 0..12);
     for pages in [10, 4, 0] {
+        // An active tenant would keep half, as its fair share.
+        rig.pass(601_000);
         change(&mut rig, |tenant| tenant.guaranteed = pages * u64::from(PAGE));
         rig.fill(&mut flooder, 100 * pages..100 * pages + 100);
         assert_eq!(rig.stat(0, "blocks"), pages);

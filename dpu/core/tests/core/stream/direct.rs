@@ -1,21 +1,64 @@
 //! The same, where the node copies the payloads.
 
+use std::io::{self, ErrorKind, Read};
+
+use kvdock_core::stream::{DirectEnd, Stretch};
 use kvdock_proto::{Place, Places, Registration};
 
 use super::*;
 
 const REGION: u32 = 100_000;
 
-/// A host with two regions.
+/// A host with two regions, and a link whose copies end only when a test says so.
 struct Copier {
     wire: Wire,
     regions: [Vec<u8>; 2],
+    registered: Vec<Registration>,
+    in_flight: Vec<Stretch>,
+}
+
+struct End<'a> {
+    to_node: &'a mut VecDeque<u8>,
+    to_host: &'a mut Vec<u8>,
+    rng: &'a mut fastrand::Rng,
+    registered: &'a mut Vec<Registration>,
+    in_flight: &'a mut Vec<Stretch>,
+}
+
+impl DirectEnd for End<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        Some(self.to_node.read(into)?)
+            .filter(|&count| count > 0)
+            .ok_or(ErrorKind::WouldBlock.into())
+    }
+
+    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        self.to_host.extend(from);
+        Ok(from.len())
+    }
+
+    fn register(&mut self, region: &Registration) -> io::Result<()> {
+        assert!(self.in_flight.is_empty());
+        self.registered.push(region.clone());
+        Ok(())
+    }
+
+    fn copy(&mut self, mut stretch: Stretch) -> io::Result<usize> {
+        stretch.arena.end = stretch.arena.end.min(stretch.arena.start + self.rng.u64(1..4000));
+        self.in_flight.push(stretch.clone());
+        Ok(as_usize(stretch.arena).len())
+    }
+
+    fn settle(&mut self) -> io::Result<bool> {
+        Ok(self.in_flight.is_empty())
+    }
 }
 
 impl Copier {
-    fn new(seed: u64) -> Self {
-        let wire = Wire::in_mode(LinkMode::NodeInitiated, config(16), seed);
-        let mut host = Self { wire, regions: [0, 1].map(|_| vec![0; REGION as usize]) };
+    fn new(seed: u64, pages: u16) -> Self {
+        let wire = Wire::in_mode(LinkMode::NodeInitiated, config(pages), seed);
+        let regions = [0, 1].map(|_| vec![0; REGION as usize]);
+        let mut host = Self { wire, regions, registered: Vec::new(), in_flight: Vec::new() };
         host.share();
         host
     }
@@ -24,9 +67,16 @@ impl Copier {
         for slot in 0..2 {
             let registration = Registration { slot, length: REGION.into(), key: vec![1, 2] };
             self.wire.queue(&Message::Region(registration.clone()));
-            self.wire.pump();
-            assert_eq!(self.wire.server.poll_registration(self.wire.link), Some(registration));
+            self.pump();
+            assert_eq!(self.registered.pop(), Some(registration));
         }
+    }
+
+    fn pump(&mut self) {
+        let Wire { server, arena, link, to_node, to_host, rng, .. } = &mut self.wire;
+        let (registered, in_flight) = (&mut self.registered, &mut self.in_flight);
+        let mut end = End { to_node, to_host, rng, registered, in_flight };
+        while server.step_direct(*link, &mut end, arena).is_ok() {}
     }
 
     /// Scatters the blocks, with gaps, and sends a request for them. Gives each one's places.
@@ -53,7 +103,7 @@ impl Copier {
         }
         self.wire.queue(&Message::Places(Places::new(&places.concat(), &mut Vec::new())));
         self.wire.request(op, &blocks);
-        self.wire.pump();
+        self.pump();
         places
     }
 
@@ -61,53 +111,41 @@ impl Copier {
         &mut self.regions[usize::from(slot)][as_usize(offset..offset + u64::from(length))]
     }
 
-    /// Copies some of the next stretch. False if there is none.
-    fn copy_some(&mut self) -> bool {
-        let Some(stretch) = self.wire.server.next_stretch(self.wire.link) else { return false };
-        let length = self
-            .wire
-            .rng
-            .u32(1..4000)
-            .min(as_usize(stretch.arena.clone()).len().try_into().unwrap());
-        let mut node = self.wire.arena[as_usize(stretch.arena.clone())][..length as usize].to_vec();
-        let host = self.at(Place { slot: stretch.slot, offset: stretch.offset, length });
-        if stretch.is_to_host {
-            host.copy_from_slice(&node)
-        } else {
-            node.copy_from_slice(host)
+    /// Ends the copies in flight, in any order.
+    fn copy_all(&mut self) {
+        let mut stretches = std::mem::take(&mut self.in_flight);
+        self.wire.rng.shuffle(&mut stretches);
+        for Stretch { is_to_host, arena, slot, offset } in stretches {
+            let node = &mut self.wire.arena[as_usize(arena)];
+            let host =
+                &mut self.regions[usize::from(slot)][as_usize(offset..offset + node.len() as u64)];
+            if is_to_host { host.copy_from_slice(node) } else { node.copy_from_slice(host) }
         }
-        self.wire.arena[as_usize(stretch.arena)][..length as usize].copy_from_slice(&node);
-        self.wire.server.handle_copy_started(self.wire.link, length);
-        true
+        self.pump();
     }
 
     fn finish(&mut self) -> Vec<Status> {
-        while self.copy_some() {}
-        assert!(
-            self.wire.server.want(self.wire.link) == Want::Copy && self.wire.to_host.is_empty()
-        );
-        self.wire.server.handle_copied(self.wire.link, &self.wire.arena);
-        self.wire.pump();
-        let (frame, mut items) = (std::mem::take(&mut self.wire.to_host), Vec::new());
+        assert!(self.wire.wants().copy && self.wire.to_host.is_empty());
+        self.copy_all();
+        self.reply()
+    }
+
+    fn reply(&mut self) -> Vec<Status> {
+        let (to_host, mut items) = (&mut self.wire.to_host, Vec::new());
+        let frame: Vec<u8> = to_host.drain(..Header::bytes_wanted(to_host).unwrap()).collect();
         Message::decode(&frame, &mut items).unwrap();
         items.iter().map(|item| item.status).collect()
     }
 
-    fn stat(&self, name: &str) -> u64 {
-        self.wire
-            .server
-            .shard()
-            .stats(0)
-            .into_iter()
-            .find(|(own, _)| own == name)
-            .map_or(0, |(_, n)| n)
+    fn bytes_in_flight(&self) -> usize {
+        self.in_flight.iter().map(|stretch| as_usize(stretch.arena.clone()).len()).sum()
     }
 }
 
 #[test]
 fn blocks_land_in_their_places_however_they_are_cut() {
     for seed in 0..100 {
-        let mut host = Copier::new(seed);
+        let mut host = Copier::new(seed, 16);
         // Evictions leave the arena in pieces, so that extents and places end at different bytes.
         for name in (10..70).step_by(3) {
             let [one, empty, other] = [(0, 1..9000), (1, 0..1), (2, 1..9000)]
@@ -148,12 +186,43 @@ fn a_copy_of_unknown_state_is_quarantined_until_the_connection_is_closed() {
         (|wire| wire.server.abort(), Some(RefusalCode::ShuttingDown)),
     ];
     for (end, cause) in ends {
-        let mut host = Copier::new(0);
+        let mut host = Copier::new(0, 16);
         host.request(Op::Put, &[block(1), block(2)]);
-        host.copy_some();
         end(&mut host.wire);
-        assert_eq!(host.stat("quarantined_bytes"), 2 * u64::from(PAGE));
+        assert_eq!(host.wire.stat("quarantined_bytes"), 2 * u64::from(PAGE));
         assert_eq!(host.wire.close(), cause);
-        assert_eq!((host.stat("used_bytes"), host.stat("put.aborted")), (0, 2));
+        assert_eq!((host.wire.stat("used_bytes"), host.wire.stat("put.aborted")), (0, 2));
     }
+}
+
+#[test]
+fn copies_of_like_requests_overlap_and_a_get_waits_for_the_puts_before_it() {
+    let mut host = Copier::new(0, 256);
+    (1..=3).for_each(|name| _ = host.request(Op::Put, &[block(name)]));
+    (1..=3).for_each(|name| _ = host.request(Op::Get, &[block(name)]));
+    let is_to_host = |host: &Copier| host.in_flight.iter().map(|own| own.is_to_host).max();
+    assert_eq!((host.bytes_in_flight(), is_to_host(&host)), (3 * 4096, Some(false)));
+    host.copy_all();
+    assert_eq!((host.bytes_in_flight(), is_to_host(&host)), (3 * 4096, Some(true)));
+    host.copy_all();
+    assert_eq!([(); 6].map(|()| host.reply()).concat(), [Status::Ok; 6]);
+}
+
+#[test]
+fn a_region_is_bound_only_once_no_copy_is_in_flight() {
+    let mut host = Copier::new(0, 256);
+    host.request(Op::Put, &[block(1)]);
+    host.wire.queue(&Message::Region(Registration { slot: 0, length: 1, key: Vec::new() }));
+    host.pump();
+    assert!(host.registered.is_empty());
+    assert_eq!((host.finish(), host.registered.len()), (vec![Status::Ok], 1));
+}
+
+#[test]
+fn a_handover_commits_no_put_that_is_being_copied() {
+    let mut host = Copier::new(0, 256);
+    (1..=2).for_each(|name| _ = host.request(Op::Put, &[block(name)]));
+    host.wire.server.begin_handover(1000);
+    host.copy_all();
+    assert_eq!((host.wire.close(), host.wire.stat("blocks")), (Some(RefusalCode::EpochEnded), 0));
 }

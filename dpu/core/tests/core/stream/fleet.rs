@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvdock_core::stream::Want;
+use kvdock_core::stream::Wants;
 use kvdock_proto::{Op, RefusalCode, Route, Routes, Status};
 
 use super::Wire;
@@ -90,7 +90,7 @@ fn a_throttled_request_waits_its_turn_within_its_budget() {
         wire.pump();
         wire.reply();
         let mut now = 0;
-        while wire.server.want(wire.link) == Want::Wait {
+        while wire.wants() == Wants::default() {
             now += wire.server.nap_ms();
             wire.server.handle_time(now);
             let link = wire.server.poll_woken().unwrap();

@@ -2,12 +2,13 @@
 
 mod direct;
 mod fleet;
+mod overlap;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 
 use kvdock_core::flash::IoKind;
-use kvdock_core::stream::{Segment, StreamServer, Want};
+use kvdock_core::stream::{Flow, Segment, StreamServer, Wants};
 use kvdock_core::{LinkId, LinkMode, Outer, ShardConfig};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
 use kvdock_proto::{CacheIdentity, Header, Item, Limits, Message, Op};
@@ -28,6 +29,7 @@ struct Wire {
     next_id: u64,
     budget_ms: u32,
     mode: LinkMode,
+    takes_replies: bool,
 }
 
 impl Wire {
@@ -45,8 +47,18 @@ impl Wire {
         server.handle_time(0);
         let (rng, to_node, to_host) = (fastrand::Rng::with_seed(seed), VecDeque::new(), Vec::new());
         let (link, next_id, budget_ms) = (LinkId(0), 0, 5000);
-        let mut wire =
-            Self { server, arena, link, to_node, to_host, rng, next_id, budget_ms, mode };
+        let mut wire = Self {
+            server,
+            arena,
+            link,
+            to_node,
+            to_host,
+            rng,
+            next_id,
+            budget_ms,
+            mode,
+            takes_replies: true,
+        };
         wire.connect();
         wire
     }
@@ -72,9 +84,8 @@ impl Wire {
     fn request(&mut self, op: Op, blocks: &[Block]) {
         self.next_id += 1;
         let (id, floor, epoch, budget_ms) = (self.next_id, 1, 1, self.budget_ms);
-        let (lease_ms, namespace, defer_commit) = (0, 0, false);
-        let head =
-            RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, defer_commit };
+        let (lease_ms, namespace, flag) = (0, 0, false);
+        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
         let items: Vec<Item> = blocks.iter().map(|block| block.item).collect();
         self.queue(&Message::Request(head, &items));
         if op == Op::Put && self.mode == LinkMode::Streamed {
@@ -84,17 +95,19 @@ impl Wire {
 
     /// Moves a random number of bytes the way that the server wants. False if it cannot.
     fn trickle(&mut self) -> bool {
-        let is_write = match self.server.want(self.link) {
-            Want::Write => true,
-            Want::Read if !self.to_node.is_empty() => false,
-            _ => return false,
-        };
+        let wants = self.wants();
+        let can_read = wants.read && !self.to_node.is_empty();
+        let is_write = wants.write && self.takes_replies && !(can_read && self.rng.bool());
+        if !is_write && !can_read {
+            return false;
+        }
+        let flow = if is_write { Flow::Out } else { Flow::In };
         let mut allowed = self.rng.usize(1..3000);
         if !is_write {
             allowed = allowed.min(self.to_node.len());
         }
         let mut moved = 0;
-        let _ = self.server.segments(self.link, |segment| {
+        let _ = self.server.segments(self.link, flow, |segment| {
             let mut dropped = Vec::new();
             let memory = match segment {
                 Segment::Frame(frame) => frame,
@@ -113,8 +126,17 @@ impl Wire {
             }
             ControlFlow::Continue(())
         });
-        self.server.handle_progress(self.link, moved, &self.arena);
+        self.server.handle_progress(self.link, flow, moved, &self.arena);
         true
+    }
+
+    fn wants(&self) -> Wants {
+        self.server.wants(self.link)
+    }
+
+    fn stat(&self, name: &str) -> u64 {
+        let stats = self.server.shard().stats(0);
+        stats.into_iter().find(|(own, _)| own == name).map_or(0, |(_, n)| n)
     }
 
     fn pump(&mut self) {
@@ -141,7 +163,7 @@ impl Wire {
     }
 
     fn close(&mut self) -> Option<RefusalCode> {
-        assert_eq!(self.server.want(self.link), Want::Close);
+        assert!(self.wants().close);
         let refusal = self.server.close(self.link).refusal;
         let stats = self.server.with_shard(|shard| shard.stats(0));
         assert!(stats.contains(&("pinned_bytes".into(), 0)), "{stats:?}");
@@ -227,7 +249,7 @@ fn a_stall_is_counted_from_the_last_progress() {
     wire.to_node.pop_back();
     wire.pump();
     (21..=25).for_each(|tick| wire.server.handle_time(tick * 100));
-    assert_eq!(wire.server.want(wire.link), Want::Read);
+    assert!(wire.wants().read);
     wire.server.handle_time(2650);
     assert_eq!(wire.close(), Some(RefusalCode::Stalled));
 }
@@ -261,7 +283,7 @@ fn an_abort_can_tell_only_a_host_that_is_not_being_sent_to() {
     for is_replying in [true, false] {
         let mut wire = Wire::new(0);
         wire.request(Op::Get, &[block(1)]);
-        while is_replying && wire.server.want(wire.link) == Want::Read {
+        while is_replying && !wire.wants().write {
             wire.trickle();
         }
         wire.server.abort();
@@ -280,8 +302,8 @@ fn a_wait_for_a_slower_tier_is_no_stall_and_ends_with_a_reply() {
         wire.pump();
         (1..=10).for_each(|tick| wire.server.handle_time(tick * 100));
         wire.server.resume(wire.link, &wire.arena);
-        assert_eq!((wire.server.want(wire.link), wire.server.poll_woken()), (Want::Wait, None));
-        assert!(!wire.server.is_held_back(wire.link));
+        assert_eq!((wire.wants().write, wire.server.poll_woken()), (false, None));
+        assert!(!wire.server.is_paused(wire.link));
         wire.server.with_shard(|shard| shard.handle_forgotten(1));
         assert_eq!(wire.server.poll_woken(), Some(wire.link));
         if is_closed_meanwhile {
@@ -306,33 +328,38 @@ fn held_back(budget_ms: u32) -> Wire {
     wire.request(Op::Put, &[small(5)]);
     wire.pump();
     wire.reply();
-    assert!(wire.server.is_held_back(wire.link) && wire.server.want(wire.link) == Want::Wait);
+    assert!(wire.server.is_paused(wire.link) && wire.wants() == Wants::default());
     wire
 }
 
 #[test]
-fn a_request_that_is_held_back_is_offered_again_until_its_time_is_up() {
+fn a_request_that_is_paused_is_offered_again_until_its_time_is_up() {
     let mut wire = held_back(5000);
-    wire.run_flash();
+    wire.server.with_shard(|_| ());
     assert_eq!(wire.server.poll_woken(), None);
-    wire.server.retry_held_back();
+    wire.run_flash();
     assert_eq!(wire.server.poll_woken(), Some(wire.link));
     wire.server.resume(wire.link, &wire.arena);
     wire.pump();
     assert_eq!(wire.reply().0, [Status::Ok]);
 
-    let mut wire = held_back(200);
-    for (now, want) in [(100, Want::Wait), (200, Want::Wait), (350, Want::Close)] {
+    // After half of its time it makes do with the memory that there is.
+    let mut wire = held_back(400);
+    for (now, is_paused) in [(100, true), (200, true), (300, false)] {
         wire.server.handle_time(now);
         assert_eq!(wire.server.poll_woken(), Some(wire.link));
         wire.server.resume(wire.link, &wire.arena);
-        assert_eq!(wire.server.want(wire.link), want);
+        assert_eq!(wire.server.is_paused(wire.link), is_paused);
     }
+
+    let mut wire = held_back(200);
+    wire.server.handle_time(350);
+    wire.server.resume(wire.link, &wire.arena);
     assert_eq!(wire.server.close(wire.link).refusal, Some(RefusalCode::TimedOut.into()));
 
     let mut wire = held_back(200);
     wire.server.close(wire.link);
-    wire.server.retry_held_back();
+    wire.run_flash();
     assert_eq!(wire.server.poll_woken(), None);
 }
 

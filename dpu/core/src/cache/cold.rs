@@ -1,0 +1,186 @@
+//! What a shard tells the tiers that lie outside it: the cold tier, and the journal that
+//! keeps invalidations for any tier that misses them.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
+use kvdock_proto::BlockKey;
+
+use crate::namespaces::{NamespaceId, Namespaces};
+use crate::{ShardConfig, TenantId};
+
+/// Past so many, misses and blocks go untold, and invalidations wait.
+const MAX_NOTICES: usize = 16_384;
+/// With blocks asked for and none restored for this long, no lookup says that one is on its way.
+const OVERDUE_MS: u64 = 5000;
+
+/// What there is outside a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outer {
+    Nothing,
+    Journal,
+    /// A journal and a cold tier. It is offered each block that is reused, or with `keeps_all` each new one.
+    Cold {
+        keeps_all: bool,
+    },
+}
+
+/// A block's whole name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Address {
+    pub tenant: TenantId,
+    pub identity: [u8; 32],
+    pub key: BlockKey,
+}
+
+impl Address {
+    pub(crate) fn of(namespaces: &Namespaces, namespace: NamespaceId, key: BlockKey) -> Self {
+        Self { tenant: namespaces.tenant(namespace), identity: *namespaces.digest(namespace), key }
+    }
+}
+
+/// An invalidation or a purge, in the form that outlasts a start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalidation {
+    pub tenant: String,
+    /// What it is filed under, and its key. `None` is all of the tenant's.
+    pub block: Option<([u8; 32], BlockKey)>,
+    /// It spares this generation and later ones, so it can be applied twice.
+    pub before: u64,
+}
+
+/// The outer tiers must act on these in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Call [`Shard::handle_forgotten`](crate::Shard::handle_forgotten) once no outer tier can
+    /// bring this block back, even after a crash. It is of the generations below this one.
+    Forget(Address, u64),
+    Missed(Address),
+    /// A block is worth keeping. [`Shard::export`](crate::Shard::export) copies it.
+    Worthy {
+        address: Address,
+        length: u32,
+        /// Its position in its chain.
+        depth: u32,
+    },
+    /// The shard has a new tenant.
+    Added(TenantId),
+    /// None of the tenant's blocks can be asked for any more. This shard's first generation
+    /// comes with it, since the purge need only be repeated on what earlier starts have stored.
+    Purged(TenantId, u64),
+}
+
+#[derive(Debug)]
+pub(crate) struct Outbox {
+    outer: Outer,
+    first_generation: u64,
+    pub notices: VecDeque<Notice>,
+    forgotten: u64,
+    acknowledged: u64,
+    restored: Vec<u64>,
+    /// The hashes of the addresses that the cold tier has.
+    archived: BTreeSet<u64>,
+    hasher: FixedState,
+    /// When one of those was first missed after the last restore.
+    awaited_since: Option<u64>,
+}
+
+impl Outbox {
+    pub fn new(config: &ShardConfig) -> Self {
+        Self {
+            outer: config.outer,
+            first_generation: config.generations.start,
+            notices: VecDeque::new(),
+            forgotten: 0,
+            acknowledged: 0,
+            restored: vec![0; config.tenants.len()],
+            archived: BTreeSet::new(),
+            hasher: FixedState::with_seed(config.hash_seed),
+            awaited_since: None,
+        }
+    }
+
+    /// How many [`Notice::Forget`] there have been.
+    pub fn forgotten(&self) -> u64 {
+        self.forgotten
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    pub fn acknowledge(&mut self, forgotten: u64) {
+        self.acknowledged = forgotten;
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.forgotten - self.acknowledged >= MAX_NOTICES as u64
+    }
+
+    pub(super) fn forget(&mut self, address: Address, before: u64) {
+        if self.outer != Outer::Nothing {
+            self.set_archived(&address, false);
+            self.forgotten += 1;
+            self.notices.push_back(Notice::Forget(address, before));
+        }
+    }
+
+    pub fn has_cold_tier(&self) -> bool {
+        matches!(self.outer, Outer::Cold { .. })
+    }
+
+    pub fn set_archived(&mut self, address: &Address, is_archived: bool) {
+        let hash = self.hasher.hash_one(address);
+        _ = if is_archived { self.archived.insert(hash) } else { self.archived.remove(&hash) };
+    }
+
+    /// Asks for a block that no other tier has. True if it is on its way.
+    pub(super) fn miss(&mut self, address: Address, now: u64) -> bool {
+        if !self.has_cold_tier() || self.notices.len() >= MAX_NOTICES {
+            return false;
+        }
+        self.notices.push_back(Notice::Missed(address));
+        self.archived.contains(&self.hasher.hash_one(address))
+            && now - *self.awaited_since.get_or_insert(now) <= OVERDUE_MS
+    }
+
+    /// The cold tier has answered for some block.
+    pub(super) fn note_answer(&mut self) {
+        self.awaited_since = None;
+    }
+
+    pub(super) fn offer(&mut self, address: Address, (length, depth): (u32, u32), is_reused: bool) {
+        let is_worthy = matches!(self.outer, Outer::Cold { keeps_all } if keeps_all || is_reused);
+        if is_worthy
+            && self.notices.len() < MAX_NOTICES
+            && !self.archived.contains(&self.hasher.hash_one(address))
+        {
+            self.notices.push_back(Notice::Worthy { address, length, depth });
+        }
+    }
+
+    pub fn add_tenant(&mut self, tenant: TenantId) {
+        self.restored.push(0);
+        self.tell(Notice::Added(tenant));
+    }
+
+    pub fn purge(&mut self, tenant: TenantId) {
+        self.tell(Notice::Purged(tenant, self.first_generation));
+    }
+
+    /// For what only an operator causes, which is never too much.
+    fn tell(&mut self, notice: Notice) {
+        if self.outer != Outer::Nothing {
+            self.notices.push_back(notice);
+        }
+    }
+
+    pub fn count_restored(&mut self, tenant: TenantId) {
+        self.restored[tenant] += 1;
+    }
+
+    pub fn stats(&self, tenant: TenantId) -> Option<(&'static str, u64)> {
+        self.has_cold_tier().then(|| ("cold_restored", self.restored[tenant]))
+    }
+}

@@ -1,0 +1,270 @@
+//! A shard's blocks on flash: which there are, whose they are, and which goes next.
+
+use std::cmp::Reverse;
+
+use super::accounts::{Accounts, Holding};
+use super::config::FlashConfig;
+use super::dirty::Need;
+use super::format::{PAGE, Record, pages_for};
+use super::missed::Missed;
+use super::names::{Name, Names};
+use super::staging::{Staging, TableIo};
+use super::table::{Entry, Life};
+use super::zone::{Health, Zone};
+use crate::cache::policy::{Candidate, Policy, Recency, Standing, pick_victim};
+use crate::{Memory, ShardConfig, narrow};
+
+#[derive(Debug)]
+pub(super) struct Index {
+    pub zones: Vec<Zone>,
+    pub accounts: Accounts,
+    names: Names,
+    recency: Recency,
+    policy: Policy,
+    missed: Missed,
+    capacity: u64,
+    /// With small blocks it is the slots that run out, so a block weighs at least a slot's part of
+    /// the capacity.
+    least_weight: u64,
+}
+
+impl Index {
+    pub fn new(config: &ShardConfig, flash: &FlashConfig) -> Self {
+        let (mut zones, mut slots, mut memory) = (Vec::new(), 0, config.memory.arena_bytes());
+        for plan in flash.zones(config.shard) {
+            let staging = Staging::new(plan.geometry, memory);
+            zones.push(Zone::new(plan.device, slots..slots + plan.slots, staging));
+            (slots, memory) = (slots + plan.slots, memory + Staging::bytes(&plan.geometry));
+        }
+        let capacity = flash.capacity();
+        Self {
+            accounts: Accounts::new(zones.len()),
+            zones,
+            names: Names::new(slots, config.hash_seed),
+            recency: Recency::new(slots),
+            policy: Policy::new(capacity, config.shards, slots, flash.scoreboard.clone()),
+            missed: flash.missed.clone(),
+            capacity,
+            least_weight: capacity / slots.max(1) as u64,
+        }
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    pub fn zone_of(&self, slot: usize) -> usize {
+        self.zones.partition_point(|zone| zone.table.slots().start <= slot) - 1
+    }
+
+    pub fn entry(&self, slot: usize) -> &Entry {
+        &self.zones[self.zone_of(slot)].table[slot]
+    }
+
+    /// The slots that have been used, from `from` on.
+    pub fn slots_from(&self, from: usize) -> impl Iterator<Item = usize> {
+        let loaded = self.zones.iter().filter(|zone| !zone.is_recovering());
+        loaded.map(|zone| zone.table.slots()).flat_map(move |own| own.start.max(from)..own.end)
+    }
+
+    /// What a block of `length` counts for in its tenant's share.
+    pub fn weight(&self, length: u32) -> u64 {
+        (pages_for(length) * PAGE).max(self.least_weight)
+    }
+
+    /// An entry of this name that `picks` takes, dead ones included.
+    pub fn find(&self, name: Name, picks: impl Fn(&Zone, &Entry) -> bool) -> Option<usize> {
+        self.names.candidates(name).find(|&slot| {
+            let zone = &self.zones[self.zone_of(slot)];
+            zone.table[slot].name == name && picks(zone, &zone.table[slot])
+        })
+    }
+
+    /// The block of this name, if it is on a device in use or on its way there.
+    pub fn find_held(&self, name: Name) -> Option<usize> {
+        self.find(name, |zone, entry| zone.is_in_use() && entry.is_block())
+    }
+
+    pub fn remembers(&self, name: Name) -> bool {
+        self.policy.remembers(name.for_history())
+    }
+
+    /// Adds a block that is about to be written to a zone with room. It is to be evicted before the
+    /// block that it comes `after` in its chain.
+    pub fn insert(&mut self, zone: usize, block: Entry, after: Option<Name>) -> usize {
+        let slot = self.zones[zone].table.insert(block, &mut self.names);
+        let standing = self.policy.admit(block.name.for_history(), self.weight(block.length));
+        self.enlist(slot, standing, after);
+        self.count(slot, |holding, weight, _| holding.weight += weight);
+        slot
+    }
+
+    /// The block's write has ended well, so it is served.
+    pub fn mark_written(&mut self, slot: usize) {
+        let zone = self.zone_of(slot);
+        let table = &mut self.zones[zone].table;
+        if table[slot].life == Life::Writing {
+            let slots: Vec<usize> = table.slots_of_block(slot).collect();
+            slots.into_iter().for_each(|slot| table.mark_written(slot));
+            self.count_served(slot);
+        }
+    }
+
+    pub fn count_use(&mut self, slot: usize, after: Option<Name>) {
+        let (zone, &Entry { name, length, .. }) = (self.zone_of(slot), self.entry(slot));
+        let standing = self.policy.reuse(self.recency.standing(slot), self.weight(length));
+        self.recency.remove(name.account.into(), slot);
+        self.enlist(slot, standing, after);
+        self.zones[zone].table.mark(slot, Need::Recency);
+    }
+
+    /// Stops serving a block, and any write of it.
+    pub fn kill(&mut self, slot: usize) {
+        let (zone, &Entry { name, life, .. }) = (self.zone_of(slot), self.entry(slot));
+        assert!(self.entry(slot).is_block(), "slot {slot} holds no block");
+        self.recency.remove(name.account.into(), slot);
+        self.count(slot, |holding, weight, bytes| {
+            holding.weight -= weight;
+            if life != Life::Writing {
+                (holding.blocks, holding.bytes) = (holding.blocks - 1, holding.bytes - bytes);
+            }
+        });
+        self.zones[zone].table.kill(slot, &mut self.names);
+    }
+
+    pub fn kill_all(&mut self, name: Name) {
+        while let Some(slot) = self.find(name, |_, entry| entry.is_block()) {
+            self.kill(slot);
+        }
+    }
+
+    /// Asks for the tombstones of this name to be written first. Gives whether any is still to
+    /// come, and whether that was news to its zone.
+    pub fn hasten_tombstones(&mut self, name: Name) -> (bool, bool) {
+        let (mut is_pending, mut is_news) = (false, false);
+        for slot in self.names.candidates(name) {
+            let zone = self.zone_of(slot);
+            let Zone { table, health, .. } = &mut self.zones[zone];
+            let entry = table[slot];
+            if entry.name == name && *health != Health::Retired {
+                is_pending |= matches!(entry.life, Life::Dead | Life::Burying);
+                is_news |= entry.life == Life::Dead && table.mark(slot, Need::Urgent);
+            }
+        }
+        (is_pending, is_news)
+    }
+
+    /// Evicts a block so that `taker` can have `weight` more. False if none may go.
+    pub fn evict_for(&mut self, taker: u16, weight: u64) -> bool {
+        let shares = self.accounts.iter().map(|account| &account.share);
+        let taken = (taker.into(), weight);
+        let victim = pick_victim(shares, self.capacity, taken, |account| self.least(account));
+        victim.map(|slot| self.evict(slot)).is_some() || self.evict_own(taker).is_some()
+    }
+
+    /// Evicts the account's least block, and gives its weight.
+    pub fn evict_own(&mut self, account: u16) -> Option<u64> {
+        let Candidate { slot, bytes, .. } = self.least(account.into())?;
+        self.evict(slot);
+        Some(bytes)
+    }
+
+    /// The next I/O of a zone's start.
+    pub fn recover(&mut self, zone: usize, memory: &impl Memory) -> Vec<TableIo> {
+        self.zones[zone].recover(memory, &mut self.names, |slot, record| {
+            let Record { fingerprint, generation, seal, location, length, .. } = record;
+            (!self.missed.voids(&record)).then_some(())?;
+            let name = Name { account: self.accounts.open(record.tenant)?, fingerprint };
+            self.recency.set_standing(slot, record.standing);
+            Some(Entry::new(name, generation, seal, length).at(location))
+        })
+    }
+
+    /// Ranks the blocks that a start has found, and keeps the latest of each name.
+    pub fn finish_recovery(&mut self) {
+        let blocks = self.slots_from(0).filter(|&slot| self.entry(slot).is_block());
+        let mut blocks: Vec<u32> = blocks.map(narrow).collect();
+        // A chain's blocks have one tick, and its tail was stored last.
+        blocks.sort_unstable_by_key(|&slot| {
+            let slot = slot as usize;
+            (self.recency.standing(slot).tick, Reverse(self.entry(slot).generation))
+        });
+        if let Some(&newest) = blocks.last() {
+            self.policy.resume_after(self.recency.standing(newest as usize).tick);
+        }
+        for slot in blocks.iter().map(|&slot| slot as usize) {
+            let weight = self.weight(self.entry(slot).length);
+            let standing = self.policy.readmit(self.recency.standing(slot), weight);
+            self.enlist(slot, standing, None);
+            self.count(slot, |holding, weight, _| holding.weight += weight);
+            self.count_served(slot);
+        }
+        for slot in blocks.into_iter().map(|slot| slot as usize) {
+            let own = self.entry(slot);
+            let replaces = |_: &Zone, other: &Entry| {
+                other.is_block() && other.generation >= own.generation && !std::ptr::eq(own, other)
+            };
+            if self.find(own.name, replaces).is_some() {
+                self.kill(slot);
+            }
+        }
+        self.missed = Missed::default();
+    }
+
+    /// The next I/O of a zone's checkpoints.
+    pub fn checkpoint(
+        &mut self,
+        zone: usize,
+        timing: (u64, bool),
+        memory: &mut impl Memory,
+    ) -> Vec<TableIo> {
+        self.zones[zone].checkpoint(timing, memory, &mut self.names, |slot, entry| {
+            let &Entry { name: Name { account, fingerprint }, generation, seal, length, .. } =
+                entry;
+            let (tenant, location) = (self.accounts[account].tag, entry.location()?);
+            let standing = self.recency.standing(slot);
+            Some(Record { fingerprint, tenant, generation, seal, location, length, standing })
+        })
+    }
+
+    fn least(&self, account: usize) -> Option<Candidate> {
+        let (order, slot) = self.recency.least(account, &self.policy)?;
+        Some(Candidate { order, slot, bytes: self.weight(self.entry(slot).length) })
+    }
+
+    fn evict(&mut self, slot: usize) {
+        let name = self.entry(slot).name;
+        if self.zones[self.zone_of(slot)].is_in_use() {
+            self.accounts[name.account].counters.evictions += 1;
+        }
+        self.policy.evict(name.for_history(), self.recency.standing(slot));
+        self.kill(slot);
+    }
+
+    fn enlist(&mut self, slot: usize, mut standing: Standing, after: Option<Name>) {
+        let &Entry { name, length, .. } = self.entry(slot);
+        let before = after.filter(|&after| after != name).and_then(|after| self.find_held(after));
+        if let Some(before) = before {
+            let tick = self.recency.standing(before).tick;
+            standing = self.policy.backdate(standing, tick, self.weight(length));
+        }
+        self.recency.insert(name.account.into(), slot, standing, before);
+    }
+
+    fn count_served(&mut self, slot: usize) {
+        self.count(slot, |holding, _, bytes| {
+            (holding.blocks, holding.bytes) = (holding.blocks + 1, holding.bytes + bytes);
+        });
+    }
+
+    /// `change` gets the holding that a block is part of, and the block's weight and bytes.
+    fn count(&mut self, slot: usize, change: impl FnOnce(&mut Holding, u64, u64)) {
+        let (zone, &Entry { name, length, .. }) = (self.zone_of(slot), self.entry(slot));
+        if self.zones[zone].is_in_use() {
+            let (weight, account) = (self.weight(length), &mut self.accounts[name.account]);
+            account.share.held -= account.holdings[zone].weight;
+            change(&mut account.holdings[zone], weight, pages_for(length) * PAGE);
+            account.share.held += account.holdings[zone].weight;
+        }
+    }
+}

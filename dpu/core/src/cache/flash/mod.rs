@@ -1,0 +1,485 @@
+//! The flash tier. Each block has an extent of a device, which is freed in place.
+//!
+//! DRAM keeps an index of all blocks, and each device a table from which a start rebuilds it. Flash
+//! is lent buffers and answers with [`Event`]s; it knows nothing of the blocks in DRAM.
+
+mod accounts;
+mod budget;
+mod checkpoint;
+mod config;
+mod dirty;
+mod format;
+mod geometry;
+mod index;
+mod io;
+mod jobs;
+mod migrate;
+mod missed;
+mod names;
+mod recover;
+mod runs;
+mod staging;
+mod table;
+mod writer;
+mod zone;
+
+use std::collections::{BTreeSet, VecDeque};
+
+use kvdock_proto::BlockKey;
+
+use self::accounts::Holding;
+use self::budget::WriteBudget;
+use self::config::scale;
+pub use self::config::{FlashConfig, INDEX_BYTES_PER_BLOCK, MAX_DEVICES};
+use self::dirty::Need;
+use self::format::fingerprint;
+pub(crate) use self::format::seal;
+pub use self::format::{Label, LabelError, PAGE, PAGE_LEN, VERSION};
+use self::index::Index;
+pub use self::io::{FlashIo, IoId, IoKind};
+use self::io::{InFlight, Purpose, Scheduler};
+use self::jobs::Jobs;
+pub(crate) use self::jobs::{Buffer, Event};
+pub use self::migrate::{Device, Page, migrate, table_pages_in_use};
+pub use self::missed::Missed;
+pub(crate) use self::names::Name;
+use self::table::{Entry, Life};
+pub(crate) use self::writer::NewBlock;
+use self::writer::Writer;
+use self::zone::{Health, Zone};
+use crate::{Memory, ShardConfig, TenantId};
+
+/// A read that takes longer than this makes its device slow.
+const SLOW_MS: u64 = 1000;
+/// With no write ended for this long, nobody waits for the next.
+const STALLED_MS: u64 = 5000;
+/// Anything that takes longer than this makes its device failed.
+const FAILED_MS: u64 = 60_000;
+/// So often, so many pages of each table are written for their recency alone.
+const RECENCY_SAVES: (u64, usize) = (10_000, 32);
+
+/// What the index has of a block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Found {
+    pub generation: u64,
+    pub length: u32,
+}
+
+/// The blocks that a purge has put out of reach.
+#[derive(Debug)]
+pub(crate) struct Purged {
+    pub tenant: TenantId,
+    /// The first four bytes of their identities' digests. `None` is all of the tenant's.
+    pub identities: Option<BTreeSet<[u8; 4]>>,
+    /// It spares this generation and later ones.
+    pub before: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Flash {
+    index: Index,
+    writer: Writer,
+    jobs: Jobs,
+    io: Scheduler,
+    budget: WriteBudget,
+    is_recovered: bool,
+    /// Blocks to kill as soon as the tables have been read.
+    doomed: Vec<Name>,
+    is_stopping: bool,
+    table_bytes_read: u64,
+    last_write_end: u64,
+    next_recency_save: u64,
+    /// Whether anything has happened that may let more work start.
+    has_news: bool,
+    failures: VecDeque<usize>,
+}
+
+impl Flash {
+    pub fn new(config: &ShardConfig, flash: &FlashConfig) -> Self {
+        let index = Index::new(config, flash);
+        Self {
+            io: Scheduler::new(index.zones.iter().map(|zone| zone.device)),
+            index,
+            writer: Writer::new(config.hash_seed),
+            jobs: Jobs::default(),
+            budget: WriteBudget::new(flash.bytes_per_day),
+            is_recovered: false,
+            doomed: Vec::new(),
+            is_stopping: false,
+            table_bytes_read: 0,
+            last_write_end: 0,
+            next_recency_save: RECENCY_SAVES.0,
+            has_news: true,
+            failures: VecDeque::new(),
+        }
+    }
+
+    pub fn add_tenant(&mut self, name: &str) {
+        self.index.accounts.add_tenant(name);
+    }
+
+    /// A tenant has the same parts of flash as it has of a `whole`.
+    pub fn set_share(&mut self, tenant: TenantId, (guaranteed, cap): (u64, u64), whole: u64) {
+        let (account, capacity) = (self.index.accounts.of_tenant(tenant), self.index.capacity());
+        let share = &mut self.index.accounts[account].share;
+        share.guaranteed = scale(guaranteed, capacity, whole);
+        share.cap = if cap < whole { scale(cap, capacity, whole) } else { u64::MAX };
+    }
+
+    pub fn set_active(&mut self, tenant: TenantId, is_active: bool) {
+        let account = self.index.accounts.of_tenant(tenant);
+        self.index.accounts[account].share.is_active = is_active;
+    }
+
+    pub fn name(&self, tenant: TenantId, identity: &[u8; 32], key: &BlockKey) -> Name {
+        let account = self.index.accounts.of_tenant(tenant);
+        Name { account, fingerprint: fingerprint(identity, key) }
+    }
+
+    /// The block, if it can be read now.
+    pub fn find(&self, name: Name) -> Option<Found> {
+        let &Entry { generation, length, .. } = self.index.entry(self.servable(name)?);
+        Some(Found { generation, length })
+    }
+
+    /// Whether a block has a generation that `is_meant` picks, on any device, even one that failed.
+    pub fn has(&self, name: Name, is_meant: impl Fn(u64) -> bool) -> bool {
+        self.index.find(name, |_, entry| entry.is_block() && is_meant(entry.generation)).is_some()
+    }
+
+    /// Whether this writing of the block is on a device in use, or on its way there.
+    pub fn holds(&self, name: Name, generation: u64) -> bool {
+        let held = self.index.find_held(name).map(|slot| self.index.entry(slot).generation);
+        held == Some(generation) || self.writer.has(name, generation)
+    }
+
+    pub fn remembers(&self, name: Name) -> bool {
+        self.index.remembers(name)
+    }
+
+    /// Counts a use of a block, which is to be evicted before the one that it comes `after`.
+    pub fn count_use(&mut self, name: Name, after: Option<Name>) {
+        if let Some(slot) = self.index.find_held(name).filter(|_| self.is_recovered) {
+            self.index.count_use(slot, after);
+        }
+    }
+
+    /// Starts to read a block that has just been [found](Self::find).
+    pub fn read(&mut self, name: Name, buffer: &Buffer) {
+        match self.servable(name) {
+            Some(slot) => self.jobs.read(slot, buffer, &mut self.index, &mut self.io),
+            None => self
+                .jobs
+                .events
+                .extend([Event::Unreadable(buffer.token), Event::Returned(buffer.token)]),
+        }
+        self.has_news = true;
+    }
+
+    /// Drops a block whose bytes did not give its seal.
+    pub fn reject(&mut self, name: Name, generation: u64) {
+        let is_meant = |_: &Zone, entry: &Entry| entry.is_block() && entry.generation == generation;
+        if let Some(slot) = self.index.find(name, is_meant) {
+            self.index.accounts[name.account].counters.bad_records += 1;
+            self.index.kill(slot);
+        }
+    }
+
+    /// Queues a block. False, and its buffer is not taken, if no device or no budget is left.
+    pub fn write(&mut self, block: NewBlock, is_reused: bool) -> bool {
+        let bytes = block.buffer.bytes();
+        let is_taken = self.zones_in_use().next().is_some() && self.budget.allows(bytes, is_reused);
+        let account = &mut self.index.accounts[block.name.account];
+        if !is_taken {
+            account.counters.skipped += 1;
+            return false;
+        }
+        if self.jobs.backlog == 0 {
+            self.last_write_end = self.io.now;
+        }
+        account.backlog += bytes;
+        self.jobs.backlog += bytes;
+        self.budget.spend(bytes);
+        self.writer.push(block, self.io.now);
+        self.has_news = true;
+        true
+    }
+
+    /// Bytes that wait for their write.
+    pub fn backlog(&self) -> u64 {
+        self.jobs.backlog
+    }
+
+    pub fn backlog_of(&self, tenant: TenantId) -> u64 {
+        self.index.accounts[self.index.accounts.of_tenant(tenant)].backlog
+    }
+
+    /// Whether a buffer that it has will come back soon.
+    pub fn is_making_progress(&self) -> bool {
+        match self.jobs.backlog {
+            0 => self.jobs.has_any(),
+            _ => self.io.now - self.last_write_end <= STALLED_MS,
+        }
+    }
+
+    /// Someone waits for the writes, so they should not linger.
+    pub fn hurry(&mut self) {
+        let is_new =
+            !self.writer.is_empty() && !std::mem::replace(&mut self.writer.is_hurried, true);
+        self.has_news |= is_new;
+    }
+
+    /// Stops serving a block, and any write of it.
+    pub fn kill(&mut self, name: Name) {
+        self.writer.cancel(name);
+        if self.is_recovered {
+            self.index.kill_all(name)
+        } else {
+            self.doomed.push(name)
+        }
+        self.has_news = true;
+    }
+
+    /// Hastens the tombstones of a block that was killed. True once all are durable.
+    pub fn bury(&mut self, name: Name) -> bool {
+        let (is_pending, is_news) = self.index.hasten_tombstones(name);
+        self.has_news |= is_news;
+        // What a device that failed at the start holds is unknown.
+        let is_known = |zone: &Zone| zone.has_started() || zone.health == Health::Retired;
+        !is_pending && self.is_recovered && self.index.zones.iter().all(is_known)
+    }
+
+    /// Kills purged blocks among up to `most` slots, from `from` on. Gives the slot to go on from.
+    /// The start must be over.
+    pub fn purge(&mut self, purged: &Purged, from: usize, most: usize) -> Option<usize> {
+        let account = self.index.accounts.of_tenant(purged.tenant);
+        let slots: Vec<usize> = self.index.slots_from(from).take(most).collect();
+        for &slot in &slots {
+            let entry @ &Entry { name, generation, .. } = self.index.entry(slot);
+            let is_named = |all: &BTreeSet<[u8; 4]>| all.contains(&name.fingerprint[..4]);
+            if (entry.is_block() && name.account == account && generation < purged.before)
+                && purged.identities.as_ref().is_none_or(is_named)
+            {
+                self.index.kill(slot);
+            }
+        }
+        self.has_news = true;
+        slots.last().filter(|_| slots.len() == most).map(|last| last + 1)
+    }
+
+    pub fn set_time(&mut self, now: u64) {
+        self.budget.pass(now - std::mem::replace(&mut self.io.now, now));
+    }
+
+    /// Called every tick.
+    pub fn check_devices(&mut self) {
+        let now = self.io.now;
+        let saves_recency = now >= self.next_recency_save && self.budget.allows(PAGE, false);
+        if saves_recency {
+            self.next_recency_save = now + RECENCY_SAVES.0;
+        }
+        for zone in 0..self.index.zones.len() {
+            let is_late = |io: &InFlight| {
+                matches!((io.kind, &io.purpose), (IoKind::Read, Purpose::Blocks(_)))
+                    && now - io.since > SLOW_MS
+            };
+            if !self.index.zones[zone].is_in_use() {
+                continue;
+            }
+            if self.io.in_flight(zone).any(|io| now - io.since > FAILED_MS) {
+                self.fail(self.index.zones[zone].device);
+            } else if self.io.in_flight(zone).any(is_late) {
+                self.index.zones[zone].health = Health::Slow;
+                self.jobs.abandon(zone, IoKind::Read, &mut self.index, &mut self.io);
+            } else {
+                let zone = &mut self.index.zones[zone];
+                zone.health = Health::Good;
+                zone.table.dirty.queue_recency(if saves_recency { RECENCY_SAVES.1 } else { 0 });
+            }
+        }
+        self.has_news = true;
+    }
+
+    /// Whether it has put work off until [`Self::begin_turn`].
+    pub fn has_work(&self) -> bool {
+        self.writer.is_out_of_time()
+    }
+
+    pub fn begin_turn(&mut self) {
+        self.has_news |= self.writer.is_out_of_time();
+        self.writer.begin_turn();
+    }
+
+    pub fn poll_io(&mut self, memory: &mut impl Memory) -> Option<FlashIo> {
+        loop {
+            if let Some(io) = self.io.poll() {
+                return Some(io);
+            }
+            std::mem::take(&mut self.has_news).then(|| self.schedule(memory))?;
+        }
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.jobs.events.pop_front()
+    }
+
+    pub fn handle_end(&mut self, id: IoId, is_done: bool, memory: &mut impl Memory) {
+        let InFlight { zone, kind, purpose, .. } = self.io.end(id);
+        if kind != IoKind::Read && !is_done {
+            self.fail(self.index.zones[zone].device);
+        }
+        match purpose {
+            Purpose::Blocks(jobs) => {
+                if kind == IoKind::Write {
+                    self.last_write_end = self.io.now;
+                }
+                jobs.into_iter().for_each(|job| self.jobs.end_part(job, is_done, &mut self.index));
+            }
+            Purpose::Table(pages) if kind == IoKind::Read => {
+                self.table_bytes_read += pages.end - pages.start;
+                if !is_done {
+                    memory.bytes_mut(pages).fill(0);
+                }
+            }
+            Purpose::Table(pages) => self.budget.spend(pages.end - pages.start),
+        }
+        self.has_news = true;
+    }
+
+    pub fn is_starting(&self) -> bool {
+        !self.is_recovered || self.zones_in_use().any(|zone| !zone.has_started())
+    }
+
+    /// From now on everything is written as soon as it can be.
+    pub fn stop(&mut self) {
+        (self.is_stopping, self.has_news) = (true, true);
+    }
+
+    /// Whether all that can be durable is, and nothing is in flight on a device in use.
+    pub fn is_saved(&self) -> bool {
+        let least = if self.is_stopping { Need::Recency } else { Need::Entries };
+        let is_saved = |(number, zone): (usize, &Zone)| {
+            !zone.is_in_use() || (zone.is_clean(least) && !self.io.has_block_io(number))
+        };
+        self.writer.is_empty() && self.index.zones.iter().enumerate().all(is_saved)
+    }
+
+    /// Whether blocks are evicted for want of room in the index, and not on the devices.
+    pub fn is_index_too_small(&self) -> bool {
+        self.zones_in_use().next().is_some() && self.zones_in_use().all(Zone::lacks_slots)
+    }
+
+    pub fn poll_failure(&mut self) -> Option<usize> {
+        self.failures.pop_front()
+    }
+
+    pub fn retire(&mut self, device: usize) {
+        let zones = self.index.zones.iter_mut().filter(|zone| zone.device == device);
+        zones.for_each(|zone| zone.health = Health::Retired);
+    }
+
+    pub fn table_bytes_read(&self) -> u64 {
+        self.table_bytes_read
+    }
+
+    pub fn blocks(&self, tenant: TenantId) -> u64 {
+        self.holdings(tenant).map(|holding| holding.blocks).sum()
+    }
+
+    pub fn stats(&self, tenant: TenantId) -> [(&'static str, u64); 11] {
+        let account = &self.index.accounts[self.index.accounts.of_tenant(tenant)];
+        let (zones, counters) = (|| self.zones_in_use(), account.counters);
+        let capacity: u64 = zones().map(|zone| zone.geometry().data_pages * PAGE).sum();
+        [
+            ("flash_blocks", self.blocks(tenant)),
+            ("flash_used_bytes", self.holdings(tenant).map(|holding| holding.bytes).sum()),
+            ("flash_capacity_bytes", capacity),
+            ("flash_capacity_blocks", zones().map(|zone| zone.table.capacity() as u64).sum()),
+            ("flash_failed_logs", (self.index.zones.len() - zones().count()) as u64),
+            ("flash_read_bytes", counters.read_bytes),
+            ("flash_written_bytes", counters.written_bytes),
+            ("flash_rewritten_bytes", counters.rewritten_bytes),
+            ("flash_skipped", counters.skipped),
+            ("flash_evictions", counters.evictions),
+            ("flash_bad_records", counters.bad_records),
+        ]
+    }
+
+    fn schedule(&mut self, memory: &mut impl Memory) {
+        if !self.is_recovered {
+            self.recover(memory);
+        }
+        if !self.is_starting() {
+            self.writer.is_hurried |= self.is_stopping;
+            self.writer.run(&mut self.index, &mut self.io, &mut self.jobs, memory);
+        }
+        for number in 0..self.index.zones.len() {
+            let zone = &mut self.index.zones[number];
+            if !(self.is_recovered && zone.is_in_use()) {
+                continue;
+            }
+            self.io.start(number);
+            if self.io.has_table_io(number) {
+                continue;
+            }
+            let is_last =
+                self.is_stopping && self.writer.is_empty() && !self.io.has_block_io(number);
+            if is_last {
+                zone.table.dirty.queue_recency(usize::MAX);
+            }
+            let before = (zone.table.free(), zone.has_started());
+            let is_awaited = is_last || (self.writer.needs_room && zone.table.dying().slots > 0);
+            for io in self.index.checkpoint(number, (self.io.now, is_awaited), memory) {
+                self.io.start_table_io(number, io);
+            }
+            let zone = &self.index.zones[number];
+            self.has_news |= before != (zone.table.free(), zone.has_started());
+        }
+    }
+
+    fn recover(&mut self, memory: &impl Memory) {
+        for zone in 0..self.index.zones.len() {
+            if self.index.zones[zone].is_in_use() && !self.io.has_table_io(zone) {
+                for io in self.index.recover(zone, memory) {
+                    self.io.start_table_io(zone, io);
+                }
+            }
+        }
+        if !self.zones_in_use().any(Zone::is_recovering) {
+            self.index.finish_recovery();
+            self.doomed.drain(..).for_each(|name| self.index.kill_all(name));
+            self.is_recovered = true;
+        }
+    }
+
+    /// What is in flight keeps its buffers until it ends, if it ever does.
+    fn fail(&mut self, device: usize) {
+        for number in 0..self.index.zones.len() {
+            let zone = &mut self.index.zones[number];
+            if zone.device == device && zone.is_in_use() {
+                zone.health = Health::Failed;
+                self.index.accounts.write_off(number);
+                self.jobs.abandon(number, IoKind::Read, &mut self.index, &mut self.io);
+                self.jobs.abandon(number, IoKind::Write, &mut self.index, &mut self.io);
+                if !self.failures.contains(&device) {
+                    self.failures.push_back(device);
+                    self.jobs.events.push_back(Event::DeviceFailed);
+                }
+            }
+        }
+    }
+
+    fn servable(&self, name: Name) -> Option<usize> {
+        self.index.find(name, |zone, entry| {
+            zone.health == Health::Good && matches!(entry.life, Life::Written | Life::Listed)
+        })
+    }
+
+    fn zones_in_use(&self) -> impl Iterator<Item = &Zone> {
+        self.index.zones.iter().filter(|zone| zone.is_in_use())
+    }
+
+    fn holdings(&self, tenant: TenantId) -> impl Iterator<Item = &Holding> {
+        self.index.accounts[self.index.accounts.of_tenant(tenant)].holdings.iter()
+    }
+}

@@ -1,0 +1,337 @@
+//! The owner of a shard's tiers, with one place each to locate, commit, hit and remove a block.
+//!
+//! Every block that is committed goes to flash, and DRAM keeps the ones in use. The tiers never
+//! reach into each other: flash is lent a pinned block's memory, and the cold tier is sent notices.
+
+mod chain;
+pub(crate) mod cold;
+pub(crate) mod dram;
+mod fetch;
+pub mod flash;
+pub(crate) mod policy;
+mod relay;
+mod tasks;
+
+use std::collections::VecDeque;
+
+use kvdock_proto::{BlockKey, Item, Status};
+
+pub(crate) use self::chain::{Chain, Position};
+use self::cold::{Address, Outbox};
+use self::dram::{Dram, Slot, State};
+use self::fetch::Verification;
+use self::flash::{Buffer, Flash, Name, NewBlock, seal};
+pub use self::relay::Export;
+use self::tasks::Task;
+use crate::namespaces::NamespaceId;
+use crate::{ShardConfig, TenantConfig, TenantId};
+
+/// A tenant keeps its fair share for so long after its last request.
+const ACTIVE_MS: u64 = 10 * 60 * 1000;
+/// Writers wait while so much, or a quarter of DRAM, is not on flash yet.
+const BACKLOG_BYTES: u64 = 64 << 20;
+
+/// A committed block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Located {
+    pub generation: u64,
+    pub length: u32,
+    /// `None` if it is on flash alone.
+    pub slot: Option<Slot>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Miss {
+    Absent,
+    /// A writer has reserved it, or the cold tier is bringing it back.
+    OnItsWay,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cache {
+    pub dram: Dram,
+    flash: Option<Flash>,
+    pub cold: Outbox,
+    /// Blocks that flash has read.
+    verifications: VecDeque<Verification>,
+    tasks: VecDeque<Task>,
+    /// By tenant, if it is active.
+    last_requests: Vec<Option<u64>>,
+    now: u64,
+}
+
+impl Cache {
+    pub fn new(config: &ShardConfig) -> Self {
+        let mut cache = Self {
+            dram: Dram::new(config),
+            flash: config.flash.as_ref().map(|flash| Flash::new(config, flash)),
+            cold: Outbox::new(config),
+            verifications: VecDeque::new(),
+            tasks: VecDeque::new(),
+            last_requests: Vec::new(),
+            now: 0,
+        };
+        config.tenants.iter().for_each(|tenant| cache.add_tenant(tenant));
+        cache
+    }
+
+    pub fn flash(&self) -> Option<&Flash> {
+        self.flash.as_ref()
+    }
+
+    pub fn address(&self, namespace: NamespaceId, key: BlockKey) -> Address {
+        Address::of(&self.dram.namespaces, namespace, key)
+    }
+
+    /// The committed block under a key, in the fastest tier that has it.
+    pub fn find(&self, namespace: NamespaceId, key: &BlockKey) -> Option<Located> {
+        match self.dram.find(namespace, key) {
+            Some(slot) => self.in_dram(slot),
+            None => self.on_flash(&self.address(namespace, *key)),
+        }
+    }
+
+    pub fn find_address(&self, address: &Address) -> Option<Located> {
+        self.slot_of(address).map_or_else(|| self.on_flash(address), |slot| self.in_dram(slot))
+    }
+
+    /// The same for a host, so that a miss asks the cold tier for the block.
+    pub fn locate(&mut self, namespace: NamespaceId, key: &BlockKey) -> Result<Located, Miss> {
+        self.find(namespace, key).ok_or_else(|| {
+            let is_coming = match self.dram.find(namespace, key) {
+                Some(slot) => self.dram[slot].state == State::Reserved,
+                None => self.cold.miss(self.address(namespace, *key), self.now),
+            };
+            if is_coming { Miss::OnItsWay } else { Miss::Absent }
+        })
+    }
+
+    /// Whether any tier has a generation of the block that `is_meant` picks, whole or not.
+    pub fn has(&self, address: &Address, is_meant: impl Fn(u64) -> bool) -> bool {
+        self.slot_of(address).is_some_and(|slot| is_meant(self.dram[slot].generation))
+            || self.flash_name(address).is_some_and(|(flash, name)| flash.has(name, is_meant))
+    }
+
+    /// Whether the block was evicted, and not too long ago to tell.
+    pub fn remembers(&self, address: &Address) -> bool {
+        self.dram.remembers(address.tenant, &address.key)
+            || self.flash_name(address).is_some_and(|(flash, name)| flash.remembers(name))
+    }
+
+    /// Gives the caller a pin on a block that has just been found. One on flash alone takes memory
+    /// out of `budget`, and is [fetching](State::Fetching) until it has been read and verified.
+    pub fn pin(
+        &mut self,
+        namespace: NamespaceId,
+        key: &BlockKey,
+        found: Located,
+        budget: &mut u64,
+    ) -> Result<Slot, Status> {
+        let slot = found.slot.map_or_else(|| self.fetch(namespace, key, found, budget), Ok)?;
+        self.dram.pin(slot);
+        Ok(slot)
+    }
+
+    /// Drops the pin of a transfer that has ended well.
+    pub fn unpin(&mut self, slot: Slot, position: Position) {
+        self.dram.unpin_after(slot, position.after_in_dram());
+    }
+
+    /// A whole block becomes present, whether a host, flash or the cold tier has filled it. The
+    /// caller holds a pin.
+    pub fn commit(&mut self, slot: Slot, position: Position) {
+        self.dram.commit(slot);
+        let (block, address) = (&self.dram[slot], self.address_in(slot));
+        // The hit that it was fetched for knows its depth, and offers it.
+        if !block.is_fetched {
+            self.cold.offer(address, (block.length, position.depth), block.is_reused());
+        }
+        self.save(slot, position, false);
+    }
+
+    /// A committed block in DRAM has been used. The caller holds a pin.
+    pub fn hit(&mut self, slot: Slot, position: Position) {
+        self.dram.count_use(slot);
+        self.count_use(self.address_in(slot), self.dram[slot].length, position);
+        self.save(slot, position, true);
+    }
+
+    /// Counts a use of a block that is not transferred, because its host has it already.
+    pub fn refresh(
+        &mut self,
+        (namespace, item): (NamespaceId, &Item),
+        found: Located,
+        chain: &mut Chain,
+    ) {
+        if let Some(slot) = found.slot.filter(|&slot| self.dram[slot].state == State::Committed) {
+            let position = self.follow(slot, item.depth, chain);
+            self.dram.pin(slot);
+            self.hit(slot, position);
+            self.unpin(slot, position);
+        } else {
+            let address = self.address(namespace, item.key);
+            let name = self.flash_name(&address).map(|(_, name)| name);
+            let position = chain.extend((None, name), item.depth, self.now);
+            self.count_use(address, found.length, position);
+        }
+    }
+
+    /// Takes a block in DRAM as the next of a session's.
+    pub fn follow(&self, slot: Slot, depth: u32, chain: &mut Chain) -> Position {
+        let name = self.flash.as_ref().map(|flash| name_in(flash, &self.address_in(slot)));
+        chain.extend((Some((slot, self.dram[slot].generation)), name), depth, self.now)
+    }
+
+    /// Removes a block from every tier, and stops any write of it. The outer tiers spare the
+    /// generations from `before` on.
+    pub fn invalidate(&mut self, address: Address, before: u64) {
+        self.slot_of(&address).into_iter().for_each(|slot| self.dram.discard(slot));
+        self.with_flash(|flash| flash.kill(name_in(flash, &address)));
+        self.cold.forget(address, before);
+    }
+
+    /// Hastens an invalidation's tombstones on flash. True once they are durable.
+    pub fn bury(&mut self, address: &Address) -> bool {
+        self.flash.as_mut().is_none_or(|flash| flash.bury(name_in(flash, address)))
+    }
+
+    /// Removes a block in DRAM from there and from flash.
+    pub fn discard(&mut self, slot: Slot) {
+        // If it has gone already, what flash has under its key is another block.
+        if self.dram[slot].state != State::Evicting {
+            let address = self.address_in(slot);
+            self.flash.iter_mut().for_each(|flash| flash.kill(name_in(flash, &address)));
+        }
+        self.dram.discard(slot);
+    }
+
+    /// The most memory that one request may take. Writers get none once half of it waits for flash.
+    pub fn memory_budget(&self, is_write: bool) -> u64 {
+        let backlog = self.flash.as_ref().filter(|_| is_write).map_or(0, Flash::backlog);
+        if backlog > self.dram.arena_bytes() / 2 { 0 } else { self.dram.write_budget() }
+    }
+
+    /// Whether a request that needs `bytes` of memory does better to wait.
+    pub fn lacks_memory(&self, tenant: TenantId, bytes: u64, is_write: bool) -> bool {
+        let limit = self.backlog_limit();
+        // A tenant that writes little does not wait for one that floods.
+        let is_behind = |flash: &Flash| {
+            (flash.backlog() > limit && flash.backlog_of(tenant) > limit / 4)
+                || flash.backlog() > self.dram.arena_bytes() / 2
+        };
+        (is_write && self.flash.as_ref().is_some_and(is_behind))
+            || self.dram.has_room(tenant, bytes) == Some(false)
+    }
+
+    pub fn will_unpin_soon(&self) -> bool {
+        !self.verifications.is_empty() || self.flash.as_ref().is_some_and(Flash::is_making_progress)
+    }
+
+    /// Someone waits for memory, so writes should not linger.
+    pub fn hurry(&mut self) {
+        self.flash.iter_mut().for_each(Flash::hurry);
+    }
+
+    pub fn add_tenant(&mut self, tenant: &TenantConfig) {
+        self.dram.add_tenant();
+        self.flash.iter_mut().for_each(|flash| flash.add_tenant(&tenant.name));
+        self.last_requests.push(None);
+        self.set_share(self.last_requests.len() - 1, tenant.guaranteed, tenant.cap);
+    }
+
+    /// In bytes of DRAM. A tenant has the same parts of flash.
+    pub fn set_share(&mut self, tenant: TenantId, guaranteed: u64, cap: u64) {
+        let arena = self.dram.arena_bytes();
+        self.dram.set_share(tenant, guaranteed, cap);
+        self.flash.iter_mut().for_each(|flash| flash.set_share(tenant, (guaranteed, cap), arena));
+        self.begin(Task::Trim(tenant));
+    }
+
+    pub fn note_request(&mut self, tenant: TenantId) {
+        if self.last_requests[tenant].replace(self.now).is_none() {
+            self.set_active(tenant, true);
+        }
+    }
+
+    pub fn set_time(&mut self, now: u64) {
+        self.now = now;
+        self.flash.iter_mut().for_each(|flash| flash.set_time(now));
+    }
+
+    pub fn tick(&mut self) {
+        for tenant in 0..self.last_requests.len() {
+            if self.last_requests[tenant].take_if(|last| self.now - *last > ACTIVE_MS).is_some() {
+                self.set_active(tenant, false);
+            }
+        }
+        self.with_flash(Flash::check_devices);
+    }
+
+    fn backlog_limit(&self) -> u64 {
+        BACKLOG_BYTES.min(self.dram.arena_bytes() / 4)
+    }
+
+    fn set_active(&mut self, tenant: TenantId, is_active: bool) {
+        self.dram.set_active(tenant, is_active);
+        self.flash.iter_mut().for_each(|flash| flash.set_active(tenant, is_active));
+    }
+
+    /// Tells the tiers below DRAM of a use.
+    fn count_use(&mut self, address: Address, length: u32, position: Position) {
+        if let Some(flash) = &mut self.flash {
+            flash.count_use(name_in(flash, &address), position.after_on_flash());
+        }
+        self.cold.offer(address, (length, position.depth), true);
+    }
+
+    /// Lends a committed block to flash for a write, unless flash has it.
+    fn save(&mut self, slot: Slot, position: Position, is_again: bool) {
+        let Some(flash) = &mut self.flash else { return };
+        let block = &self.dram[slot];
+        let address = Address::of(&self.dram.namespaces, block.namespace, block.key);
+        let (name, generation, length) = (name_in(flash, &address), block.generation, block.length);
+        if flash.holds(name, generation) {
+            return;
+        }
+        let seal = seal((&address.identity, &block.key), generation, length, block.checksum);
+        let (after, buffer) = (position.after_on_flash(), buffer_of(&self.dram, slot));
+        if flash.write(
+            NewBlock { name, generation, seal, length, after, is_again, buffer },
+            block.is_reused(),
+        ) {
+            self.dram.pin(slot);
+        }
+    }
+
+    fn in_dram(&self, slot: Slot) -> Option<Located> {
+        let block = Some(&self.dram[slot]).filter(|block| block.is_visible())?;
+        Some(Located { generation: block.generation, length: block.length, slot: Some(slot) })
+    }
+
+    fn on_flash(&self, address: &Address) -> Option<Located> {
+        let found = self.flash_name(address).and_then(|(flash, name)| flash.find(name))?;
+        Some(Located { generation: found.generation, length: found.length, slot: None })
+    }
+
+    /// In any state.
+    fn slot_of(&self, address: &Address) -> Option<Slot> {
+        self.dram.find(self.dram.namespaces.find(address.tenant, &address.identity)?, &address.key)
+    }
+
+    fn address_in(&self, slot: Slot) -> Address {
+        self.address(self.dram[slot].namespace, self.dram[slot].key)
+    }
+
+    fn flash_name(&self, address: &Address) -> Option<(&Flash, Name)> {
+        self.flash.as_ref().map(|flash| (flash, name_in(flash, address)))
+    }
+}
+
+fn name_in(flash: &Flash, address: &Address) -> Name {
+    flash.name(address.tenant, &address.identity, &address.key)
+}
+
+/// A slot's memory, with the slot as its token.
+fn buffer_of(dram: &Dram, slot: Slot) -> Buffer {
+    Buffer { token: slot, pieces: dram.ranges(slot).collect() }
+}

@@ -1,0 +1,152 @@
+//! Decides which block leaves a tier next. DRAM and flash each have a policy of their own.
+//!
+//! A block's rank is the time of its last use, plus a credit that grows with its reuses. A chain's
+//! earlier block is used whenever a later one is, so it never ranks lower. How large the credit
+//! should be depends on the traffic: the policy works out which hits each of a few credits would
+//! have had, and follows the best. One of them is zero, which is plain LRU.
+//!
+//! A node's shards share the clock and the scores, so they rank a chain's blocks alike.
+
+mod contest;
+mod history;
+mod recency;
+mod shares;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use self::contest::{Contest, EPOCHS_PER_CAPACITY, Scores};
+use self::history::History;
+pub(crate) use self::recency::Recency;
+pub(crate) use self::shares::{Candidate, Share, pick_victim};
+
+const MOST_REUSES: u8 = 7;
+/// Blocks with as many reuses form a class.
+const CLASSES: usize = MOST_REUSES as usize + 1;
+
+const TICKS_PER_EPOCH: u64 = 256;
+/// The clock moves on so far while the node admits as much as the tier holds.
+pub(crate) const TICKS_PER_CAPACITY: u64 = TICKS_PER_EPOCH * EPOCHS_PER_CAPACITY;
+/// So that blocks which are large for their tier do not each end an epoch.
+const MIN_ADMISSIONS_PER_EPOCH: u64 = 4;
+
+/// What a node's shards share about one tier: its clock, and the score of each credit.
+#[derive(Clone, Debug, Default)]
+pub struct Scoreboard(Arc<(AtomicU64, Scores)>);
+
+/// How a block has been used. Time is counted in ticks, and passes as blocks are admitted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Standing {
+    pub tick: u32,
+    pub reuses: u8,
+}
+
+#[derive(Debug)]
+pub(crate) struct Policy {
+    scoreboard: Scoreboard,
+    contest: Contest,
+    history: History,
+    /// The node's clock, as it was last read.
+    now: u64,
+    shard_capacity: u64,
+    node_capacity: u64,
+    /// Admitted bytes that make less than a tick, times [`TICKS_PER_CAPACITY`].
+    unposted: u64,
+}
+
+impl Policy {
+    pub const BYTES_PER_REMEMBERED: u64 = History::BYTES_PER_BLOCK;
+
+    /// For one of `shards` parts of a tier, each of `capacity` bytes. Up to `remembered` evicted
+    /// blocks keep their standing.
+    pub fn new(capacity: u64, shards: u16, remembered: usize, scoreboard: Scoreboard) -> Self {
+        let mut policy = Self {
+            contest: Contest::new(capacity, &scoreboard.0.1),
+            history: History::new(remembered),
+            scoreboard,
+            now: 0,
+            shard_capacity: capacity,
+            node_capacity: (capacity * u64::from(shards)).max(1),
+            unposted: 0,
+        };
+        policy.read_clock();
+        policy
+    }
+
+    #[allow(clippy::cast_possible_truncation)] // Ticks are compared by their difference.
+    pub fn tick(&self) -> u32 {
+        self.now as u32
+    }
+
+    /// A block enters the tier. `name` is some 64 bits of its key.
+    pub fn admit(&mut self, name: u64, bytes: u64) -> Standing {
+        let most = self.shard_capacity / EPOCHS_PER_CAPACITY / MIN_ADMISSIONS_PER_EPOCH;
+        self.unposted += bytes.min(most) * TICKS_PER_CAPACITY;
+        if self.unposted >= self.node_capacity {
+            self.scoreboard.0.0.fetch_add(self.unposted / self.node_capacity, Ordering::Relaxed);
+            self.unposted %= self.node_capacity;
+        }
+        match self.history.take(name) {
+            Some(earlier) => self.reuse(earlier, bytes),
+            None => self.enter(0, bytes),
+        }
+    }
+
+    /// Sets the clock past the latest use of any block that a start has found.
+    pub fn resume_after(&mut self, tick: u32) {
+        self.scoreboard.0.0.fetch_max(u64::from(tick) + 1, Ordering::Relaxed);
+        self.read_clock();
+    }
+
+    /// A start has found a block with this standing.
+    pub fn readmit(&mut self, standing: Standing, bytes: u64) -> Standing {
+        let standing = Standing { reuses: standing.reuses.min(MOST_REUSES), ..standing };
+        self.contest.add(self.epoch_of(standing), standing.reuses, bytes);
+        standing
+    }
+
+    pub fn reuse(&mut self, standing: Standing, bytes: u64) -> Standing {
+        self.read_clock();
+        self.contest.score(self.epoch_of(standing), standing.reuses, bytes);
+        self.contest.remove(self.epoch_of(standing), standing.reuses, bytes);
+        self.enter(standing.reuses + 1, bytes)
+    }
+
+    /// Moves a block's last use back to `tick`, which is that of the block before it in its chain.
+    pub fn backdate(&mut self, standing: Standing, tick: u32, bytes: u64) -> Standing {
+        self.contest.remove(self.epoch_of(standing), standing.reuses, bytes);
+        self.readmit(Standing { tick, ..standing }, bytes)
+    }
+
+    pub fn evict(&mut self, name: u64, standing: Standing) {
+        self.history.insert(name, standing);
+    }
+
+    pub fn remembers(&self, name: u64) -> bool {
+        self.history.contains(name)
+    }
+
+    /// The lowest goes first. Ranks compare only until the next admission or reuse.
+    fn rank(&self, standing: Standing) -> i64 {
+        let credit = self.contest.credit(standing.reuses) * TICKS_PER_EPOCH.cast_signed();
+        credit - i64::from(self.age(standing))
+    }
+
+    fn enter(&mut self, reuses: u8, bytes: u64) -> Standing {
+        self.read_clock();
+        self.readmit(Standing { tick: self.tick(), reuses }, bytes)
+    }
+
+    fn read_clock(&mut self) {
+        self.now = self.scoreboard.0.0.load(Ordering::Relaxed);
+        self.contest.advance_to(self.now / TICKS_PER_EPOCH, &self.scoreboard.0.1);
+    }
+
+    fn age(&self, standing: Standing) -> u32 {
+        self.tick().wrapping_sub(standing.tick)
+    }
+
+    fn epoch_of(&self, standing: Standing) -> u64 {
+        self.now.saturating_sub(self.age(standing).into()) / TICKS_PER_EPOCH
+    }
+}

@@ -1,0 +1,68 @@
+//! Copies blocks out for the cold tier, and takes in those that it gives back.
+
+use kvdock_proto::{Checksum, Item};
+
+use super::cold::Address;
+use super::dram::State;
+use super::{Cache, Position};
+use crate::Memory;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Export {
+    Copied(Checksum, Vec<u8>),
+    /// It is on flash. Ask again in a later turn.
+    Later,
+    Absent,
+}
+
+impl Cache {
+    /// `may_wait` says whether memory that is lacking will come free.
+    pub fn export(&mut self, address: &Address, may_wait: bool, memory: &impl Memory) -> Export {
+        let Some(found) = self.find_address(address) else { return Export::Absent };
+        match found.slot {
+            Some(slot) if self.dram[slot].state == State::Committed => {
+                let pieces = self.dram.payload(slot, 0..found.length.into(), memory);
+                Export::Copied(self.dram[slot].checksum, pieces.collect::<Vec<_>>().concat())
+            }
+            Some(_) => Export::Later,
+            None => {
+                let namespace = self.dram.namespaces.acquire(address.tenant, address.identity);
+                let mut budget = self.memory_budget(false);
+                let fetched = self.fetch(namespace, &address.key, found, &mut budget);
+                self.dram.namespaces.release(namespace);
+                if fetched.is_ok() || may_wait { Export::Later } else { Export::Absent }
+            }
+        }
+    }
+
+    /// Stores the block as this `generation`, unless there is none, or no room, or it is here.
+    pub fn restore(
+        &mut self,
+        address: &Address,
+        generation: Option<u64>,
+        (checksum, mut bytes): (Checksum, &[u8]),
+        memory: &mut impl Memory,
+    ) {
+        self.cold.note_answer();
+        let is_absent = self.slot_of(address).is_none() && self.on_flash(address).is_none();
+        let Some(generation) = generation.filter(|_| is_absent) else { return };
+        let namespace = self.dram.namespaces.acquire(address.tenant, address.identity);
+        let item =
+            Item { length: bytes.len().try_into().unwrap_or(u32::MAX), ..Item::new(address.key) };
+        let mut budget = self.memory_budget(true);
+        if let Ok(slot) = self.dram.reserve(namespace, &item, generation, &mut budget) {
+            self.dram.start_write(slot, checksum);
+            for range in self.dram.ranges(slot) {
+                let piece = memory.bytes_mut(range);
+                let (now, later) = bytes.split_at(piece.len().min(bytes.len()));
+                piece[..now.len()].copy_from_slice(now);
+                bytes = later;
+            }
+            self.dram.finish_write(slot);
+            self.commit(slot, Position::default());
+            self.dram.unpin(slot);
+            self.cold.count_restored(address.tenant);
+        }
+        self.dram.namespaces.release(namespace);
+    }
+}
