@@ -137,6 +137,10 @@ class Namespace:
     def start_invalidate(self, keys: Iterable[Key]) -> Transfer:
         return Transfer(self._native.get().start_invalidate(keys))
 
+    def start_refresh(self, keys: Iterable[Key]) -> Transfer:
+        """A lookup that counts as a use of each block that it finds, so that it stays cached."""
+        return Transfer(self._native.get().start_refresh(keys))
+
     def _start_reserve(self, keys: Iterable[Key], lease_ms: int) -> Transfer:
         """A lookup of these keys says "busy" until the lease has passed."""
         return Transfer(self._native.get().start_reserve(keys, lease_ms))

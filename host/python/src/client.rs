@@ -148,6 +148,10 @@ impl Namespace {
         Ok(Transfer::new(self.0.get()?.start_invalidate(&self.ids(ids)?)))
     }
 
+    fn start_refresh(&self, ids: &Bound<'_, PyAny>) -> PyResult<Transfer> {
+        Ok(Transfer::new(self.0.get()?.start_refresh(&self.ids(ids)?)))
+    }
+
     fn start_reserve(&self, ids: &Bound<'_, PyAny>, lease_ms: u64) -> PyResult<Transfer> {
         let lease = std::time::Duration::from_millis(lease_ms);
         Ok(Transfer::new(self.0.get()?.start_reserve(&self.ids(ids)?, lease)))

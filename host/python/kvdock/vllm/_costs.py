@@ -49,6 +49,9 @@ class Costs:
         load, prefill = self._load.seconds_for(size), self._prefill.seconds_for(tokens)
         return load is not None and prefill is not None and load > prefill
 
+    def prefill_seconds(self, tokens: int) -> float | None:
+        return self._prefill.seconds_for(tokens)
+
     def budget(self, tokens: int) -> float:
         """How long a load of `tokens` may take."""
         prefill = self._prefill.seconds_for(tokens)

@@ -27,7 +27,7 @@ class Loads:
         self._grace = _GRACE_SECONDS
 
     def loadable_tokens(self, attempt: Attempt, search: Search) -> int | None:
-        """`None` while it is better to wait: for the lookup, a save, or another request's load."""
+        """`None` while it is better to wait: for the lookup, a save, a restore or another load."""
         start, limit = attempt.local_tokens, self._layout.longest_hit(attempt.request.length)
         if start >= limit:
             return 0
@@ -36,12 +36,14 @@ class Loads:
         is_done = self._has_answer(attempt, search)
         found = search.found
         end = found.longest_hit(start, limit) if found else start
-        if time.monotonic() < attempt.give_up_at:
-            if is_done and found and found.announced > end:
+        is_in_time = time.monotonic() < attempt.give_up_at
+        is_announced = is_in_time and found is not None and found.announced > end
+        if is_announced or self._awaits_a_restore(attempt, search, end):
+            if is_done:
                 search.start()
-                return None
-            if not is_done:
-                return None
+            return None
+        if is_in_time and not is_done:
+            return None
         size = max(
             len(self._groups[part.group].needed(start, end)) * part.block_bytes
             for part in self._parts
@@ -49,6 +51,16 @@ class Loads:
         is_slower = self.costs.is_load_slower(size, end - start)
         attempt.is_too_slow = is_slower and self._settings.skip_slow_loads
         return 0 if attempt.is_too_slow else end - start
+
+    def _awaits_a_restore(self, attempt: Attempt, search: Search, end: int) -> bool:
+        """The cold tier is waited for while it brings tokens faster than they could be computed."""
+        if not search.found or search.found.restoring <= end:
+            return False
+        timeout = self._settings.lookup_timeout
+        arrived = max(end - max(search.first_hit, attempt.local_tokens), 0)
+        saved = self.costs.prefill_seconds(arrived) or 0
+        to_gain = self.costs.prefill_seconds(search.found.restoring - end) or timeout
+        return time.monotonic() < attempt.give_up_at - timeout + saved + min(to_gain, timeout)
 
     def _follows_a_load(self, attempt: Attempt) -> bool:
         """Requests with one prefix load it once: the others then find it in vLLM's own cache."""
@@ -75,6 +87,7 @@ class Loads:
     def start(self, attempt: Attempt, search: Search, tokens: int) -> None:
         """The request has its blocks, and `tokens` of them are to be loaded."""
         self._tally.add(hit_tokens=tokens, skipped_loads=attempt.is_too_slow)
+        search.refresh(attempt.local_tokens)
         if not tokens or not search.scope:
             return
         request, start, runs = attempt.request, attempt.local_tokens, []

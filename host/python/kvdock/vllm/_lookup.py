@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -46,6 +47,8 @@ class Found:
         ]
         # The boundary that another engine has announced it is saving up to.
         self.announced = 0
+        # The hit that there will be once the cold tier has brought back what it has.
+        self.restoring = 0
         self.longest_hit = functools.lru_cache(4)(self._longest_hit)
 
     def _longest_hit(self, start: int, limit: int) -> int:
@@ -77,11 +80,13 @@ class Search:
         self.scope: Scope | None = None
         self.adapter: AdapterFiles | None = None
         self.found: Found | None = None
+        # The hit that the first lookup found.
+        self.first_hit = 0
         self.start()
 
     def start(self) -> None:
         """Asks for the blocks that have not been found so far."""
-        self.lookup: Future[None] = self._finder.threads.submit(self._run)
+        self.lookup: Future[None] = self._finder.threads.submit(self._run, self._look_up)
 
     @property
     def is_refused(self) -> bool:
@@ -99,10 +104,15 @@ class Search:
             return None
         return cache._start_reserve(self._notices(cache, boundaries), _NOTICE_MILLISECONDS)
 
-    def _run(self) -> None:
+    def refresh(self, tokens: int) -> None:
+        """Counts the prefix that vLLM has itself as used, or the node would evict it first."""
+        if tokens:
+            self._finder.threads.submit(self._run, functools.partial(self._refresh, tokens))
+
+    def _run(self, step: Callable[[], None]) -> None:
         try:
             if self.scope or self._name_adapter():
-                self._look_up()
+                step()
         except Exception as error:
             self._finder.connection.warn(f"a lookup failed: {error!r}")
 
@@ -125,17 +135,32 @@ class Search:
                 chain = self._chain(part, cache, len(cached))
                 transfers.append(cache.start_lookup([chain[at] for at in missing]))
             lookups.append((cached, missing, transfers))
-        for cached, missing, transfers in lookups:
+        coming = [cached.copy() for cached in self._cached]
+        for (cached, missing, transfers), expected in zip(lookups, coming, strict=True):
             reports = [transfer.wait() for transfer in transfers]
             for report in reports:
                 self._finder.connection.warn(report.error)
-            for at, *flags in zip(missing, *(report.ok for report in reports), strict=True):
-                cached[at] = all(flags)
+            for at, *outcomes in zip(missing, *(own.outcomes for own in reports), strict=True):
+                cached[at] = all(outcome == "ok" for outcome in outcomes)
+                expected[at] = all(outcome in ("ok", "busy") for outcome in outcomes)
         found = Found(layout, self._cached)
+        hit = found.longest_hit(0, self._limit)
+        if coming != self._cached:
+            found.restoring = Found(layout, coming).longest_hit(0, self._limit)
+        if not self.found:
+            self.first_hit = hit
         # The hit so far is good even if the node now falls silent.
         self.found = found
-        hit = found.longest_hit(0, self._limit)
         found.announced = self._ask_for_notices(hit, max(found.frontiers))
+
+    def _refresh(self, tokens: int) -> None:
+        layout = self._finder.layout
+        for group in layout.groups:
+            needed = group.needed(0, layout.boundary(tokens))[:_MAX_BLOCKS]
+            for part in self._finder.parts:
+                if needed and part.group == group.number and (cache := self._cache(part)):
+                    chain = self._chain(part, cache, needed.stop)
+                    cache.start_refresh(chain[needed.start : needed.stop])
 
     def _ask_for_notices(self, hit: int, frontier: int) -> int:
         step = self._finder.layout.alignment

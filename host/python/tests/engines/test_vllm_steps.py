@@ -1,8 +1,11 @@
 """What is saved, and when, as steps go wrong or requests race. See `dry_model`."""
 
 import contextlib
+import itertools
+import math
 import random
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +17,7 @@ from support import Node, Proxy
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.engine.core import EngineCore
 
+from kvdock import Namespace
 from kvdock.vllm._insides import release
 
 # So few blocks that requests preempt each other.
@@ -198,3 +202,31 @@ def random_traffic(engine, proxy, chance, scale):
     engine.forget()
     assert engine.off == ""
     return asked
+
+
+def test_a_prefix_that_vllm_has_itself_stays_cached(model, tmp_path):
+    with Node(tmp_path / "small", "2MiB") as node, DryEngine(model, patient(node)) as engine:
+        prefix = tokens(1, 128)
+        engine.ask([*prefix, 5])
+        rounds = 0
+        while node.stat("evictions") < 3 * node.stat("blocks"):
+            rounds += 1
+            engine.ask(tokens(100 + rounds, 200))
+            assert engine.ask([*prefix, 6]) == 0
+        assert engine.ask_kvdock([*prefix, 7]) == 128
+
+
+@pytest.mark.parametrize(("busy_lookups", "hit"), [(5, 192), (math.inf, 0)])
+def test_a_request_waits_for_the_cold_tier_but_not_for_ever(model, node, busy_lookups, hit):
+    asked, look_up, lookups = tokens(1, 200), Namespace.start_lookup, itertools.count()
+
+    def restoring(cache, keys):
+        if next(lookups) >= busy_lookups:
+            return look_up(cache, keys)
+        report = SimpleNamespace(outcomes=["busy"] * len(keys), error=None)
+        return SimpleNamespace(wait=lambda: report)
+
+    with DryEngine(model, patient(node, lookup_timeout=30 if hit else 0.2)) as engine:
+        engine.ask(asked)
+        with mock.patch.object(Namespace, "start_lookup", restoring):
+            assert engine.ask_kvdock(asked) == hit
