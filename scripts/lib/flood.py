@@ -1,5 +1,10 @@
-"""Measures one tenant's loads alone, and while another floods the node with stores."""
+"""Measures one tenant's loads alone, and while another floods the node with stores.
 
+With `--apart`, as root, the node has one shard on a core of its own, and the quiet tenant never
+waits for the flooder's threads. That is as if each had its own machine.
+"""
+
+import argparse
 import json
 import os
 import statistics
@@ -21,12 +26,27 @@ CASES = {"alone": None, "no limit": "0", "rate 500MiB": "500MiB", "rate 100MiB":
 
 
 class Node:
-    def __init__(self, site: Site) -> None:
-        server = servers.kvdock(site, 256 * MIB)
+    def __init__(self, site: Site, is_apart: bool, link: str) -> None:
+        server = servers.kvdock(site, 256 * MIB, *["--shards=1"] * is_apart)
+        self._link = link
+        self._prefixes: dict[str, list[str]] = {}
+        if is_apart:
+            own, shared = map(str, sorted(os.sched_getaffinity(0))[:2])
+            node = str(server.processes[0].child.pid)
+            for change in (["taskset", "-apc", own, node], ["chrt", "-afp", "1", node]):
+                subprocess.run(change, check=True, stdout=subprocess.DEVNULL)
+            self._prefixes["loud"] = ["taskset", "-c", shared]
+            self._prefixes["quiet"] = [*self._prefixes["loud"], "chrt", "-f", "1"]
         self._address, self._directory = server.address, server.processes[0].log.parent
 
     def start(self, token: str, arguments: str) -> "subprocess.Popen[bytes]":
-        command = ["kvdock", *arguments.split(), "--json", "--link=tcp"]
+        command = [
+            *self._prefixes.get(token, []),
+            "kvdock",
+            *arguments.split(),
+            "--json",
+            f"--link={self._link}",
+        ]
         command += [f"--server={self._address}", f"--token-file={token}"]
         return subprocess.Popen(command, cwd=self._directory, stdout=subprocess.PIPE)
 
@@ -61,10 +81,15 @@ def spread(values: list[float], digits: int) -> str:
 
 
 def main() -> None:
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.argv[1]).resolve()), os.environ["PATH"]])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", type=Path)
+    parser.add_argument("--apart", action="store_true")
+    parser.add_argument("--link", default="tcp")
+    arguments = parser.parse_args()
+    os.environ["PATH"] = os.pathsep.join([str(arguments.programs.resolve()), os.environ["PATH"]])
     with ExitStack() as stack:
-        node = Node(Site(stack))
-        node.run("token", "tenant add quiet --output=quiet --guaranteed=96MiB")
+        node = Node(Site(stack), arguments.apart, arguments.link)
+        node.run("token", "tenant add quiet --output=quiet")
         node.run("token", "tenant add loud --output=loud")
         rounds = [{case: measure(node, CASES[case]) for case in CASES} for _ in range(ROUNDS)]
     for case in CASES:
