@@ -16,6 +16,8 @@ pub struct Budget {
     pub huge_pages: u64,
     /// Ordinary memory.
     pub heap: u64,
+    /// More of that, if every shard has `max_connections` and each uses its largest frames.
+    pub connections: u64,
 }
 
 impl Budget {
@@ -33,11 +35,11 @@ impl Budget {
             + flash.map_or(0, FlashConfig::staging_bytes) // Flash's tables on their way.
             + SINK_LEN; // Payloads that are refused.
         let heap = shard.memory.table_bytes() // The arena's index, if all blocks are 4 KiB.
-            + flash.map_or(0, FlashConfig::heap_bytes) // The flash index and its history.
-            + StreamServer::most_buffer_bytes(shard); // Every connection, with its largest frames.
+            + flash.map_or(0, FlashConfig::heap_bytes); // The flash index and its history.
         Self {
             huge_pages: shards * huge_pages.next_multiple_of(HUGE_PAGE as u64),
             heap: shards * heap + overhead(config.memory, shards, config.cold.as_ref()),
+            connections: shards * StreamServer::most_buffer_bytes(shard),
         }
     }
 }

@@ -97,10 +97,15 @@ impl Stores {
         let surveyed = labels.iter().filter_map(|&(device, label)| {
             Some((label, self.flash.as_mut()?.1.table_pages(device, &label)))
         });
-        let mut template = layout::template(config, shards, surveyed.collect())?;
-        let Budget { huge_pages, heap } = Budget::of(config, &template);
-        let [huge_pages, heap] = [huge_pages, heap].map(size::format);
-        tracing::info!(huge_pages, heap, "the most memory that it takes");
+        let surveyed: Vec<_> = surveyed.collect();
+        let mut template = layout::template(config, shards, surveyed.clone())?;
+        let is_cut = template
+            .flash
+            .as_ref()
+            .is_some_and(|flash| surveyed.iter().any(|(label, pages)| !flash.keeps(label, *pages)));
+        let Budget { huge_pages, heap, connections } = Budget::of(config, &template);
+        let [huge_pages, heap, connections] = [huge_pages, heap, connections].map(size::format);
+        tracing::info!(huge_pages, heap, connections, "the most memory that it takes");
         template.tenants = beginning.tenants(&template);
         let names: Vec<_> = template.tenants.iter().map(|tenant| tenant.name.clone()).collect();
         for name in &config.purged {
@@ -141,6 +146,9 @@ impl Stores {
             (cold, kvdock_cold::Past { history, start, name, journal })
         });
 
+        if is_cut {
+            reporter.emptied("flash that the index has no room for", Doubt::IndexShrunk);
+        }
         let bucket = for_archive.as_ref().map(|(_, past)| &past.name);
         let from = self.enter(&mut past, &labels, &verdicts, bucket, reporter);
         template.flash.iter_mut().for_each(|flash| flash.missed = Missed::new(past.since(from)));

@@ -139,7 +139,7 @@ impl Tiers {
             self.has_warned_of_index = true;
             tracing::warn!(
                 "the flash index is full while flash has room, because the blocks are small; \
-                 raise --flash-index to 64 bytes for each block that flash can hold, up to one for each 8 KiB"
+                 raise --flash-index to 64 bytes for each block that flash can hold"
             );
         }
     }

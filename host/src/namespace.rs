@@ -54,8 +54,7 @@ impl Namespace {
     }
 
     /// Tells which blocks are cached now. One may be evicted before it is loaded, so the load's
-    /// report is the one to act on. One that is [`Busy`](kvdock_proto::Status::Busy) is on its way
-    /// from the cold tier.
+    /// report is the one to act on.
     pub fn lookup(&self, ids: &[BlockId]) -> Report {
         self.run(self.call_on(Op::Lookup, ids))
     }

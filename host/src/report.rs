@@ -88,6 +88,12 @@ impl Report {
         (*self.outcomes.get(block)? == Outcome::Done).then(|| self.items[block].length as usize)
     }
 
+    /// Whether a lookup has found a block absent that the cold tier is bringing back.
+    pub fn is_on_its_way(&self, block: usize) -> bool {
+        self.outcomes.get(block) == Some(&Outcome::Absent)
+            && self.items[block].generation == Item::ON_ITS_WAY
+    }
+
     /// Why some blocks are [`Outcome::Failed`].
     pub fn error(&self) -> Option<&Error> {
         self.error.as_ref()

@@ -69,7 +69,7 @@ codes! {
         Ok = 0, "ok", "done";
         Absent = 1, "absent", "the block is not in the cache";
         Exists = 2, "exists", "the block is already in the cache";
-        Busy = 3, "busy", "another writer is storing this block, or the cold tier is bringing it back";
+        Busy = 3, "busy", "another writer is storing this block";
         WrongLength = 4, "wrong_length", "the block has another length than the one asked for";
         TooLarge = 5, "too_large", "the block is larger than a shard takes; split it or, if it is within 64 MiB, raise --memory, --flash-size or the cap, or lower --shards";
         Full = 6, "full", "the cache is full of blocks that are in use or guaranteed to other tenants; retry, or give the node more --memory";

@@ -195,6 +195,9 @@ pub struct Item {
 }
 
 impl Item {
+    /// The generation that a lookup gives an absent block which the cold tier is bringing back.
+    pub const ON_ITS_WAY: u64 = u64::MAX;
+
     /// An item that names `key` and nothing else.
     pub fn new(key: BlockKey) -> Self {
         let checksum = Checksum::default();

@@ -267,6 +267,8 @@ fn the_default_index_is_sized_for_real_blocks_and_keeps_what_a_larger_one_held()
     node.stop();
     node.restart(flags);
     assert_eq!(node.stat("flash_blocks"), 140_000);
+    node.restart(&format!("{flags} --flash-index 1MiB"));
+    node.process.logged("are dropped, because the flash index is smaller");
     assert!((131_000..132_000).contains(&Node::start(flags).stat("flash_capacity_blocks")));
 }
 
@@ -297,7 +299,10 @@ fn each_shipped_profile_fits_its_card() {
         .unwrap();
         let reserved = pages * (2 << 20);
         assert!(budget.huge_pages <= reserved, "{profile}: {budget:?}");
-        assert!(reserved + budget.heap + FOR_THE_SYSTEM <= card, "{profile}: {budget:?}");
+        assert!(
+            reserved + budget.heap + budget.connections + FOR_THE_SYSTEM <= card,
+            "{profile}: {budget:?}"
+        );
         println!("{profile}: {budget:?}");
     }
 }

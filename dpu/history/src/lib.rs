@@ -45,7 +45,7 @@ impl Stamp {
     }
 }
 
-/// Why a store cannot be proved current.
+/// Why blocks of a store are dropped: mostly, that it cannot be proved current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Doubt {
     #[error("it has failed, or its record of what it has seen is damaged")]
@@ -63,12 +63,17 @@ pub enum Doubt {
     Unstamped,
     #[error("the last node that used it may not have told it of every invalidation and purge")]
     Unfinished,
+    #[error(
+        "the flash index is smaller than when they were stored; see --flash-index and --memory"
+    )]
+    IndexShrunk,
 }
 
 impl Doubt {
     /// A stable name, for metrics and the audit log.
     pub fn name(self) -> &'static str {
-        ["failed", "too_far_behind", "forked", "foreign", "unstamped", "unfinished"][self as usize]
+        ["failed", "too_far_behind", "forked", "foreign", "unstamped", "unfinished", "index_shrunk"]
+            [self as usize]
     }
 }
 

@@ -47,7 +47,7 @@ pub struct Settings {
     #[arg(long)]
     #[serde(skip)]
     pub flash_overwrite: bool,
-    /// The most of --memory for the flash index, at 64 bytes a block [default: a third]
+    /// The most of --memory for the flash index, at 64 bytes a block [default: by the size of flash, and at most a third]
     #[arg(long, value_name = "SIZE")]
     pub flash_index: Option<Size>,
     /// The most to write to flash in a day, over all devices [default: no limit]

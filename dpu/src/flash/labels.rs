@@ -140,6 +140,9 @@ impl Survey {
 
     /// The most pages that a table of the device has in use. If that cannot be read, it may be all.
     pub fn table_pages(&mut self, device: usize, label: &Label) -> u64 {
+        if self.label(device).is_none_or(|found| found.id != label.id) {
+            return 0;
+        }
         table_pages_in_use(&mut Pages { io: &mut self.io, device }, label)
             .unwrap_or(label.size / PAGE)
     }
@@ -150,6 +153,11 @@ impl Survey {
         if let Some(file) = self.devices.file(device).filter(|file| files::is_regular(file)) {
             let is_blank = matches!(self.found[device], Contents::Blank);
             files::allocate(file, label.size, is_blank).context(name.clone())?;
+        }
+        if label.zones > 1 && note.is_empty() {
+            tracing::info!(
+                "migrating {name} to format {VERSION}, which reads a page of each block"
+            );
         }
         let written = write_label(&mut self.io, device, label, note)
             .and_then(|()| migrate(&mut Pages { io: &mut self.io, device }, label));

@@ -30,10 +30,14 @@ impl<'a> Block<'a> {
         Ok(Self { id: cache.keys().named(None, name.as_bytes()), cache, name })
     }
 
-    fn length(&self) -> anyhow::Result<Option<usize>> {
+    /// Its length, or what to say of the miss.
+    fn look_up(&self) -> anyhow::Result<Result<usize, &'static str>> {
         let report = self.cache.lookup(&[self.id]);
-        is_present(&report)?;
-        Ok(report.length(0))
+        let why = match report.is_on_its_way(0) {
+            true => "is not cached, but is on its way from the cold tier",
+            false => "is not cached",
+        };
+        Ok(is_present(&report)?.then(|| report.length(0)).flatten().ok_or(why))
     }
 
     fn remove(&self) -> anyhow::Result<bool> {
@@ -84,7 +88,10 @@ pub fn get(node: &Node, name: &OsStr, output: &Path, json: bool) -> anyhow::Resu
     ensure!(!(json && is_stdout(output)), "the block and --json cannot both go to stdout");
     let block = Block::new(node, name)?;
     for _ in 0..ATTEMPTS {
-        let Some(length) = block.length()? else { break };
+        let length = match block.look_up()? {
+            Ok(length) => length,
+            Err(why) => return Ok(block.miss(why)),
+        };
         node.check_size(length as u64)?;
         let mut bytes = vec![0; length];
         match outcome(&block.cache.load(&mut [(block.id, &mut bytes)]))? {
@@ -102,9 +109,9 @@ pub fn get(node: &Node, name: &OsStr, output: &Path, json: bool) -> anyhow::Resu
 
 pub fn lookup(node: &Node, name: &OsStr) -> anyhow::Result<Output> {
     let block = Block::new(node, name)?;
-    Ok(match block.length()? {
-        None => block.miss("is not cached"),
-        length => block.output("is cached", ("hit", true), length),
+    Ok(match block.look_up()? {
+        Err(why) => block.miss(why),
+        Ok(length) => block.output("is cached", ("hit", true), Some(length)),
     })
 }
 

@@ -40,6 +40,10 @@ class Report:
         """The size of each block whose outcome is "ok"."""
 
     @property
+    def on_its_way(self) -> list[bool]:
+        """Whether a lookup has found each block absent, and the cold tier is bringing it back."""
+
+    @property
     def error(self) -> str | None:
         """The cause, if a block is neither ok nor simply absent."""
 

@@ -99,6 +99,11 @@ impl Report {
     }
 
     #[getter]
+    fn on_its_way(&self) -> Vec<bool> {
+        (0..self.0.outcomes().len()).map(|block| self.0.is_on_its_way(block)).collect()
+    }
+
+    #[getter]
     fn error(&self) -> Option<String> {
         let is_fault =
             |outcome: &&kvdock::Outcome| !outcome.is_ok() && **outcome != kvdock::Outcome::Absent;

@@ -38,6 +38,14 @@ impl Cache {
                 }
                 Event::Unreadable(slot) => self.dram.discard(slot),
                 Event::Returned(slot) => self.dram.unpin(slot),
+                // Who was active is not stored, so a restart gives each a new chance to show it.
+                Event::Recovered => {
+                    for tenant in 0..self.last_requests.len() {
+                        if self.flash.as_ref()?.blocks(tenant) > 0 {
+                            self.note_request(tenant);
+                        }
+                    }
+                }
                 Event::DeviceFailed => self.tasks.push_back(Task::Save { next: 0 }),
             }
         }

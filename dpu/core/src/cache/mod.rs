@@ -43,7 +43,9 @@ pub(crate) struct Located {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Miss {
     Absent,
-    /// A writer has reserved it, or the cold tier is bringing it back.
+    /// A writer has reserved it.
+    Reserved,
+    /// The cold tier is bringing it back.
     OnItsWay,
 }
 
@@ -97,12 +99,10 @@ impl Cache {
 
     /// The same for a host, so that a miss asks the cold tier for the block.
     pub fn locate(&mut self, namespace: NamespaceId, key: &BlockKey) -> Result<Located, Miss> {
-        self.find(namespace, key).ok_or_else(|| {
-            let is_coming = match self.dram.find(namespace, key) {
-                Some(slot) => self.dram[slot].state == State::Reserved,
-                None => self.cold.miss(self.address(namespace, *key), self.now),
-            };
-            if is_coming { Miss::OnItsWay } else { Miss::Absent }
+        self.find(namespace, key).ok_or_else(|| match self.dram.find(namespace, key) {
+            Some(slot) if self.dram[slot].state == State::Reserved => Miss::Reserved,
+            None if self.cold.miss(self.address(namespace, *key), self.now) => Miss::OnItsWay,
+            _ => Miss::Absent,
         })
     }
 

@@ -47,7 +47,11 @@ impl Operation<'_> {
 
     fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
         let found = self.locate(item).map_err(|miss| match miss {
-            Miss::OnItsWay => Status::Busy,
+            Miss::Reserved => Status::Busy,
+            Miss::OnItsWay => {
+                item.generation = Item::ON_ITS_WAY;
+                Status::Absent
+            }
             Miss::Absent => Status::Absent,
         })?;
         (item.generation, item.length) = (found.generation, found.length);

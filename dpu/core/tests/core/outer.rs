@@ -1,7 +1,7 @@
 //! What a shard tells the cold tier, and takes from it.
 
 use kvdock_core::{Action, Address, Export, Notice, Outer, Rejected, ShardConfig};
-use kvdock_proto::{CacheIdentity, Op, Status};
+use kvdock_proto::{CacheIdentity, Item, Op, Status};
 
 use crate::disks::{Disks, small, with_flash};
 use crate::rig::{Host, PAGE, Rig, Started, block, block_version, config, key};
@@ -152,16 +152,18 @@ fn a_lookup_says_that_an_archived_block_is_on_its_way_until_that_is_overdue() {
     rig.shard.handle_archived(&address(3), false);
     let Address { identity, key, .. } = address(4);
     rig.shard.invalidate(0, ("model", identity), key);
-    let mut found =
-        |rig: &mut Rig| [1, 2, 3, 4].map(|name| rig.status(&mut host, Op::Lookup, &block(name)));
-    assert_eq!(found(&mut rig), [Status::Busy, Status::Busy, Status::Absent, Status::Absent]);
+    let mut coming = |rig: &mut Rig| {
+        let found = [1, 2, 3, 4].map(|name| rig.run(&mut host, Op::Lookup, &block(name)));
+        found.map(|item| (item.status, item.generation) == (Status::Absent, Item::ON_ITS_WAY))
+    };
+    assert_eq!(coming(&mut rig), [true, true, false, false]);
     rig.pass(5100);
-    assert_eq!(found(&mut rig), [Status::Absent; 4]);
+    assert_eq!(coming(&mut rig), [false; 4]);
     assert!(rig.shard.restore(
         &address(1),
         (block(1).item.checksum, &block(1).bytes),
         1,
         &mut rig.arena
     ));
-    assert_eq!(found(&mut rig), [Status::Ok, Status::Busy, Status::Absent, Status::Absent]);
+    assert_eq!(coming(&mut rig), [false, true, false, false]);
 }

@@ -26,6 +26,7 @@ fn an_active_tenant_keeps_half_against_a_flood_and_an_idle_one_its_guarantee() {
     for (guaranteed, kept) in [(0, 0), (8, 106)] {
         let mut disks = with_limits(guaranteed, 32);
         disks.fill(0..400);
+        disks.stop_and_start();
         assert!(flood(&mut disks, 0..1000).iter().all(|blocks| (200..=215).contains(blocks)));
         disks.pass(601_000);
         assert_eq!(flood(&mut disks, 1000..2000)[0], kept);

@@ -67,9 +67,15 @@ pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Res
         !blocks.is_empty(),
         "the prompt is shorter than one block, and only full blocks are stored"
     );
-    let hits = cache.lookup(&blocks).prefix();
+    let found = cache.lookup(&blocks);
+    let hits = found.prefix();
     let Finding { cause, words, fields } = match blocks.get(hits) {
         None => Finding { cause: "none", words: String::new(), fields: Row::new() },
+        Some(_) if found.is_on_its_way(hits) => {
+            let words =
+                "is in the cold tier, and on its way back now that it has been looked up".into();
+            Finding { cause: "in_cold_tier", words, fields: Row::new() }
+        }
         Some(missed) => match by_fate(control, &cache, missed)? {
             Some(finding) => finding,
             None => by_identity(node, &known, &cache, &prompt, hits),

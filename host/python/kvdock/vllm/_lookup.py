@@ -140,9 +140,10 @@ class Search:
             reports = [transfer.wait() for transfer in transfers]
             for report in reports:
                 self._finder.connection.warn(report.error)
-            for at, *outcomes in zip(missing, *(own.outcomes for own in reports), strict=True):
-                cached[at] = all(outcome == "ok" for outcome in outcomes)
-                expected[at] = all(outcome in ("ok", "busy") for outcome in outcomes)
+            flags = (zip(report.ok, report.on_its_way, strict=True) for report in reports)
+            for at, *parts in zip(missing, *flags, strict=True):
+                cached[at] = all(is_cached for is_cached, _ in parts)
+                expected[at] = all(map(any, parts))
         found = Found(layout, self._cached)
         hit = found.longest_hit(0, self._limit)
         if coming != self._cached:

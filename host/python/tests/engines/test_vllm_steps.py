@@ -216,14 +216,14 @@ def test_a_prefix_that_vllm_has_itself_stays_cached(model, tmp_path):
         assert engine.ask_kvdock([*prefix, 7]) == 128
 
 
-@pytest.mark.parametrize(("busy_lookups", "hit"), [(5, 192), (math.inf, 0)])
-def test_a_request_waits_for_the_cold_tier_but_not_for_ever(model, node, busy_lookups, hit):
+@pytest.mark.parametrize(("early_lookups", "hit"), [(5, 192), (math.inf, 0)])
+def test_a_request_waits_for_the_cold_tier_but_not_for_ever(model, node, early_lookups, hit):
     asked, look_up, lookups = tokens(1, 200), Namespace.start_lookup, itertools.count()
 
     def restoring(cache, keys):
-        if next(lookups) >= busy_lookups:
+        if next(lookups) >= early_lookups:
             return look_up(cache, keys)
-        report = SimpleNamespace(outcomes=["busy"] * len(keys), error=None)
+        report = SimpleNamespace(ok=[False] * len(keys), on_its_way=[True] * len(keys), error=None)
         return SimpleNamespace(wait=lambda: report)
 
     with DryEngine(model, patient(node, lookup_timeout=30 if hit else 0.2)) as engine:

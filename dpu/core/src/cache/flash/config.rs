@@ -52,6 +52,12 @@ impl FlashConfig {
         self.geometries(0).map(|(.., geometry)| Staging::bytes(&geometry)).sum()
     }
 
+    /// Whether a start keeps all of a table of so many pages on that device.
+    pub fn keeps(&self, label: &Label, pages: u64) -> bool {
+        let mut own = self.zones(0).filter(|zone| self.devices[zone.device] == *label);
+        own.all(|zone| zone.slots as u64 >= pages * SLOTS_PER_PAGE)
+    }
+
     /// The least `index_bytes` with which a start keeps a table of so many pages on that device.
     pub fn index_bytes_to_keep(&self, label: &Label, pages: u64) -> u64 {
         let slots = pages.saturating_sub(spare_pages(label)) * SLOTS_PER_PAGE;

@@ -31,6 +31,8 @@ pub(crate) enum Event {
     Unreadable(usize),
     /// The buffer is back, from a write or from a read that was of no use.
     Returned(usize),
+    /// It has read its tables.
+    Recovered,
     /// It no longer holds the blocks that were on some device.
     DeviceFailed,
 }

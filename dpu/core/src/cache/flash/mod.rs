@@ -449,6 +449,7 @@ impl Flash {
             self.index.finish_recovery();
             self.doomed.drain(..).for_each(|name| self.index.kill_all(name));
             self.is_recovered = true;
+            self.jobs.events.push_back(Event::Recovered);
         }
     }
 

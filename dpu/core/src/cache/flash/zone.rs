@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
 use super::dirty::Need;
-use super::format::{PAGE, Record, Superblock};
+use super::format::{ENTRIES_PER_PAGE, PAGE, Record, Superblock};
 use super::geometry::Geometry;
 use super::names::Names;
 use super::recover::Recovery;
@@ -105,10 +105,12 @@ impl Zone {
             && free.slots + dying.slots >= wanted.slots + reserve.slots
     }
 
-    /// Whether it has run out of slots with a tenth of its pages free.
+    /// Whether it has run out of slots with a tenth of its pages free, and its table has more.
     pub fn lacks_slots(&self) -> bool {
         let free = self.table.free();
-        free.slots <= 1 + self.reserve().slots && free.pages > self.geometry().data_pages / 10
+        let Geometry { data_pages, table_pages, .. } = *self.geometry();
+        (free.slots <= 1 + self.reserve().slots && free.pages > data_pages / 10)
+            && (self.table.capacity() / ENTRIES_PER_PAGE) as u64 != table_pages
     }
 
     /// The next I/O of its start, which waits until all before it has ended.
