@@ -7,6 +7,7 @@ use kvdock_proto::{FrameError, Item, Message, Op, ReplyHead, RequestHead, Status
 
 use super::operations::Operation;
 use super::{Action, Shard};
+use crate::cache::dram::State;
 use crate::exchange::{Origin, Phase, Recording};
 use crate::{ExchangeId, SessionHandle, TenantId};
 
@@ -78,6 +79,21 @@ impl Shard {
         if let Some(tenant) = self.tenant_of(handle) {
             self.counters[tenant].throttled += 1;
         }
+    }
+
+    /// Whether some put in progress is for one of the request's blocks.
+    pub(crate) fn is_writing_any(
+        &self,
+        handle: SessionHandle,
+        head: &RequestHead,
+        items: &[Item],
+    ) -> bool {
+        let (dram, session) = (&self.cache.dram, self.session(handle));
+        let Some(Ok(namespace)) = session.map(|(own, _)| own.namespace(head.namespace)) else {
+            return false;
+        };
+        let mut slots = items.iter().filter_map(|item| dram.find(namespace, &item.key));
+        slots.any(|slot| dram[slot].state == State::Writing)
     }
 
     pub(crate) fn tenant_of(&self, handle: SessionHandle) -> Option<TenantId> {

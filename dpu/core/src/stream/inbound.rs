@@ -97,7 +97,7 @@ impl StreamServer {
     ) -> Result<Option<Pause>, Refusal> {
         let connection = &mut self.connections[link.0];
         let (op, arrived) = *connection.paused_request.get_or_insert((head.op, self.stamp));
-        if !self.may_take(&self.connections[link.0], &head) {
+        if !self.may_take(&self.connections[link.0], &head, items) {
             return Ok(Some(Pause::Behind));
         }
         let connection = &mut self.connections[link.0];
@@ -132,7 +132,7 @@ impl StreamServer {
         };
         let direct = connection.direct.as_mut().filter(|_| moves_bytes);
         let places = direct.map(|direct| direct.places.take()).unwrap_or_default();
-        let bytes = items.iter().filter(|_| moves_bytes).map(|item| u64::from(item.length)).sum();
+        let bytes = bytes_moved(op, items);
         self.overlapping += usize::from(!connection.requests.is_empty());
         connection.requests.push_back(Request {
             exchange,
@@ -152,20 +152,22 @@ impl StreamServer {
     }
 
     /// Requests overlap only where the host cannot tell: reads with reads, and where the node
-    /// copies, puts with puts.
-    fn may_take(&self, connection: &Connection, head: &RequestHead) -> bool {
-        let is_read = |op| matches!(op, Op::Get | Op::Lookup);
+    /// copies, puts with puts of other blocks.
+    fn may_take(&self, connection: &Connection, head: &RequestHead, items: &[Item]) -> bool {
+        if connection.is_answered() {
+            return true;
+        }
+        let (requests, is_read) = (&connection.requests, |op| matches!(op, Op::Get | Op::Lookup));
         let goes_with = |request: &Request| match head.op {
             Op::Put => request.op == Op::Put && connection.direct.is_some(),
             op => is_read(op) && is_read(request.op) && !head.is_mutation(),
         };
-        let requests = &connection.requests;
-        let bytes: u64 = requests.iter().map(|request| request.bytes).sum();
-        connection.is_answered()
-            || (self.closing_for.is_none()
-                && (requests.len() < DEPTH && self.overlapping < OVERLAPPING_REQUESTS)
-                && (bytes < self.most_pinned && (bytes < READ_AHEAD_BYTES || requests.len() < 2))
-                && requests.iter().all(goes_with))
+        let in_flight: u64 = requests.iter().map(|request| request.bytes).sum();
+        let has_room = (requests.len() < DEPTH && self.overlapping < OVERLAPPING_REQUESTS)
+            && in_flight + bytes_moved(head.op, items) <= self.most_pinned
+            && (in_flight < READ_AHEAD_BYTES || requests.len() < 2);
+        (self.closing_for.is_none() && has_room && requests.iter().all(goes_with))
+            && !(head.op == Op::Put && self.shard.is_writing_any(connection.session, head, items))
     }
 
     fn throttle(&mut self, link: LinkId, wait_ms: u64) {
@@ -176,4 +178,9 @@ impl StreamServer {
             self.throttled.push(Reverse((at, self.throttlings, link.0)));
         }
     }
+}
+
+fn bytes_moved(op: Op, items: &[Item]) -> u64 {
+    let moved = items.iter().filter(|_| matches!(op, Op::Put | Op::Get));
+    moved.map(|item| u64::from(item.length)).sum()
 }

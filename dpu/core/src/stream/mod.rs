@@ -95,7 +95,7 @@ pub struct StreamServer {
     max_connections: usize,
     /// Requests in flight that are not their connection's first.
     overlapping: usize,
-    /// A connection takes in no further request while so much is in flight.
+    /// Requests of one connection overlap only while they move no more than this in all.
     most_pinned: u64,
     stall_ms: u64,
     next_stall_check: u64,

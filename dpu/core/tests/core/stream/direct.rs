@@ -226,3 +226,10 @@ fn a_handover_commits_no_put_that_is_being_copied() {
     host.copy_all();
     assert_eq!((host.wire.close(), host.wire.stat("blocks")), (Some(RefusalCode::EpochEnded), 0));
 }
+
+#[test]
+fn a_put_waits_for_an_earlier_one_of_the_same_block() {
+    let mut host = Copier::new(0, 256);
+    (0..2).for_each(|_| _ = host.request(Op::Put, &[block(1)]));
+    assert_eq!([host.finish(), host.reply()].concat(), [Status::Ok, Status::Exists]);
+}

@@ -49,7 +49,7 @@ fn flash_reads_for_later_gets_while_the_first_is_sent() {
 }
 
 #[test]
-fn a_host_that_reads_no_reply_pins_an_eighth_of_the_arena_and_one_request_more() {
+fn a_host_that_reads_no_reply_pins_an_eighth_of_the_arena() {
     let mut wire = Wire::with(config(64), 0);
     (0..20).for_each(|name| wire.request(Op::Put, &[block(name)]));
     wire.pump();
