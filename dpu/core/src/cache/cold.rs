@@ -135,9 +135,9 @@ impl Outbox {
         _ = if is_archived { self.archived.insert(hash) } else { self.archived.remove(&hash) };
     }
 
-    /// Asks for a block that no other tier has. True if it is on its way.
+    /// Asks the cold tier for a block that no other has. True if it is on its way.
     pub(super) fn miss(&mut self, address: Address, now: u64) -> bool {
-        if !self.has_cold_tier() || self.notices.len() >= MAX_NOTICES {
+        if self.notices.len() >= MAX_NOTICES {
             return false;
         }
         self.notices.push_back(Notice::Missed(address));

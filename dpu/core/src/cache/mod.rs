@@ -87,21 +87,24 @@ impl Cache {
 
     /// The committed block under a key, in the fastest tier that has it.
     pub fn find(&self, namespace: NamespaceId, key: &BlockKey) -> Option<Located> {
-        match self.dram.find(namespace, key) {
-            Some(slot) => self.in_dram(slot),
-            None => self.on_flash(&self.address(namespace, *key)),
-        }
+        self.find_at(self.dram.find(namespace, key), || self.address(namespace, *key))
     }
 
     pub fn find_address(&self, address: &Address) -> Option<Located> {
-        self.slot_of(address).map_or_else(|| self.on_flash(address), |slot| self.in_dram(slot))
+        self.find_at(self.slot_of(address), || *address)
     }
 
     /// The same for a host, so that a miss asks the cold tier for the block.
+    #[inline]
     pub fn locate(&mut self, namespace: NamespaceId, key: &BlockKey) -> Result<Located, Miss> {
-        self.find(namespace, key).ok_or_else(|| match self.dram.find(namespace, key) {
+        let slot = self.dram.find(namespace, key);
+        self.find_at(slot, || self.address(namespace, *key)).ok_or_else(|| match slot {
             Some(slot) if self.dram[slot].state == State::Reserved => Miss::Reserved,
-            None if self.cold.miss(self.address(namespace, *key), self.now) => Miss::OnItsWay,
+            None if self.cold.has_cold_tier()
+                && self.cold.miss(self.address(namespace, *key), self.now) =>
+            {
+                Miss::OnItsWay
+            }
             _ => Miss::Absent,
         })
     }
@@ -152,8 +155,10 @@ impl Cache {
     /// A committed block in DRAM has been used. The caller holds a pin.
     pub fn hit(&mut self, slot: Slot, position: Position) {
         self.dram.count_use(slot);
-        self.count_use(self.address_in(slot), self.dram[slot].length, position);
-        self.save(slot, position, true);
+        if self.flash.is_some() || self.cold.has_cold_tier() {
+            self.count_use(self.address_in(slot), self.dram[slot].length, position);
+            self.save(slot, position, true);
+        }
     }
 
     /// Counts a use of a block that is not transferred, because its host has it already.
@@ -303,14 +308,20 @@ impl Cache {
         }
     }
 
-    fn in_dram(&self, slot: Slot) -> Option<Located> {
-        let block = Some(&self.dram[slot]).filter(|block| block.is_visible())?;
-        Some(Located { generation: block.generation, length: block.length, slot: Some(slot) })
-    }
-
-    fn on_flash(&self, address: &Address) -> Option<Located> {
-        let found = self.flash_name(address).and_then(|(flash, name)| flash.find(name))?;
-        Some(Located { generation: found.generation, length: found.length, slot: None })
+    /// `slot` is where DRAM has the block in any state. Most blocks are found with no address made.
+    #[inline]
+    fn find_at(&self, slot: Option<Slot>, address: impl FnOnce() -> Address) -> Option<Located> {
+        let (generation, length) = match slot {
+            Some(slot) => {
+                let block = Some(&self.dram[slot]).filter(|block| block.is_visible())?;
+                (block.generation, block.length)
+            }
+            None => {
+                let flash = self.flash.as_ref()?;
+                flash.find(name_in(flash, &address())).map(|own| (own.generation, own.length))?
+            }
+        };
+        Some(Located { generation, length, slot })
     }
 
     /// In any state.

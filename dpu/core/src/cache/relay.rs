@@ -44,7 +44,7 @@ impl Cache {
         memory: &mut impl Memory,
     ) {
         self.cold.note_answer();
-        let is_absent = self.slot_of(address).is_none() && self.on_flash(address).is_none();
+        let is_absent = self.slot_of(address).is_none() && self.find_address(address).is_none();
         let Some(generation) = generation.filter(|_| is_absent) else { return };
         let namespace = self.dram.namespaces.acquire(address.tenant, address.identity);
         let item =

@@ -167,6 +167,7 @@ impl Operation<'_> {
     }
 
     /// The committed block that the item names.
+    #[inline]
     fn locate(&mut self, item: &Item) -> Result<Located, Miss> {
         let found = self.cache.locate(self.namespace, &item.key)?;
         self.is_on_flash = found.slot.is_none();

@@ -53,6 +53,10 @@ impl Contest {
         Self { capacity, epoch: 0, census, contenders, leader: 0 }
     }
 
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
     /// The epochs that so many reuses earn under the best credit.
     pub fn credit(&self, reuses: u8) -> i64 {
         earned(self.leader, reuses.into())
@@ -85,9 +89,6 @@ impl Contest {
     }
 
     pub fn advance_to(&mut self, epoch: u64, scores: &Scores) {
-        if epoch == self.epoch {
-            return;
-        }
         let passed = (epoch - self.epoch).min(HORIZON);
         (0..passed).for_each(|age| self.census[row(epoch - age)] = [0; CLASSES]);
         self.epoch = epoch;

@@ -88,7 +88,10 @@ impl Policy {
         }
         match self.history.take(name) {
             Some(earlier) => self.reuse(earlier, bytes),
-            None => self.enter(0, bytes),
+            None => {
+                self.read_clock();
+                self.enter(0, bytes)
+            }
         }
     }
 
@@ -133,13 +136,14 @@ impl Policy {
     }
 
     fn enter(&mut self, reuses: u8, bytes: u64) -> Standing {
-        self.read_clock();
         self.readmit(Standing { tick: self.tick(), reuses }, bytes)
     }
 
     fn read_clock(&mut self) {
         self.now = self.scoreboard.0.0.load(Ordering::Relaxed);
-        self.contest.advance_to(self.now / TICKS_PER_EPOCH, &self.scoreboard.0.1);
+        if self.now / TICKS_PER_EPOCH != self.contest.epoch() {
+            self.contest.advance_to(self.now / TICKS_PER_EPOCH, &self.scoreboard.0.1);
+        }
     }
 
     fn age(&self, standing: Standing) -> u32 {
