@@ -115,3 +115,31 @@ fn a_large_block_is_not_spread_over_single_free_pages() {
     disks.asked.clear();
     assert!(disks.loads(&long) && disks.asked_for(IoKind::Read).len() <= 2);
 }
+
+#[test]
+fn a_split_block_with_a_piece_that_is_not_its_own_is_dropped_at_a_start() {
+    let mut disks = Disks::new(with_flash(64, &[800]));
+    let filler = |name| block_version(name, 4 * PAGE, 0);
+    (0..192).for_each(|name| _ = disks.run(Op::Put, &filler(name)));
+    disks.pass(100);
+    (0..20).for_each(|name| _ = disks.run(Op::Invalidate, &filler(2 * name)));
+    let long = block_version(999, 30 * PAGE, 0);
+    disks.run(Op::Put, &long);
+    disks.stop_and_start();
+    // Each piece gets another generation, in both copies of the table.
+    let pages = disks.images[0].chunks_mut(4096);
+    for page in pages.filter(|page| page.starts_with(&[1; 16]) && page[16] != 0xff) {
+        let pieces = page[60..].chunks_exact_mut(48).filter(|entry| entry[34] & 3 == 3);
+        pieces.for_each(|entry| entry[18] ^= 1);
+        let crc = crc32fast::hash(&page[..4092]);
+        page[4092..].copy_from_slice(&crc.to_le_bytes());
+    }
+    disks.restart();
+    assert_eq!(
+        (disks.status(Op::Lookup, &long), disks.stat("flash_blocks")),
+        (Status::Absent, 172)
+    );
+    assert_eq!(disks.status(Op::Put, &long), Status::Ok);
+    disks.pass(100);
+    assert_eq!((disks.stat("flash_blocks"), disks.stat("flash_evictions")), (173, 0));
+}

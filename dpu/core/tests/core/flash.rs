@@ -414,3 +414,30 @@ fn a_block_that_follows_itself_in_a_chain_harms_nothing() {
     disks.stop_and_start();
     assert_eq!(disks.present(0..300), Vec::from_iter(300 - disks.stat("flash_blocks")..300));
 }
+
+#[test]
+fn reads_that_queue_for_a_slow_device_give_their_memory_back() {
+    let mut disks = Disks::new(with_flash(1024, &[2000]));
+    disks.fill(0..200);
+    disks.stop_and_start();
+    disks.holds = |io| io.kind == IoKind::Read;
+    let blocks: Vec<_> = (0..200).map(|name| blank(&small(name))).collect();
+    let reading = disks.offer(Op::Get, &blocks).unwrap();
+    disks.pass(1300);
+    assert_eq!(statuses(&disks.resume(&reading).unwrap()), [Status::Absent; 200]);
+    assert_eq!((disks.held.len(), disks.stat("pinned_bytes")), (128, 128 * 4096));
+}
+
+#[test]
+fn a_load_waits_for_memory_that_other_reads_hold_until_they_are_overdue() {
+    let mut disks = Disks::new(with_flash(16, &[400]));
+    let blocks = [0, 1].map(|name| block_version(name, 8 * PAGE, 0));
+    blocks.iter().for_each(|block| _ = disks.run(Op::Put, block));
+    disks.stop_and_start();
+    disks.holds = |io| io.kind == IoKind::Read;
+    disks.offer(Op::Get, &blocks[..1]).unwrap();
+    assert_eq!(disks.offer(Op::Get, &blocks[1..]).err(), Some(Rejected::Backpressure));
+    disks.pass(1300);
+    let put = block_version(2, 8 * PAGE, 0);
+    assert!(disks.offer(Op::Put, &[put]).is_ok());
+}
