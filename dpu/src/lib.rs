@@ -1,39 +1,30 @@
-//! The kvdock node: shards of the core, each on its own thread, behind real memory and sockets.
+//! `kvdockd`, the node: shards of the core, each on its own thread, behind real memory, sockets and
+//! drives. All of a node's I/O, clocks and threads are here, and none of its cache logic.
+//!
+//! | folder | job |
+//! |---|---|
+//! | `shard` | a shard's thread and its loop |
+//! | `net` | listeners, handshakes and each shard's connections |
+//! | `storage` | flash devices, the bucket and the data directory |
+//! | `control` | the fleet's state, admin requests, metrics and the audit log |
+//! | `config` | flags, the config file and the memory budget |
+//! | `doctor` | `kvdockd doctor` |
+//!
+//! `node.rs` starts and stops the threads.
 
-mod acceptor;
-mod arena;
-mod audit;
-mod budget;
-mod cold;
 pub mod config;
 mod control;
-mod daemon;
-mod data_dir;
-mod direct;
 mod doctor;
-mod doorbell;
-pub mod flash;
-mod gate;
-mod latency;
-mod layout;
-mod ledger;
-mod lingering;
-mod listener;
-mod machine;
+mod net;
 mod node;
-mod peer;
-mod recorder;
+mod shard;
 mod storage;
-mod tcp;
-mod throttle;
-mod tiers;
-mod turns;
-mod worker;
 
-pub use budget::Budget;
-pub use cold::S3;
-pub use daemon::run;
+pub use config::budget::Budget;
+pub use config::command::run;
 pub use node::Node;
+pub use storage::flash;
+pub use storage::s3::S3;
 
 fn milliseconds(time: std::time::Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)

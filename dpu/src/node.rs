@@ -8,18 +8,18 @@ use std::time::Instant;
 use anyhow::{Context, bail};
 use kvdock_proto::{Link, size};
 
-use crate::acceptor::{Acceptor, Terms};
-use crate::audit::Reporter;
+use crate::config::machine;
 use crate::config::{Config, DEFAULT_TENANT};
+use crate::control::audit::Reporter;
 use crate::control::{Beginning, Control, OwnRun, Shards};
-use crate::data_dir::DataDir;
-use crate::direct::Hardware;
-use crate::doorbell::Doorbell;
-use crate::ledger::Past;
-use crate::listener::{Listener, bind};
-use crate::machine;
+use crate::net::acceptor::{Acceptor, Terms};
+use crate::net::direct::Hardware;
+use crate::net::listener::{Listener, bind};
+use crate::shard::doorbell::Doorbell;
+use crate::shard::{Worker, WorkerReport};
+use crate::storage::data_dir::DataDir;
+use crate::storage::history::Past;
 use crate::storage::{Storage, Stores};
-use crate::worker::{Worker, WorkerReport};
 
 /// A running node. Dropping it drains it.
 #[derive(Debug)]

@@ -9,16 +9,9 @@
 mod cache;
 mod config;
 mod counters;
-mod exchange;
 mod hash_index;
-mod holds;
-mod meter;
 mod namespaces;
-mod replay;
-mod session;
-mod shard;
-pub mod stream;
-mod tenant;
+mod server;
 
 use std::ops::Range;
 
@@ -26,11 +19,11 @@ pub use cache::cold::{Address, Invalidation, Notice, Outer};
 pub use cache::policy::Scoreboard;
 pub use cache::{Export, flash};
 pub use config::{MemoryPlan, ShardConfig};
-pub use exchange::{Cursor, ExchangeId, Span};
 pub use namespaces::Sighting;
-pub use session::{LinkId, LinkMode, SessionHandle};
-pub use shard::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage};
-pub use tenant::{Credential, Rights, TenantConfig, TenantId};
+pub use server::in_flight::{Cursor, ExchangeId, Span};
+pub use server::session::{LinkId, LinkMode, SessionHandle};
+pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};
+pub use server::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage, stream};
 
 /// The driver's memory for a shard: [`ShardConfig::driver_bytes`] that start on a page boundary.
 /// The core asks only for bytes that no transfer or device is changing.

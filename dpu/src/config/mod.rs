@@ -1,10 +1,14 @@
 //! Settings, checked and completed with defaults.
 
+pub(crate) mod budget;
+pub(crate) mod command;
 mod fleet;
+pub(crate) mod layout;
 mod links;
+pub(crate) mod machine;
 mod security;
 mod settings;
-mod tiers;
+mod storage;
 mod values;
 
 use std::net::SocketAddr;
@@ -23,10 +27,9 @@ pub(crate) use self::security::{Security, TlsFiles};
 use self::settings::expand_home;
 pub(crate) use self::settings::read_toml;
 pub use self::settings::{Settings, TenantSettings};
-pub use self::tiers::ColdSettings;
-pub(crate) use self::tiers::FlashSettings;
+pub use self::storage::ColdSettings;
+pub(crate) use self::storage::FlashSettings;
 pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time};
-use crate::{budget, machine};
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
 const MAX_TENANTS: usize = 256;
@@ -137,7 +140,7 @@ fn flash(settings: &Settings) -> anyhow::Result<Option<FlashSettings>> {
         settings.flash.len() <= MAX_DEVICES,
         "a node takes at most {MAX_DEVICES} flash devices"
     );
-    ensure!(cfg!(feature = "spdk") || spdk_config.is_none(), crate::flash::NO_SPDK);
+    ensure!(cfg!(feature = "spdk") || spdk_config.is_none(), crate::storage::flash::NO_SPDK);
     let devices = settings.flash.iter().cloned().map(expand_home).collect();
     Ok(Some(FlashSettings { devices, size, overwrite, index, write_budget, spdk_config }))
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::tiers::ColdSettings;
+use super::storage::ColdSettings;
 use super::values::{Address, Cores, Io, LinkName, LogLevel, Size, Time, one_or_many};
 
 const MAX_FILE_LEN: u64 = 1 << 20;

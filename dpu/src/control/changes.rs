@@ -9,10 +9,10 @@ use kvdock_fleet::{MAX_MISSED_KEYS, Reports, Right, State};
 use kvdock_proto::{Deferral, Message, Token};
 
 use super::etcd::Etcd;
-use super::mirror::Mirror;
 use super::plane::Plane;
 use super::wall_time;
-use crate::audit::Event;
+use super::watch_cache::Mirror;
+use crate::control::audit::Event;
 use crate::random;
 
 /// How long a change waits for every node to apply it.

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
 use crate::config::EtcdSettings;
-use crate::data_dir::read_small;
+use crate::storage::data_dir::read_small;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 /// etcd sends a watcher that is behind up to a thousand revisions at once.

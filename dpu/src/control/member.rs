@@ -11,9 +11,9 @@ use kvdock_proto::BlockKey;
 use tokio::time::sleep;
 
 use super::etcd::Etcd;
-use super::mirror::Mirror;
 use super::plane::Plane;
 use super::shards::tenant_id;
+use super::watch_cache::Mirror;
 use crate::{milliseconds, random};
 
 const LEASE_SECONDS: u64 = 5;

@@ -9,7 +9,7 @@ use kvdock_fleet::admin::Usage;
 use kvdock_proto::Op;
 
 use super::plane::Plane;
-use crate::latency::{BOUNDS_US, TIMED};
+use crate::shard::latency::{BOUNDS_US, TIMED};
 
 /// Each metric, its help, and the tenant's counter that it shows.
 const PLAIN: [(&str, &str, &str); 14] = [

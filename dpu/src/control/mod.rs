@@ -2,14 +2,14 @@
 //!
 //! Nothing on the data path waits for it.
 
-mod beginning;
+pub(crate) mod audit;
+mod bootstrap;
 mod certificates;
 mod changes;
 mod etcd;
 mod http;
 mod member;
 mod metrics;
-mod mirror;
 mod models;
 mod own_run;
 mod peer_link;
@@ -20,6 +20,7 @@ mod routes_file;
 mod sessions;
 mod shards;
 mod tenants;
+mod watch_cache;
 
 use std::net::TcpListener;
 use std::os::fd::AsFd;
@@ -31,17 +32,17 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc as bounded;
 use tokio::task::{LocalSet, spawn_local};
 
-pub(crate) use self::beginning::{Beginning, Inheritance};
+pub(crate) use self::bootstrap::{Beginning, Inheritance};
 use self::certificates::Certificates;
 use self::models::Directory;
 pub(crate) use self::own_run::OwnRun;
 use self::plane::Plane;
 pub(crate) use self::shards::Shards;
-use crate::audit::Event;
 use crate::config::Fleet;
-use crate::doorbell::Doorbell;
-use crate::gate::Gate;
-use crate::peer::Arrival;
+use crate::control::audit::Event;
+use crate::net::auth::Gate;
+use crate::net::peer::Arrival;
+use crate::shard::doorbell::Doorbell;
 
 const REQUESTS_LEN: usize = 256;
 const TICK: Duration = Duration::from_millis(250);

@@ -9,7 +9,7 @@ use kvdock_core::Sighting;
 use kvdock_fleet::admin::Models;
 use serde::{Deserialize, Serialize};
 
-use crate::data_dir::{check_version, read_if_there, write_durably};
+use crate::storage::data_dir::{check_version, read_if_there, write_durably};
 
 const VERSION: u32 = 1;
 /// For each tenant. Past it, the quarter that was seen longest ago is forgotten.

@@ -7,8 +7,8 @@ use kvdock_fleet::{Marks, Run};
 use kvdock_history::Stamp;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::ledger::Ledger;
-use crate::recorder::NewMarks;
+use crate::storage::history::Ledger;
+use crate::storage::recorder::NewMarks;
 
 /// A purge waits so long for a device that is slow to take its marks.
 const PATIENCE: Duration = Duration::from_secs(3);

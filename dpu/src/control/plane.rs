@@ -15,10 +15,10 @@ use super::etcd::Etcd;
 use super::models::Directory;
 use super::peers::{Obstacle, Standing};
 use super::{Beginning, OwnRun, Shards, routes_file, tenants, wall_time};
-use crate::audit::{AuditLog, Event};
 use crate::config::{Config, Fleet};
-use crate::data_dir::DataDir;
-use crate::gate::Gate;
+use crate::control::audit::{AuditLog, Event};
+use crate::net::auth::Gate;
+use crate::storage::data_dir::DataDir;
 
 #[derive(Debug)]
 pub(super) struct Plane {

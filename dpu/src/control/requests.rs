@@ -13,7 +13,7 @@ use super::plane::Plane;
 use super::shards::tenant_id;
 use super::tenants::guaranteed_in_all;
 use super::{peers, wall_time};
-use crate::peer::Caller;
+use crate::net::peer::Caller;
 use crate::random;
 
 const SELF_SERVICE_GAP: Duration = Duration::from_secs(1);

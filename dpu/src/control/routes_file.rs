@@ -13,8 +13,8 @@ use super::TICK;
 use super::peers::{self, Peers};
 use super::plane::Plane;
 use crate::config::{check_address, check_name, read_toml};
-use crate::data_dir::check_version;
 use crate::random;
+use crate::storage::data_dir::check_version;
 
 const VERSION: u32 = 1;
 /// The part of a member's mark that the file does not give.

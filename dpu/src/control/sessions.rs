@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::plane::Plane;
 use super::{changes, requests};
-use crate::peer::{Arrival, Peer};
+use crate::net::peer::{Arrival, Peer};
 
 /// For each tenant, so that none can shut the operators out.
 const AT_ONCE: usize = 16;

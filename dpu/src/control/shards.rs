@@ -9,7 +9,7 @@ use kvdock_fleet::admin::Usage;
 use tokio::sync::mpsc;
 
 use super::tenants::Room;
-use crate::worker::{Job, Jobs, Worker};
+use crate::shard::{Job, Jobs, Worker};
 
 const WEIGHT_UNIT: u64 = 64 << 20;
 

@@ -8,8 +8,8 @@ use std::io::Write;
 
 use serde::Serialize;
 
+use crate::config::layout;
 use crate::config::{Config, Settings};
-use crate::layout;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

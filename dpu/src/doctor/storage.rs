@@ -10,7 +10,7 @@ use rustix::fs::{Access, OFlags};
 
 use super::{Check, Status};
 use crate::config::Config;
-use crate::machine;
+use crate::config::machine;
 
 pub(super) fn is_writable(directory: &Path) -> bool {
     directory.is_dir() && rustix::fs::access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok()

@@ -7,8 +7,9 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities, sched_getaffinity};
 
 use super::{Check, Status};
+use crate::config::machine;
 use crate::config::{Config, Io};
-use crate::{machine, tcp};
+use crate::net::tcp;
 
 pub(super) fn kernel() -> Check {
     let system = rustix::system::uname();

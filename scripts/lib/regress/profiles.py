@@ -78,7 +78,7 @@ _PAIRING = Gate(
 )
 _SHELL = (
     ".ci/run scripts/{compare,demo,package,regress,soak,test} scripts/lib/*.sh scripts/lib/vm/*.sh "
-    "scripts/lib/vm/guest/{init,sbin/*} packaging/{postinst,postrm,prerm}"
+    "scripts/lib/vm/guest/{init,sbin/*} deploy/debian/{postinst,postrm,prerm}"
 )
 _LINK_TESTS = "cargo test --locked --no-fail-fast -p kvdock-links -p kvdock-tests"
 

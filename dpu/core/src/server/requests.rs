@@ -1,0 +1,245 @@
+//! A request's way through the checks that apply to it as a whole, and on to its reply.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+
+use foldhash::quality::FixedState;
+use kvdock_proto::{FrameError, Item, Message, Op, ReplyHead, RequestHead, Status};
+
+use super::operations::Operation;
+use super::{Action, Shard};
+use crate::cache::dram::State;
+use crate::server::in_flight::{Origin, Phase, Recording};
+use crate::{ExchangeId, SessionHandle, TenantId};
+
+/// Why a request was not taken in. It changed nothing and gets no reply.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejected {
+    #[error("the session has left this link")]
+    Detached,
+    #[error("there is no room for it yet; offer it again once an exchange or other I/O has ended")]
+    Backpressure,
+    #[error("its tenant is at a limit; offer it again in {0} ms")]
+    Throttled(u64),
+    #[error(transparent)]
+    OverLimit(#[from] FrameError),
+}
+
+impl Shard {
+    /// Takes in a request. Exactly one action follows at once.
+    pub fn handle_request(
+        &mut self,
+        handle: SessionHandle,
+        head: RequestHead,
+        items: &[Item],
+    ) -> Result<ExchangeId, Rejected> {
+        let (session, link) = self.session(handle).ok_or(Rejected::Detached)?;
+        let limits = session.limits;
+        FrameError::check_limit("the item count", items.len() as u64, limits.max_items.into())?;
+        let payload = Message::Request(head, items).payload_len();
+        FrameError::check_limit("the payload's length", payload, limits.max_payload.into())?;
+
+        let (session, tenant, session_position) = (session.id, session.tenant, handle.position);
+        let origin = Origin { head, link, session, session_position, tenant };
+        let moves_bytes = matches!(head.op, Op::Put | Op::Get | Op::Recheck);
+        let lengths = items.iter().take_while(|_| moves_bytes).map(|item| u64::from(item.length));
+        let (meter, limits) = (&self.exchanges.meters[tenant], &self.config.tenants[tenant]);
+        if let Some(ready_at) = meter.wait(limits, lengths.sum(), self.now) {
+            return Err(Rejected::Throttled(ready_at - self.now));
+        }
+        if self.holds_back(&origin, items) {
+            return Err(Rejected::Backpressure);
+        }
+        let id = self.exchanges.open(origin, items).ok_or(Rejected::Backpressure)?;
+        self.cache.note_request(tenant);
+        self.counters[tenant].received += items.len() as u64;
+        if let Err(status) = self.run(id, items) {
+            self.exchanges[id].items.iter_mut().for_each(|item| item.status = status);
+            if status == Status::Denied {
+                self.note_denial(session_position, head.op);
+            }
+        }
+        let bytes = if moves_bytes { self.exchanges[id].transfer_bytes() } else { 0 };
+        self.exchanges[id].metered = bytes;
+        self.exchanges.meters[tenant].charge(
+            &self.config.tenants[tenant],
+            items.len(),
+            bytes,
+            self.now,
+        );
+
+        let times = [head.budget_ms, head.budget_ms / 2].map(|ms| self.deadline_after(ms));
+        let exchange = &mut self.exchanges[id];
+        [exchange.deadline, exchange.patience] = times;
+        self.wait_or_proceed(id);
+        Ok(id)
+    }
+
+    /// A request of this session has had to wait for its tenant's limits.
+    pub(crate) fn count_throttled(&mut self, handle: SessionHandle) {
+        if let Some(tenant) = self.tenant_of(handle) {
+            self.counters[tenant].throttled += 1;
+        }
+    }
+
+    /// Whether some put in progress is for one of the request's blocks.
+    pub(crate) fn is_writing_any(
+        &self,
+        handle: SessionHandle,
+        head: &RequestHead,
+        items: &[Item],
+    ) -> bool {
+        let (dram, session) = (&self.cache.dram, self.session(handle));
+        let Some(Ok(namespace)) = session.map(|(own, _)| own.namespace(head.namespace)) else {
+            return false;
+        };
+        let mut slots = items.iter().filter_map(|item| dram.find(namespace, &item.key));
+        slots.any(|slot| dram[slot].state == State::Writing)
+    }
+
+    pub(crate) fn tenant_of(&self, handle: SessionHandle) -> Option<TenantId> {
+        Some(self.session(handle)?.0.tenant)
+    }
+
+    /// Asks for the exchange's transfer if it has one, and else for its reply.
+    pub(super) fn proceed(&mut self, id: ExchangeId) {
+        let exchange = &mut self.exchanges[id];
+        if exchange.needs_transfer() {
+            exchange.phase = Phase::Transferring;
+            let action = match exchange.origin.head.op {
+                Op::Put => Action::Receive(id),
+                Op::Get => Action::Send(id),
+                _ => Action::Recheck(id),
+            };
+            self.actions.push_back((exchange.origin.link.id, action));
+        } else {
+            self.answer(id);
+        }
+    }
+
+    /// The exchange's reply.
+    pub fn reply(&self, id: ExchangeId) -> Message<'_> {
+        let exchange = &self.exchanges[id];
+        let Origin { head: RequestHead { id, op, epoch, .. }, session, .. } = exchange.origin;
+        let head = ReplyHead { incarnation: self.config.incarnation, epoch, session, id, op };
+        Message::Reply(head, &exchange.items)
+    }
+
+    /// The reply was copied out or dropped, which ends the exchange.
+    pub fn handle_replied(&mut self, id: ExchangeId) {
+        if self.exchanges[id].phase == Phase::Answered {
+            self.exchanges.close(id);
+        }
+    }
+
+    /// Runs or replays the request. An error is the status of every item.
+    fn run(&mut self, id: ExchangeId, items: &[Item]) -> Result<(), Status> {
+        let Origin { head, session_position, .. } = self.exchanges[id].origin;
+        let lapses_at = self.deadline_after(head.lease_ms);
+        let (exchange, session) = (&mut self.exchanges[id], &mut self.sessions[session_position]);
+        if head.epoch != self.config.epoch || !self.is_member {
+            return Err(Status::WrongEpoch);
+        }
+        if !session.rights.allow(head.op) {
+            return Err(Status::Denied);
+        }
+        let namespace = session.namespace(head.namespace)?;
+        let identity = *self.cache.dram.namespaces.digest(namespace);
+        let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
+
+        if let Some(record) = session.replay.check(&head, arguments)? {
+            exchange.recording = Recording::Repeat;
+            for ((item, &status), n) in exchange.items.iter_mut().zip(&record.statuses).zip(0..) {
+                item.status = status;
+                if status == Status::Ok && takes_ticket(&head, item) {
+                    item.generation = record.first_ticket + n;
+                }
+            }
+            return Ok(());
+        }
+
+        let first_ticket = self.config.generations.start;
+        if items.iter().any(|item| takes_ticket(&head, item)) {
+            let last = self.config.generations.clone().nth(items.len() - 1);
+            self.config.generations.start = last.ok_or(Status::Exhausted)? + 1;
+        }
+        if head.is_mutation() {
+            exchange.recording = Recording::First;
+            session.replay.begin(head.id, arguments(), first_ticket);
+        }
+        if items.len() > 1 {
+            self.cache.dram.warm(namespace, items);
+        }
+        let mut operation = Operation {
+            write_budget: self.cache.memory_budget(matches!(head.op, Op::Put | Op::Reserve)),
+            cache: &mut self.cache,
+            chain: &mut session.chain,
+            holds: &mut self.holds,
+            origin: exchange.origin,
+            namespace,
+            lapses_at,
+            next_generation: self.config.generations.start,
+            max_block: session.limits.max_block,
+            reply_budget: session.limits.max_payload,
+            is_on_flash: false,
+        };
+        for ((item, pin), n) in exchange.items.iter_mut().zip(&mut exchange.pins).zip(0u16..) {
+            let outcome = if item.key.shard(self.config.shards) == self.config.shard {
+                operation.apply(item, first_ticket.saturating_add(n.into()))
+            } else {
+                Err(Status::WrongShard)
+            };
+            (item.status, *pin) = match outcome {
+                Ok(pinned) => (Status::Ok, pinned),
+                Err(status) => (status, None),
+            };
+            if std::mem::take(&mut operation.is_on_flash) {
+                exchange.on_flash.push(n);
+            }
+        }
+        exchange.awaits = (identity, self.cache.cold.forgotten());
+        Ok(())
+    }
+
+    /// Makes the items' statuses final, and asks for the reply to be sent.
+    pub(super) fn answer(&mut self, id: ExchangeId) {
+        self.count(id);
+        let exchange = &mut self.exchanges[id];
+        let Origin { head, link, session_position, .. } = exchange.origin;
+        if exchange.recording == Recording::First {
+            self.sessions[session_position].replay.finish(head.id, &exchange.items);
+        }
+        exchange.phase = Phase::Answered;
+        self.actions.push_back((link.id, Action::Reply(id)));
+    }
+
+    pub(super) fn count(&mut self, id: ExchangeId) {
+        let exchange = &self.exchanges[id];
+        let counters = &mut self.counters[exchange.origin.tenant];
+        if exchange.recording == Recording::Repeat {
+            counters.replayed += exchange.items.len() as u64;
+        } else {
+            counters.count_outcomes(exchange.origin.head.op, &exchange.items);
+            counters.count_flash_hits(exchange.origin.head.op, &exchange.items, &exchange.on_flash);
+        }
+    }
+}
+
+/// Whether success gives the item a new generation or lease.
+fn takes_ticket(head: &RequestHead, item: &Item) -> bool {
+    match head.op {
+        Op::Reserve => true,
+        Op::Put => item.generation == 0,
+        Op::Lookup => head.lease_ms != 0,
+        _ => false,
+    }
+}
+
+/// Leaves out what rightly differs on a repeat: the floor, the budget and the namespace's slot.
+fn hash_arguments(seed: u64, identity: &[u8; 32], head: &RequestHead, items: &[Item]) -> u64 {
+    let mut hasher = FixedState::with_seed(seed).build_hasher();
+    (identity, head.op, head.lease_ms, head.flag, items.len()).hash(&mut hasher);
+    for item in items {
+        (item.key, item.generation, item.length, item.depth, item.checksum).hash(&mut hasher);
+    }
+    hasher.finish()
+}

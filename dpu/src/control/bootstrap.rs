@@ -1,0 +1,264 @@
+//! The state that a node starts from.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use kvdock_core::{ShardConfig, TenantConfig};
+use kvdock_fleet::{DEFAULT_TENANT, Limits, Marks, State, Table};
+use kvdock_history::Stamp;
+
+use super::etcd::Etcd;
+use super::own_run::stamp_of;
+use super::tenants::{self, Room};
+use super::{member, peers, routes_file, runtime, wall_time};
+use crate::config::{Config, EtcdSettings, Fleet};
+use crate::storage::data_dir::DataDir;
+use crate::storage::history::Past;
+
+/// How far a new node's stores have come.
+#[derive(Debug)]
+pub(crate) struct Inheritance {
+    pub stamp: Stamp,
+    pub start: u32,
+    /// `None` if a fleet keeps them, or they did not fit.
+    pub marks: Option<Marks>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Beginning {
+    pub(super) config: Config,
+    pub(super) data_dir: Arc<DataDir>,
+    pub(super) name: String,
+    pub(super) address: String,
+    pub(super) etcd: Option<Etcd>,
+    pub(super) saved: State,
+    pub(super) state: State,
+    /// The tenants whose blocks have gone out of reach since the node last ran.
+    pub missed_purges: Vec<String>,
+    /// The count of starts of the node whose place this one takes.
+    pub known_start: u32,
+    /// The mark in the table under which its stores hold blocks, if they may hold any.
+    pub(super) held_mark: Option<u64>,
+    /// Whether the history is about to rely on a state that the data directory lacks.
+    is_unsaved: bool,
+}
+
+impl Beginning {
+    /// Has the history start over unless it leads up to this start. A new one goes on from its
+    /// stores' `inheritance`, unless a fleet knows better.
+    pub fn new(
+        config: &Config,
+        data_dir: Arc<DataDir>,
+        bound: SocketAddr,
+        past: &mut Past,
+        inheritance: Option<Inheritance>,
+    ) -> anyhow::Result<Self> {
+        let (address, saved) = (config.fleet.advertised(bound), data_dir.fleet_state()?);
+        let name = config.fleet.name.clone().unwrap_or(address.clone());
+        let (inherited, known_start, marks) =
+            inheritance.map_or((None, 0, None), |own| (Some(own.stamp), own.start, own.marks));
+        if past.is_new {
+            past.saved.history.start_over(inherited.filter(|_| marks.is_some()));
+        } else if saved.fleet == 0 && saved.serial < past.saved.serial {
+            tracing::warn!("{:?} is older than the node's last purge", data_dir.file("fleet"));
+            past.saved.history.start_over(None);
+        }
+        let (state, missed_purges) = (State::default(), Vec::new());
+        let (config, etcd) = (config.clone(), None);
+        let mut own = Self {
+            config,
+            data_dir,
+            name,
+            address,
+            etcd,
+            saved,
+            state,
+            missed_purges,
+            known_start,
+            held_mark: None,
+            is_unsaved: past.is_new,
+        };
+        // Its blocks may have been replaced on the others since.
+        let had_company = own.saved.table.members.len() > 1;
+        let is_continuous = match &own.config.fleet.fleet.clone() {
+            Fleet::Alone => {
+                own.state = own.lone_state(marks)?;
+                !had_company
+            }
+            Fleet::RoutesFile(path) => {
+                own.follow_file(path, past.is_new, marks)?;
+                !had_company || own.saved.fleet == 0
+            }
+            Fleet::Etcd(settings) => own.follow_etcd(settings, past, marks)?,
+        };
+        own.warn_of_surprises();
+        let Self { state, saved, name, .. } = &own;
+        let history = &mut past.saved.history;
+        let last = state.runs.get(name).filter(|_| own.etcd.is_some());
+        if let Some(last) = last.filter(|last| !is_continuous || !history.includes(stamp_of(last)))
+        {
+            // After a crash the stores know more of that run than the fleet does.
+            let is_later = |own: &Stamp| own.run == last.id && own.position > last.position;
+            history.start_over(Some(inherited.filter(is_later).unwrap_or(stamp_of(last))));
+            own.known_start = last.start.max(own.known_start);
+        } else if !is_continuous {
+            history.start_over(None);
+        } else {
+            let old_name = own.old_name();
+            let is_purged = |tenant: &&String| match state.tenants.contains_key(*tenant) {
+                true => state.mark(name, tenant) != saved.mark(old_name, tenant),
+                false => own.etcd.is_some(),
+            };
+            let purged = saved.tenants.keys().filter(is_purged).filter(|_| !past.is_new);
+            let is_same_table = saved.fleet == state.fleet && state.table.epoch > 0;
+            let member = saved.table.member(old_name).filter(|_| is_same_table);
+            let held_mark = member.map_or(0, |member| member.mark);
+            own.missed_purges = purged.cloned().collect();
+            own.held_mark = Some(held_mark).filter(|_| !history.stores.is_empty());
+            // Marks that were inherited or upgraded count as a purge, so that their loss is noticed.
+            if own.state.serial == 0 && own.marks().is_some_and(|marks| marks != Marks::default()) {
+                (own.state.serial, own.is_unsaved) = (1, true);
+            }
+        }
+        past.saved.serial = if own.etcd.is_some() { 0 } else { own.state.serial };
+        Ok(own)
+    }
+
+    /// Before the history is written, so that a start that fails later loses no marks.
+    pub fn save_early(&self) -> anyhow::Result<()> {
+        match self.is_unsaved {
+            true => self.data_dir.save_fleet_state(&self.state, &self.saved),
+            false => Ok(()),
+        }
+    }
+
+    /// A name that is new to etcd has no right to a bucket that another node has used.
+    pub fn may_inherit(&self) -> bool {
+        self.etcd.is_none()
+            || self.state.runs.contains_key(&self.name)
+            || self.state.table.epoch == 0
+    }
+
+    pub fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
+        tenants::configs(&self.state, &self.name, Room::of(shard), wall_time())
+    }
+
+    /// Those that travel with the node's blocks.
+    pub fn marks(&self) -> Option<Marks> {
+        self.etcd.is_none().then(|| routes_file::own_marks(&self.state, &self.name))
+    }
+
+    /// What its last table called it.
+    fn old_name(&self) -> &str {
+        match &self.saved.table.members[..] {
+            [only] if self.state.table.member(&only.name).is_none() => &only.name,
+            _ => &self.name,
+        }
+    }
+
+    /// With no table, and with the marks that its blocks are filed under.
+    fn lone_state(&self, inherited: Option<Marks>) -> anyhow::Result<State> {
+        let mut state = self.own_tenants(Table::default())?;
+        state.set_marks(inherited.unwrap_or_else(|| self.saved.marks(self.old_name(), 0)));
+        Ok(state)
+    }
+
+    fn own_tenants(&self, table: Table) -> anyhow::Result<State> {
+        let State { serial, tenants, retired, .. } = self.saved.clone();
+        let mut state = State { serial, table, tenants, ..State::default() };
+        declare(&mut state, &self.config, &self.data_dir)?;
+        state.merge_retired(&retired);
+        Ok(state)
+    }
+
+    fn follow_file(
+        &mut self,
+        path: &std::path::Path,
+        is_new: bool,
+        marks: Option<Marks>,
+    ) -> anyhow::Result<()> {
+        let listed = routes_file::read(path)?;
+        let own = listed.members.iter().find(|member| member.address == self.address);
+        if let Some(member) = own.filter(|_| self.config.fleet.name.is_none()) {
+            self.name.clone_from(&member.name);
+        }
+        if marks.is_some() {
+            routes_file::clear_own_marks(&mut self.saved, &self.name);
+        }
+        let table =
+            routes_file::succeed(path, &self.saved.table, listed, &self.name, marks.is_some())?;
+        self.state = self.own_tenants(table)?;
+        if self.saved.fleet == 0 {
+            self.state.runs.clone_from(&self.saved.runs);
+        }
+        marks.into_iter().for_each(|marks| self.state.set_marks(marks));
+        let table = std::mem::replace(&mut self.state.table, self.saved.table.clone());
+        peers::note_departures(&mut self.state, &table, &self.name);
+        if table.member(&self.name).is_some()
+            && (is_new || self.saved.table.member(&self.name).is_none())
+        {
+            peers::await_peers(&mut self.state, &self.name);
+        }
+        self.state.table = table;
+        Ok(())
+    }
+
+    /// Whether its past is part of this fleet's.
+    fn follow_etcd(
+        &mut self,
+        settings: &EtcdSettings,
+        past: &Past,
+        marks: Option<Marks>,
+    ) -> anyhow::Result<bool> {
+        let (client, runtime) = (Etcd::new(settings)?, runtime()?);
+        let first = || Ok(State { retired: Default::default(), ..self.lone_state(marks.clone())? });
+        let own = (&*self.name, super::plane::report_id(&self.data_dir, &self.address));
+        let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
+        runtime.shutdown_background();
+        // That one's connections have ended with its runtime.
+        self.etcd = Some(Etcd::new(settings)?);
+        let has_founded;
+        (self.state, has_founded) = found?;
+        if has_founded {
+            self.data_dir.save_fleet_state(&self.state, &self.saved)?;
+        }
+        Ok(has_founded || (self.saved.fleet == self.state.fleet && !past.is_new))
+    }
+
+    fn warn_of_surprises(&self) {
+        if matches!(self.config.fleet.fleet, Fleet::Alone) && self.saved.table.epoch > 0 {
+            tracing::warn!(
+                "this node was in a fleet, and now serves alone, without the fleet's later purges \
+                 and retirements; to rejoin, pass --etcd or --routes"
+            );
+        }
+        let tenants = self.config.tenants.iter().map(|tenant| &tenant.name);
+        for name in tenants.filter(|name| !self.state.tenants.contains_key(*name)) {
+            tracing::warn!("the fleet has no tenant {name}; with etcd, use `kvdock tenant add`");
+        }
+    }
+}
+
+/// Brings the tenants that the config file makes in line with it.
+fn declare(state: &mut State, config: &Config, data_dir: &DataDir) -> anyhow::Result<()> {
+    state.tenants.retain(|name, tenant| {
+        if tenant.is_declared
+            && name != DEFAULT_TENANT
+            && config.tenants.iter().all(|listed| listed.name != *name)
+        {
+            (tenant.credentials, tenant.limits) = Default::default();
+            // Its marks must outlast it, in case that it is listed again.
+            return tenant.mark != 0 || !tenant.model_marks.is_empty();
+        }
+        true
+    });
+    state.declare(&data_dir.token(DEFAULT_TENANT)?, Limits::default());
+    for tenant in &config.tenants {
+        let cap = Some(if tenant.cap == u64::MAX { 0 } else { tenant.cap.max(1) });
+        state.declare(
+            &data_dir.token(&tenant.name)?,
+            Limits { guaranteed: Some(tenant.guaranteed), cap, ..Limits::default() },
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! Keeps the flash devices' labels in step with the node's history.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use kvdock_core::flash::{Label, PAGE};
+use kvdock_history::{Stamp, Store};
+
+use crate::shard::storage_io::UsedDevice;
+use crate::storage::flash::{Blocking, Devices, describe, write_label};
+use crate::storage::history::{Ledger, flash_name};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Stamps {
+    pub devices: Devices,
+    pub in_use: Vec<UsedDevice>,
+    pub ledger: Arc<Ledger>,
+}
+
+impl Stamps {
+    /// It waits for the devices. Each has applied all of the journal that is there so far.
+    pub fn write(&self, stamp: Stamp, marks: Option<&[u8]>) -> anyhow::Result<()> {
+        let mut io = Blocking::new(&self.devices, PAGE).context("cannot start flash I/O")?;
+        let (note, stores) = (note(stamp, marks), self.ledger.history().stores);
+        let mut stamped = Vec::new();
+        for UsedDevice { device, path, label } in &self.in_use {
+            let name = flash_name(label);
+            if stores.get(&name) != Some(&Store::Failed) {
+                match write_label(&mut io, *device, label, &note) {
+                    Ok(()) => stamped.push(name),
+                    Err(error) => tracing::warn!("cannot label {}: {error}", describe(path)),
+                }
+            }
+        }
+        self.ledger.update(|saved| {
+            stamped.iter().for_each(|name| saved.history.note(name, stamp.position))
+        })
+    }
+}
+
+/// Marks that do not fit are left out. Such a device is then of use only with its data directory.
+pub(crate) fn note(stamp: Stamp, marks: Option<&[u8]>) -> Vec<u8> {
+    let marks = marks.filter(|marks| Stamp::LEN + marks.len() <= Label::NOTE_LEN);
+    [&stamp.encode(), marks.unwrap_or_default()].concat()
+}
