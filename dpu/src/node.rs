@@ -11,14 +11,14 @@ use kvdock_proto::{Link, size};
 use crate::config::machine;
 use crate::config::{Config, DEFAULT_TENANT};
 use crate::control::audit::Reporter;
-use crate::control::{Beginning, Control, OwnRun, Shards};
+use crate::control::{Bootstrap, Control, OwnRun, Shards};
 use crate::net::acceptor::{Acceptor, Terms};
 use crate::net::direct::Hardware;
 use crate::net::listener::{Listener, bind};
 use crate::shard::doorbell::Doorbell;
 use crate::shard::{Worker, WorkerReport};
 use crate::storage::data_dir::DataDir;
-use crate::storage::history::Past;
+use crate::storage::device_history::Past;
 use crate::storage::{Storage, Stores};
 
 /// A running node. Dropping it drains it.
@@ -41,18 +41,18 @@ impl Node {
         let hardware = Hardware::open(&config.links, shm_offer)?;
         let (mut past, stores) = (Past::read(&data_dir)?, Stores::find(config)?);
         let inheritance = if past.is_new { stores.inheritance(config)? } else { None };
-        let beginning = Beginning::new(config, data_dir.clone(), address, &mut past, inheritance)?;
+        let bootstrap = Bootstrap::new(config, data_dir.clone(), address, &mut past, inheritance)?;
         let token_file = data_dir.token_path(DEFAULT_TENANT);
         let started = Instant::now();
         let (reporter, events) = Reporter::new();
-        let Storage { shards, recorder, ledger, start } =
-            stores.open((config, &data_dir), &beginning, past, &reporter)?;
+        let Storage { shards, recorder, device_history, start } =
+            stores.open((config, &data_dir), &bootstrap, past, &reporter)?;
         let (shard_count, largest_block) = (shards.len(), shards[0].0.largest_block(u64::MAX));
 
         let stop = Doorbell::new()?;
         let mut node = Self { address, stop, threads: Vec::new(), _data_dir: data_dir };
         // Dropped before the node if the start fails, so that no shard waits for it.
-        let (recorder, new_marks) = recorder.unzip();
+        let (recorder, new_salts) = recorder.unzip();
         let (mut inboxes, mut reports) = (Vec::new(), Vec::new());
         let mut control_of_shards = Shards::new(&shards[0].0);
         for shard in shards {
@@ -82,19 +82,19 @@ impl Node {
             let (reporter, drain_timeout) = (reporter.clone(), config.drain_timeout);
             node.spawn("recorder".into(), move || recorder.run(reporter, drain_timeout))?;
         }
-        let own = OwnRun { ledger, start, new_marks };
+        let own = OwnRun { device_history, start, new_salts };
         let (control, run) = Control::prepare(
-            (beginning, own),
+            (bootstrap, own),
             control_of_shards,
             admin,
             events,
             node.stop.clone(),
         )?;
         node.spawn("control".into(), run)?;
-        let Control { gate, requests, is_ready } = control;
+        let Control { auth_table, requests, is_ready } = control;
         is_ready.recv()??;
         let listeners = unix.into_iter().chain([tcp]).collect();
-        let terms = Terms { gate, takes_plain: config.security.takes_plain(), offers };
+        let terms = Terms { auth_table, takes_plain: config.security.takes_plain(), offers };
         let acceptor =
             Acceptor::new(listeners, node.stop.clone(), terms, (inboxes, requests), reporter);
         node.spawn("acceptor".into(), || acceptor.run())?;

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use kvdock_links::{Tether, absence, doca, rdma, shm, tls};
+use kvdock_links::{ControlSocket, absence, doca, rdma, shm, tls};
 use kvdock_proto::handshake::HostHandshake;
 use kvdock_proto::{Endpoint, Header, Limits, Link, Message, RefusalCode, Resume, Token, Welcome};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -158,10 +158,11 @@ impl Dialer {
     ) -> Result<(Socket, Welcome), Error> {
         let (link, started) = (offer.link, Instant::now());
         let left = || patience.saturating_sub(started.elapsed());
-        let tether = Arc::new(Tether::new(socket.as_fd().try_clone_to_owned().map_err(failed)?));
+        let control_socket =
+            Arc::new(ControlSocket::new(socket.as_fd().try_clone_to_owned().map_err(failed)?));
         let (mut end, details) = match link {
-            Link::Shm => shm::dial(&tether).map(|end| (end, offer.details.clone())),
-            Link::Doca => doca::dial(self.options.doca_device.as_deref(), &tether),
+            Link::Shm => shm::dial(&control_socket).map(|end| (end, offer.details.clone())),
+            Link::Doca => doca::dial(self.options.doca_device.as_deref(), &control_socket),
             _ => rdma_devices().dial(&self.options.rdma_devices, &offer.details),
         }
         .map_err(failed)?;
@@ -183,7 +184,7 @@ impl Dialer {
             }
             other => return Err(unexpected(other)),
         }
-        let direct = Direct::new(offer.clone(), self.shunned.clone(), end, tether);
+        let direct = Direct::new(offer.clone(), self.shunned.clone(), end, control_socket);
         let mut socket = Socket::Direct(Box::new(direct));
         let welcome = handshake.handle_frame(&receive(&mut socket, left())?, &mut out);
         let welcome = welcome.map_err(Error::from_handshake)?.ok_or(Error::Impostor)?;

@@ -10,9 +10,9 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use kvdock_links::{HostEnd, Tether};
+use kvdock_links::{ControlSocket, HostEnd};
 use kvdock_proto::{
-    Checksummer, Endpoint, Item, MAX_PLACES, Message, Op, Place, Places, REGION_SLOTS,
+    Checksummer, Endpoint, Item, MAX_SG_ENTRIES, Message, Op, REGION_SLOTS, SgEntry, SgList,
 };
 use kvdock_proto::{Registration, Status};
 
@@ -21,10 +21,10 @@ use crate::shared::{Directory, Fence, Shared};
 use crate::shunned::Shunned;
 
 /// Requests that may pass through the connection's own buffers at once. These have the first slots.
-const MOST_DETOURS: usize = 8;
+const MOST_BOUNCE_BUFFERS: usize = 8;
 /// Past the second, they stay within the CPU's cache.
-const MOST_DETOUR_BYTES: usize = 2 << 20;
-const LEAST_DETOUR_BUFFER: usize = 64 << 10;
+const MOST_BOUNCE_BUFFER_BYTES: usize = 2 << 20;
+const LEAST_BOUNCE_BUFFER_BUFFER: usize = 64 << 10;
 /// So much is copied at a time, so that it is checksummed while it is in the CPU's cache.
 const COPY_BYTES: usize = 32 << 10;
 /// A node that is running ends a copy well within this.
@@ -35,8 +35,8 @@ const TIME_TO_LET_GO: Duration = Duration::from_millis(50);
 struct Loan {
     shared: Vec<Arc<Shared>>,
     /// The items that pass through a buffer of the connection's, in order, and its slot.
-    detoured: Vec<usize>,
-    detour: Option<usize>,
+    bounced: Vec<usize>,
+    bounce_buffer: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -45,8 +45,8 @@ pub struct Direct {
     shunned: Arc<Shunned>,
     /// `None` only while this is dropped.
     end: Option<Box<dyn HostEnd>>,
-    pub(crate) tether: Arc<Tether>,
-    detours: [Option<Arc<Shared>>; MOST_DETOURS],
+    pub(crate) control_socket: Arc<ControlSocket>,
+    bounce_buffers: [Option<Arc<Shared>>; MOST_BOUNCE_BUFFERS],
     /// What the slots after those are bound to.
     slots: Vec<Weak<Shared>>,
     loans: VecDeque<Loan>,
@@ -57,10 +57,10 @@ impl Direct {
         offer: Endpoint,
         shunned: Arc<Shunned>,
         end: Box<dyn HostEnd>,
-        tether: Arc<Tether>,
+        control_socket: Arc<ControlSocket>,
     ) -> Self {
-        let (detours, slots, loans) = Default::default();
-        Self { offer, shunned, end: Some(end), tether, detours, slots, loans }
+        let (bounce_buffers, slots, loans) = Default::default();
+        Self { offer, shunned, end: Some(end), control_socket, bounce_buffers, slots, loans }
     }
 
     pub(crate) fn end(&mut self) -> &mut dyn HostEnd {
@@ -76,20 +76,21 @@ impl Direct {
         self.end.as_ref()?.signal()
     }
 
-    /// Once the node has closed, the stream ends with what it said on the tether.
+    /// Once the node has closed, the stream ends with what it said on the control socket.
     pub(crate) fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         match self.end().read(into) {
-            Err(_) if self.tether.is_cut() => Ok(self.tether.read_last_words(into)),
+            Err(_) if self.control_socket.is_cut() => Ok(self.control_socket.read_last_words(into)),
             result => result,
         }
     }
 
     /// Whether another request can be placed.
     pub(crate) fn has_room(&self) -> bool {
-        let buffers = self.loans.iter().filter_map(|loan| self.detours[loan.detour?].as_ref());
+        let buffers =
+            self.loans.iter().filter_map(|loan| self.bounce_buffers[loan.bounce_buffer?].as_ref());
         let (count, bytes) =
             buffers.fold((0, 0), |(n, sum), own| (n + 1, sum + own.region.bytes().len()));
-        count < 2 || (count < MOST_DETOURS && bytes < MOST_DETOUR_BYTES)
+        count < 2 || (count < MOST_BOUNCE_BUFFERS && bytes < MOST_BOUNCE_BUFFER_BYTES)
     }
 
     /// Gives each block of a put or a get its place, and appends the frames that say so.
@@ -99,43 +100,46 @@ impl Direct {
         blocks: &VecDeque<usize>,
         out: &mut Vec<u8>,
     ) -> io::Result<()> {
-        let (directory, mut loan, mut places) = (Directory::now(), Loan::default(), Vec::new());
-        let mut detour_bytes = 0;
+        let (directory, mut loan, mut sg_list) = (Directory::now(), Loan::default(), Vec::new());
+        let mut bounce_buffer_bytes = 0;
         for (item, &block) in blocks.iter().enumerate() {
-            let (first, pieces) = (places.len(), &call.pieces[call.pieces_of(block)]);
+            let (first, pieces) = (sg_list.len(), &call.pieces[call.pieces_of(block)]);
             // Each later block needs at least one place.
-            let fits = first + pieces.len() + (blocks.len() - item - 1) <= MAX_PLACES;
+            let fits = first + pieces.len() + (blocks.len() - item - 1) <= MAX_SG_ENTRIES;
             for piece in pieces.iter().take_while(|_| fits).map(P::as_ref) {
-                let Some(place) = self.place(piece, &directory, &mut loan, out)? else { break };
-                places.push(place);
+                let Some(sg_entry) = self.sg_entry(piece, &directory, &mut loan, out)? else {
+                    break;
+                };
+                sg_list.push(sg_entry);
             }
             let length = call.items[block].length;
-            if places.len() < first + pieces.len() {
-                places.truncate(first);
-                places.push(Place { slot: 0, offset: detour_bytes as u64, length });
-                detour_bytes += length as usize;
-                loan.detoured.push(item);
+            if sg_list.len() < first + pieces.len() {
+                sg_list.truncate(first);
+                sg_list.push(SgEntry { slot: 0, offset: bounce_buffer_bytes as u64, length });
+                bounce_buffer_bytes += length as usize;
+                loan.bounced.push(item);
             }
-            call.items[block].place = first.try_into().map_err(io::Error::other)?;
+            call.items[block].sg_entry = first.try_into().map_err(io::Error::other)?;
         }
-        if detour_bytes > 0 {
-            let slot = *loan.detour.insert(self.take_detour(detour_bytes, out)?);
-            for block in loan.detoured.iter().map(|&item| blocks[item]) {
-                places[call.items[block].place as usize].slot =
+        if bounce_buffer_bytes > 0 {
+            let slot =
+                *loan.bounce_buffer.insert(self.take_bounce_buffer(bounce_buffer_bytes, out)?);
+            for block in loan.bounced.iter().map(|&item| blocks[item]) {
+                sg_list[call.items[block].sg_entry as usize].slot =
                     slot.try_into().map_err(io::Error::other)?;
             }
             if call.ask.op() == Some(Op::Put) {
                 let pieces = loan
-                    .detoured
+                    .bounced
                     .iter()
                     .flat_map(|&item| &call.pieces[call.pieces_of(blocks[item])]);
-                let mut buffer = self.detour(slot);
+                let mut buffer = self.bounce_buffer(slot);
                 for piece in pieces.map(P::as_ref) {
                     split_off(&mut buffer, piece.len()).copy_from_slice(piece);
                 }
             }
         }
-        Message::Places(Places::new(&places, &mut Vec::new())).encode(out);
+        Message::SgList(SgList::new(&sg_list, &mut Vec::new())).encode(out);
         self.loans.push_back(loan);
         Ok(())
     }
@@ -151,19 +155,18 @@ impl Direct {
         if call.ask.op() != Some(Op::Get) {
             return vec![true; items.len()];
         }
-        let mut buffer = loan.detour.map_or(&mut [][..], |slot| self.detour(slot));
-        let mut detoured = loan.detoured.iter().peekable();
+        let mut buffer = loan.bounce_buffer.map_or(&mut [][..], |slot| self.bounce_buffer(slot));
+        let mut bounced = loan.bounced.iter().peekable();
         let verify = |(at, (item, &block)): (usize, (&Item, &usize))| {
-            let is_detoured = detoured.next_if_eq(&&at).is_some();
-            let mut source =
-                split_off(&mut buffer, usize::from(is_detoured) * item.length as usize);
+            let is_bounced = bounced.next_if_eq(&&at).is_some();
+            let mut source = split_off(&mut buffer, usize::from(is_bounced) * item.length as usize);
             item.status == Status::Ok && {
                 let (mut sum, pieces) =
                     (Checksummer::new(&item.key, item.length), call.pieces_of(block));
                 for piece in call.pieces[pieces].iter_mut().map(P::as_mut) {
-                    for chunk in piece.chunks_mut(if is_detoured { COPY_BYTES } else { usize::MAX })
+                    for chunk in piece.chunks_mut(if is_bounced { COPY_BYTES } else { usize::MAX })
                     {
-                        if is_detoured {
+                        if is_bounced {
                             chunk.copy_from_slice(split_off(&mut source, chunk.len()));
                         }
                         sum.update(chunk);
@@ -176,13 +179,13 @@ impl Direct {
     }
 
     /// `None` unless the piece is in a shared buffer that has, or can get, a slot.
-    fn place(
+    fn sg_entry(
         &mut self,
         piece: &[u8],
         directory: &Directory,
         loan: &mut Loan,
         out: &mut Vec<u8>,
-    ) -> io::Result<Option<Place>> {
+    ) -> io::Result<Option<SgEntry>> {
         let Some(weak) = directory.find(piece) else { return Ok(None) };
         let Some(shared) = weak.upgrade() else { return Ok(None) };
         let at = match self.slots.iter().position(|bound| bound.ptr_eq(weak)) {
@@ -190,10 +193,10 @@ impl Direct {
             None => {
                 let dead = self.slots.iter().position(|bound| bound.strong_count() == 0);
                 let at = dead.unwrap_or(self.slots.len());
-                if MOST_DETOURS + at >= REGION_SLOTS.into() {
+                if MOST_BOUNCE_BUFFERS + at >= REGION_SLOTS.into() {
                     return Ok(None);
                 }
-                self.bind(MOST_DETOURS + at, &shared, out)?;
+                self.bind(MOST_BOUNCE_BUFFERS + at, &shared, out)?;
                 self.slots.resize(self.slots.len().max(at + 1), Weak::new());
                 self.slots[at] = weak.clone();
                 at
@@ -203,26 +206,30 @@ impl Direct {
         if loan.shared.last().is_none_or(|last| !Arc::ptr_eq(last, &shared)) {
             loan.shared.push(shared);
         }
-        let (slot, length) = ((MOST_DETOURS + at).try_into().ok(), piece.len().try_into().ok());
-        Ok(slot.zip(length).map(|(slot, length)| Place { slot, offset, length }))
+        let (slot, length) =
+            ((MOST_BOUNCE_BUFFERS + at).try_into().ok(), piece.len().try_into().ok());
+        Ok(slot.zip(length).map(|(slot, length)| SgEntry { slot, offset, length }))
     }
 
     /// The slot of a free buffer of the connection's with room for `bytes`.
-    fn take_detour(&mut self, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize> {
-        let is_free = |slot: &usize| self.loans.iter().all(|loan| loan.detour != Some(*slot));
-        let slot = (0..MOST_DETOURS).find(is_free).ok_or(ErrorKind::ResourceBusy)?;
-        if self.detours[slot].as_ref().is_none_or(|own| own.region.bytes().len() < bytes) {
-            let buffer = Shared::new(bytes.next_power_of_two().max(LEAST_DETOUR_BUFFER))?;
+    fn take_bounce_buffer(&mut self, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize> {
+        let is_free =
+            |slot: &usize| self.loans.iter().all(|loan| loan.bounce_buffer != Some(*slot));
+        let slot = (0..MOST_BOUNCE_BUFFERS).find(is_free).ok_or(ErrorKind::ResourceBusy)?;
+        if self.bounce_buffers[slot].as_ref().is_none_or(|own| own.region.bytes().len() < bytes) {
+            let buffer = Shared::new(bytes.next_power_of_two().max(LEAST_BOUNCE_BUFFER_BUFFER))?;
             self.bind(slot, &buffer, out)?;
-            self.detours[slot] = Some(buffer);
+            self.bounce_buffers[slot] = Some(buffer);
         }
         Ok(slot)
     }
 
-    fn detour(&mut self, slot: usize) -> &mut [u8] {
+    fn bounce_buffer(&mut self, slot: usize) -> &mut [u8] {
         // SAFETY: it is mapped and the connection's own. The node has no request on it: this is
         // before that is sent, or after it is answered.
-        self.detours[slot].as_ref().map_or(&mut [], |own| unsafe { &mut *own.region.bytes() })
+        self.bounce_buffers[slot]
+            .as_ref()
+            .map_or(&mut [], |own| unsafe { &mut *own.region.bytes() })
     }
 
     fn bind(&mut self, slot: usize, shared: &Shared, out: &mut Vec<u8>) -> io::Result<()> {
@@ -237,7 +244,7 @@ impl Direct {
 
 impl Drop for Direct {
     fn drop(&mut self) {
-        self.tether.hang_up();
+        self.control_socket.hang_up();
         let fence: Option<Fence> = self.end.take().and_then(|end| end.revoke()).map(Arc::from);
         let mut lent = self.loans.iter().flat_map(|loan| &loan.shared).peekable();
         if let (Some(has_let_go), Some(_)) = (fence, lent.peek()) {

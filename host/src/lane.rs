@@ -22,7 +22,7 @@ const MAX_BLOCKS_PER_CALL: usize = 65_536;
 const MAX_CALLS_PER_LANE: usize = 4096;
 
 #[derive(Debug)]
-struct Desk {
+struct Mailbox {
     /// `None` while a thread holds it.
     driver: Option<Box<Driver>>,
     mail: Vec<Mail>,
@@ -31,7 +31,7 @@ struct Desk {
 
 #[derive(Debug)]
 struct Lane {
-    desk: Mutex<Desk>,
+    mailbox: Mutex<Mailbox>,
     /// Wakes the lane's thread, when the driver is free and has work.
     wanted: Condvar,
     /// Wakes the thread that holds the driver.
@@ -58,7 +58,7 @@ impl Lanes {
         for _ in 0..options.lanes.get() {
             let driver = Some(Driver::new(options, all.clock));
             let lane = Arc::new(Lane {
-                desk: Mutex::new(Desk { driver, mail: Vec::new(), is_closing: false }),
+                mailbox: Mutex::new(Mailbox { driver, mail: Vec::new(), is_closing: false }),
                 wanted: Condvar::new(),
                 doorbell: Doorbell::new()?,
                 load: Arc::default(),
@@ -87,14 +87,14 @@ impl Lanes {
     /// If the lane is free, this thread runs the call for at most `attended`.
     pub fn start(&self, call: Call<Lent>, completion: &Arc<Completion>, attended: Duration) {
         let Some((lane, mail)) = self.assign(call, completion) else { return };
-        let mut desk = lock(&lane.desk);
-        desk.mail.push(mail);
-        match desk.driver.take_if(|_| !attended.is_zero()) {
+        let mut mailbox = lock(&lane.mailbox);
+        mailbox.mail.push(mail);
+        match mailbox.driver.take_if(|_| !attended.is_zero()) {
             Some(driver) => {
                 let until = self.deadline(attended);
-                drop(lane.drive(desk, driver, until, &|_, _| completion.is_done()));
+                drop(lane.drive(mailbox, driver, until, &|_, _| completion.is_done()));
             }
-            None => lane.alert(desk),
+            None => lane.alert(mailbox),
         }
     }
 
@@ -138,9 +138,9 @@ impl Lanes {
 impl Drop for Lanes {
     fn drop(&mut self) {
         for (lane, _) in &self.lanes {
-            let mut desk = lock(&lane.desk);
-            desk.is_closing = true;
-            lane.alert(desk);
+            let mut mailbox = lock(&lane.mailbox);
+            mailbox.is_closing = true;
+            lane.alert(mailbox);
         }
         for (_, thread) in self.lanes.drain(..) {
             // A buffer or a waker that is dropped on a lane's thread may hold the last handle.
@@ -153,30 +153,35 @@ impl Drop for Lanes {
 
 impl Lane {
     fn post(&self, mail: Mail) {
-        let mut desk = lock(&self.desk);
-        desk.mail.push(mail);
-        self.alert(desk);
+        let mut mailbox = lock(&self.mailbox);
+        mailbox.mail.push(mail);
+        self.alert(mailbox);
     }
 
-    /// Makes sure that some thread looks at the desk.
-    fn alert(&self, desk: MutexGuard<'_, Desk>) {
-        let is_free = desk.driver.is_some();
-        drop(desk);
+    /// Makes sure that some thread looks at the mailbox.
+    fn alert(&self, mailbox: MutexGuard<'_, Mailbox>) {
+        let is_free = mailbox.driver.is_some();
+        drop(mailbox);
         if is_free { self.wanted.notify_one() } else { self.doorbell.ring() }
     }
 
     /// The body of the lane's thread.
     fn serve(self: Arc<Self>) {
         let is_over = |driver: &Driver, is_closing| is_closing && !driver.has_calls();
-        let mut desk = lock(&self.desk);
+        let mut mailbox = lock(&self.mailbox);
         loop {
-            let (has_mail, is_closing) = (!desk.mail.is_empty(), desk.is_closing);
-            desk = match desk.driver.take_if(|driver| has_mail || is_closing || !driver.is_idle()) {
-                None => self.wanted.wait(desk).unwrap_or_else(PoisonError::into_inner),
+            let (has_mail, is_closing) = (!mailbox.mail.is_empty(), mailbox.is_closing);
+            mailbox = match mailbox
+                .driver
+                .take_if(|driver| has_mail || is_closing || !driver.is_idle())
+            {
+                None => self.wanted.wait(mailbox).unwrap_or_else(PoisonError::into_inner),
                 Some(driver) if !has_mail && is_over(&driver, is_closing) => return driver.close(),
-                Some(driver) => self.drive(desk, driver, Duration::MAX, &|driver, is_closing| {
-                    driver.is_idle() || is_over(driver, is_closing)
-                }),
+                Some(driver) => {
+                    self.drive(mailbox, driver, Duration::MAX, &|driver, is_closing| {
+                        driver.is_idle() || is_over(driver, is_closing)
+                    })
+                }
             };
         }
     }
@@ -184,15 +189,15 @@ impl Lane {
     /// Runs the driver until `is_enough`, or `until` on its clock, then puts it back.
     fn drive<'a>(
         self: &'a Arc<Self>,
-        mut desk: MutexGuard<'a, Desk>,
+        mut mailbox: MutexGuard<'a, Mailbox>,
         mut driver: Box<Driver>,
         until: Duration,
         is_enough: &dyn Fn(&Driver, bool) -> bool,
-    ) -> MutexGuard<'a, Desk> {
+    ) -> MutexGuard<'a, Mailbox> {
         let mut has_stopped = false;
         while !has_stopped {
-            let (mail, is_closing) = (std::mem::take(&mut desk.mail), desk.is_closing);
-            drop(desk);
+            let (mail, is_closing) = (std::mem::take(&mut mailbox.mail), mailbox.is_closing);
+            drop(mailbox);
             let turn = catch_unwind(AssertUnwindSafe(|| {
                 driver.advance(mail, &self.dialer, |node, target| self.dial(node, target));
                 self.is_shut_out.store(driver.is_shut_out(), Ordering::Relaxed);
@@ -205,13 +210,13 @@ impl Lane {
                 // Dropping the old driver fails its calls, so that a bug costs only misses.
                 driver = Driver::new(&self.dialer.options, self.clock);
             }
-            desk = lock(&self.desk);
+            mailbox = lock(&self.mailbox);
         }
-        if !driver.is_idle() || !desk.mail.is_empty() || desk.is_closing {
+        if !driver.is_idle() || !mailbox.mail.is_empty() || mailbox.is_closing {
             self.wanted.notify_one();
         }
-        desk.driver = Some(driver);
-        desk
+        mailbox.driver = Some(driver);
+        mailbox
     }
 
     /// Looking a name up can block for long, so each dial has a thread of its own.

@@ -63,7 +63,7 @@ impl Socket {
         match self {
             Self::Plain(_) => false,
             Self::Tls(_, session) => session.has_input(),
-            Self::Direct(direct) => direct.end().arm(wants) || direct.tether.is_cut(),
+            Self::Direct(direct) => direct.end().arm(wants) || direct.control_socket.is_cut(),
         }
     }
 
@@ -94,7 +94,7 @@ impl Socket {
             Self::Direct(direct) => direct,
         };
         if !first.is_empty() {
-            direct.tether.listen();
+            direct.control_socket.listen();
         }
         if direct.signal().is_some() && found.next().is_some_and(|signal| !signal.is_empty()) {
             direct.end().acknowledge();
@@ -140,7 +140,7 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Plain(socket) | Self::Tls(socket, _) => socket.as_fd(),
-            Self::Direct(direct) => direct.tether.as_fd(),
+            Self::Direct(direct) => direct.control_socket.as_fd(),
         }
     }
 }

@@ -3,8 +3,8 @@
 use crate::identity::check_model_name;
 use crate::wire::Wire;
 use crate::{BlockKey, CacheIdentity, Deferral, FrameError, HEADER_LEN, Header, Item, Message};
-use crate::{Endpoint, Link, Places, Registration};
-use crate::{MAX_BODY, MAX_ITEMS, MAX_PLACES, MAX_REGION, NAMESPACE_SLOTS, REGION_SLOTS};
+use crate::{Endpoint, Link, Registration, SgList};
+use crate::{MAX_BODY, MAX_ITEMS, MAX_REGION, MAX_SG_ENTRIES, NAMESPACE_SLOTS, REGION_SLOTS};
 
 const HELLO: u8 = 1;
 const CHALLENGE: u8 = 2;
@@ -21,7 +21,7 @@ const LINK_QUERY: u8 = 12;
 const OFFERS: u8 = 13;
 const ATTACH: u8 = 14;
 const REGION: u8 = 15;
-const PLACES: u8 = 16;
+const SG_LIST: u8 = 16;
 const ROUTES_QUERY: u8 = 17;
 const ROUTES: u8 = 18;
 const TEXT: u8 = 19;
@@ -82,7 +82,7 @@ impl<'a> Message<'a> {
             Self::Offers(_) => OFFERS,
             Self::Attach(_) => ATTACH,
             Self::Region(_) => REGION,
-            Self::Places(_) => PLACES,
+            Self::SgList(_) => SG_LIST,
             Self::RoutesQuery { .. } => ROUTES_QUERY,
             Self::Routes { .. } => ROUTES,
             Self::Text(_) => TEXT,
@@ -117,7 +117,7 @@ impl<'a> Message<'a> {
                 items.iter().for_each(|item| item.put(out));
             }
             Self::StatsQuery { id } | Self::RoutesQuery { id } => id.put(out),
-            Self::Receipt { floor } => floor.put(out),
+            Self::Receipt { ack_watermark } => ack_watermark.put(out),
             Self::ModelName(slot, name) => {
                 slot.put(out);
                 name.put(out);
@@ -148,7 +148,7 @@ impl<'a> Message<'a> {
             Self::Offers(offers) => offers.iter().for_each(|offer| offer.put(out)),
             Self::Attach(endpoint) => endpoint.put(out),
             Self::Region(registration) => registration.put(out),
-            Self::Places(places) => out.extend_from_slice(places.0.as_flattened()),
+            Self::SgList(sg_list) => out.extend_from_slice(sg_list.0.as_flattened()),
         }
     }
 
@@ -192,11 +192,15 @@ impl<'a> Message<'a> {
                 FrameError::check_limit("the region's length", region.length, MAX_REGION)?;
                 Self::Region(region)
             }
-            PLACES => {
-                let places;
-                (places, *body) = body.as_chunks();
-                FrameError::check_limit("the place count", places.len() as u64, MAX_PLACES as u64)?;
-                Self::Places(Places(places))
+            SG_LIST => {
+                let sg_list;
+                (sg_list, *body) = body.as_chunks();
+                FrameError::check_limit(
+                    "the place count",
+                    sg_list.len() as u64,
+                    MAX_SG_ENTRIES as u64,
+                )?;
+                Self::SgList(SgList(sg_list))
             }
             ROUTES_QUERY => Self::RoutesQuery { id: Wire::take(body)? },
             ROUTES => Self::Routes {
@@ -205,7 +209,7 @@ impl<'a> Message<'a> {
                 routes: Wire::take(body)?,
             },
             TEXT => Self::Text(std::mem::take(body)),
-            RECEIPT => Self::Receipt { floor: Wire::take(body)? },
+            RECEIPT => Self::Receipt { ack_watermark: Wire::take(body)? },
             MODEL_NAME => {
                 let (slot, name) = (Wire::take(body)?, String::take(body)?);
                 check_model_name(&name)?;
@@ -236,7 +240,7 @@ impl Wire for Item {
         bytes[32..40].copy_from_slice(&self.generation.to_le_bytes());
         bytes[40..44].copy_from_slice(&self.length.to_le_bytes());
         bytes[44..48].copy_from_slice(&self.depth.to_le_bytes());
-        bytes[48..52].copy_from_slice(&self.place.to_le_bytes());
+        bytes[48..52].copy_from_slice(&self.sg_entry.to_le_bytes());
         bytes[52..60].copy_from_slice(&self.checksum.value.to_le_bytes());
         [bytes[60], bytes[61]] = [self.checksum.algorithm, self.status as u8];
         out.extend_from_slice(&bytes);
@@ -252,7 +256,7 @@ impl Wire for Item {
             generation: Wire::take(fields)?,
             length: Wire::take(fields)?,
             depth: Wire::take(fields)?,
-            place: Wire::take(fields)?,
+            sg_entry: Wire::take(fields)?,
             checksum: Wire::take(fields)?,
             status: Wire::take(fields)?,
         })

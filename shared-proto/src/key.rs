@@ -23,9 +23,9 @@ impl BlockKey {
         ((scaled >> 32) & 0xffff) as u16
     }
 
-    /// The anchor of a span that starts with this key. Not part of the stable interface.
+    /// The placement key of a span that starts with this key. Not part of the stable interface.
     #[doc(hidden)]
-    pub fn anchor(&self) -> u64 {
+    pub fn placement_key(&self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[2])
     }
 }
@@ -47,7 +47,7 @@ impl fmt::Debug for BlockKey {
 pub struct BlockId {
     key: BlockKey,
     depth: u32,
-    anchor: u64,
+    placement_key: u64,
 }
 
 impl BlockId {
@@ -63,8 +63,8 @@ impl BlockId {
 
     /// What picks its node. The blocks of one span have the same. Not part of the stable interface.
     #[doc(hidden)]
-    pub fn anchor(&self) -> u64 {
-        self.anchor
+    pub fn placement_key(&self) -> u64 {
+        self.placement_key
     }
 }
 
@@ -154,6 +154,10 @@ impl KeySpace {
             (u64::from(depth) * tokens_per_block / FIRST_SPAN_TOKENS).checked_ilog(4)
         };
         let continued = parent.filter(|parent| span(parent.depth) == span(depth));
-        BlockId { key, depth, anchor: continued.map_or(key.anchor(), |parent| parent.anchor) }
+        BlockId {
+            key,
+            depth,
+            placement_key: continued.map_or(key.placement_key(), |parent| parent.placement_key),
+        }
     }
 }

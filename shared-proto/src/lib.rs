@@ -24,7 +24,7 @@ pub use codes::{Link, Op, RefusalCode, Status};
 pub use frame::{FrameError, HEADER_LEN, Header, MAX_BODY, VERSION};
 pub use identity::{CacheIdentity, IdentityError, Share};
 pub use key::{BlockId, BlockKey, KeySpace};
-pub use link::{Endpoint, MAX_PLACES, MAX_REGION, Place, Places, REGION_SLOTS, Registration};
+pub use link::{Endpoint, MAX_REGION, MAX_SG_ENTRIES, REGION_SLOTS, Registration, SgEntry, SgList};
 pub use message::{
     CONTROL_SHARD, Challenge, Deferral, Hello, Item, Limits, MAX_BLOCK, MAX_ITEMS, Message,
     NAMESPACE_SLOTS, Refusal, ReplyHead, RequestHead, Resume, Welcome,

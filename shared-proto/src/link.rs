@@ -6,11 +6,11 @@ use crate::wire::{Wire, wire_struct};
 /// How many regions a connection can have registered at once.
 pub const REGION_SLOTS: u16 = 256;
 /// The most pieces of a host's memory that one request can name.
-pub const MAX_PLACES: usize = 1024;
+pub const MAX_SG_ENTRIES: usize = 1024;
 /// The largest region.
 pub const MAX_REGION: u64 = 1 << 40;
 
-const PLACE_LEN: usize = 14;
+const SG_ENTRY_LEN: usize = 14;
 
 /// One end of a link: what a node offers, or what either side needs to know of the other.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,26 +33,26 @@ wire_struct!(Registration { slot, length, key });
 
 /// A piece of a registered region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct SgEntry {
     pub slot: u16,
     pub offset: u64,
     pub length: u32,
 }
-wire_struct!(Place { slot, offset, length });
+wire_struct!(SgEntry { slot, offset, length });
 
 /// Places as a frame has them, so that a node reads them without allocating.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Places<'a>(pub(crate) &'a [[u8; PLACE_LEN]]);
+pub struct SgList<'a>(pub(crate) &'a [[u8; SG_ENTRY_LEN]]);
 
-impl<'a> Places<'a> {
-    /// Encodes `places` into `scratch`.
-    pub fn new(places: &[Place], scratch: &'a mut Vec<u8>) -> Self {
+impl<'a> SgList<'a> {
+    /// Encodes `sg_list` into `scratch`.
+    pub fn new(sg_list: &[SgEntry], scratch: &'a mut Vec<u8>) -> Self {
         scratch.clear();
-        places.iter().for_each(|place| place.put(scratch));
+        sg_list.iter().for_each(|sg_entry| sg_entry.put(scratch));
         Self(scratch.as_chunks().0)
     }
 
-    pub fn iter(self) -> impl Iterator<Item = Place> {
-        self.0.iter().filter_map(|bytes| Place::take(&mut &bytes[..]).ok())
+    pub fn iter(self) -> impl Iterator<Item = SgEntry> {
+        self.0.iter().filter_map(|bytes| SgEntry::take(&mut &bytes[..]).ok())
     }
 }

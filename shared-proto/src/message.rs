@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::wire::wire_struct;
 use crate::{BlockKey, CacheIdentity, Checksum, CredentialId, FrameError, Op, RefusalCode, Status};
-use crate::{Endpoint, Places, Registration, Routes};
+use crate::{Endpoint, Registration, Routes, SgList};
 
 /// The largest block.
 pub const MAX_BLOCK: u32 = 64 << 20;
@@ -134,7 +134,7 @@ impl fmt::Display for Refusal {
 pub struct RequestHead {
     pub id: u64,
     /// The lowest id still unanswered. The node frees the replay records below it.
-    pub floor: u64,
+    pub ack_watermark: u64,
     pub epoch: u64,
     /// How long the host will still wait.
     pub budget_ms: u32,
@@ -145,7 +145,7 @@ pub struct RequestHead {
     /// See [`Self::defers_commit`] and [`Self::refreshes`]. Other operations ignore it.
     pub flag: bool,
 }
-wire_struct!(RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag });
+wire_struct!(RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag });
 
 impl RequestHead {
     /// Whether it is a put whose blocks stay invisible until a commit. They must have been reserved.
@@ -188,8 +188,8 @@ pub struct Item {
     pub length: u32,
     /// The block's position in its chain.
     pub depth: u32,
-    /// Where the node moves the bytes: the position of the block's first [`Place`](crate::Place).
-    pub place: u32,
+    /// Where the node moves the bytes: the position of the block's first [`SgEntry`](crate::SgEntry).
+    pub sg_entry: u32,
     pub checksum: Checksum,
     pub status: Status,
 }
@@ -201,7 +201,7 @@ impl Item {
     /// An item that names `key` and nothing else.
     pub fn new(key: BlockKey) -> Self {
         let checksum = Checksum::default();
-        Self { key, generation: 0, length: 0, depth: 0, place: 0, checksum, status: Status::Ok }
+        Self { key, generation: 0, length: 0, depth: 0, sg_entry: 0, checksum, status: Status::Ok }
     }
 }
 
@@ -253,7 +253,7 @@ pub enum Message<'a> {
     /// Binds a region slot, for the requests that follow on this connection.
     Region(Registration),
     /// Where the host has the blocks of the request that follows.
-    Places(Places<'a>),
+    SgList(SgList<'a>),
     /// Asks for the table of the session's epoch.
     RoutesQuery {
         id: u64,
@@ -267,7 +267,7 @@ pub enum Message<'a> {
     Text(&'a [u8]),
     /// The host has read every reply below this id. A node does nothing about it.
     Receipt {
-        floor: u64,
+        ack_watermark: u64,
     },
     /// What people call the model in a namespace slot.
     ModelName(u16, String),

@@ -89,13 +89,13 @@ impl Placement {
         }
     }
 
-    /// The position of the node for a span's [anchor](crate::BlockId::anchor), among those that
+    /// The position of the node for a span's [placement key](crate::BlockId::placement_key), among those that
     /// `is_usable` picks.
-    pub fn owner(&self, anchor: u64, is_usable: impl Fn(usize) -> bool) -> Option<usize> {
+    pub fn owner(&self, placement_key: u64, is_usable: impl Fn(usize) -> bool) -> Option<usize> {
         let nodes = self.seeds_and_weights.iter().enumerate();
         let draws = nodes
             .filter(|&(at, &(_, weight))| weight > 0 && is_usable(at))
-            .map(|(at, &(seed, weight))| (at, mix(anchor ^ seed), u64::from(weight)));
+            .map(|(at, &(seed, weight))| (at, mix(placement_key ^ seed), u64::from(weight)));
         let best = draws.min_by(|&(_, draw, weight), &(_, rival, rivals_weight)| {
             let by_cost = match weight == rivals_weight {
                 true => Ordering::Equal,

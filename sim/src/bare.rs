@@ -137,7 +137,7 @@ impl BareNode {
         self.requests += 1;
         let head = RequestHead {
             id: self.requests,
-            floor: self.requests,
+            ack_watermark: self.requests,
             epoch: 1,
             budget_ms: 1000,
             lease_ms: 0,
@@ -165,10 +165,10 @@ impl BareNode {
             match action {
                 Action::Receive(id) => {
                     let mut cursor = Cursor::default();
-                    while let Some(span) = shard.next_span(id, &mut cursor, u32::MAX) {
-                        let start = span.arena.filter(|_| self.shape.is_flash);
-                        let pages =
-                            start.map(|at| at / PAGE..(at + u64::from(span.length)).div_ceil(PAGE));
+                    while let Some(range) = shard.next_range(id, &mut cursor, u32::MAX) {
+                        let start = range.arena.filter(|_| self.shape.is_flash);
+                        let pages = start
+                            .map(|at| at / PAGE..(at + u64::from(range.length)).div_ceil(PAGE));
                         pages
                             .into_iter()
                             .flatten()

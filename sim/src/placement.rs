@@ -66,7 +66,8 @@ fn place(prompts: &[Vec<BlockId>], nodes: u16, set: u16) -> Vec<Vec<Placed>> {
         Route { address: name.clone(), name, weight: 1, is_down: false }
     };
     let placement = Placement::new(&Routes { epoch: 1, nodes: (0..nodes).map(route).collect() });
-    let place = |id: &BlockId| (id.key(), placement.owner(id.anchor(), |_| true).unwrap_or(0));
+    let place =
+        |id: &BlockId| (id.key(), placement.owner(id.placement_key(), |_| true).unwrap_or(0));
     prompts.iter().map(|prompt| prompt.iter().map(place).collect()).collect()
 }
 

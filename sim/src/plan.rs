@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use kvdock_cold::ColdConfig;
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label};
-use kvdock_core::{LinkMode, MemoryPlan, Outer, Rights, ShardConfig, TenantConfig};
+use kvdock_core::{Backing, LinkMode, MemoryPlan, Rights, ShardConfig, TenantConfig};
 use kvdock_proto::{Limits, Token};
 
 use crate::workload::keyspaces;
@@ -146,7 +146,7 @@ impl Plan {
         // Most limits are tight in a few seeds only, or one would hide the others.
         let mut limit =
             |tight: u32, roomy: u32| if rng.u8(..6) == 0 { rng.u32(1..=tight) } else { roomy };
-        let (sessions, exchanges) = (limit(5, 64) as usize, limit(4, 32) as usize);
+        let (sessions, requests) = (limit(5, 64) as usize, limit(4, 32) as usize);
         let (holds, namespaces) = (limit(3, 32) as usize, limit(2, 8) as usize);
         let (generations, session_ids) = (limit(300, u32::MAX), limit(40, u32::MAX));
         let max_payload = memory.limits().max_payload.min(rng.u32(1000..40_000));
@@ -162,7 +162,7 @@ impl Plan {
             hash_seed: rng.u64(..),
             limits,
             max_sessions: sessions,
-            max_exchanges: exchanges,
+            max_in_flight: requests,
             holds_per_tenant: holds,
             identities_per_tenant: namespaces,
             max_hold_ms: rng.u32(200..3000),
@@ -192,7 +192,7 @@ impl Plan {
             ..FlashConfig::default()
         });
         if rng.u8(..3) == 0 {
-            self.shard.outer = Outer::Cold { keeps_all: rng.bool() };
+            self.shard.backing = Backing::Cold { keeps_all: rng.bool() };
             self.cold = Some(ColdConfig {
                 tenants: self.shard.tenants.iter().map(|tenant| tenant.name.clone()).collect(),
                 shards: self.shards,

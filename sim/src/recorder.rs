@@ -11,12 +11,12 @@ use crate::bucket::SimulatedBucket;
 
 /// What a data directory holds of a history.
 #[derive(Clone, Debug)]
-pub struct Ledger {
+pub struct DeviceHistory {
     pub history: History,
     pub journal: Vec<Invalidation>,
 }
 
-impl Ledger {
+impl DeviceHistory {
     pub fn new(id: u64) -> Self {
         Self { history: History::new(id), journal: Vec::new() }
     }
@@ -52,14 +52,14 @@ impl std::fmt::Debug for Recorder {
 }
 
 impl Recorder {
-    /// The ledger has begun its run. A bucket comes with its name.
+    /// The device history has begun its run. A bucket comes with its name.
     pub fn new(
         shards: u16,
-        ledger: &Ledger,
+        device_history: &DeviceHistory,
         cold: Option<(ColdConfig, &str, SimulatedBucket)>,
     ) -> Self {
         let archive = cold.map(|(config, name, bucket)| {
-            let Ledger { history, journal } = ledger.clone();
+            let DeviceHistory { history, journal } = device_history.clone();
             (
                 name.into(),
                 Archive::new(
@@ -86,8 +86,8 @@ impl Recorder {
         }
     }
 
-    /// Gives what the archive has reported. With no ledger, the journal cannot be written just now.
-    pub fn turn(&mut self, now: u64, ledger: Option<&mut Ledger>) -> Vec<Report> {
+    /// Gives what the archive has reported. With no device history, the journal cannot be written just now.
+    pub fn turn(&mut self, now: u64, device_history: Option<&mut DeviceHistory>) -> Vec<Report> {
         self.archive.iter().for_each(|(_, archive)| archive.set_time(now, now));
         for (number, channel) in (0..).zip(&mut self.channels) {
             for message in channel.up.drain(..) {
@@ -101,16 +101,16 @@ impl Recorder {
             }
         }
         let mut reports = Vec::new();
-        if let Some(ledger) = ledger {
-            ledger.append(self.unwritten.drain(..));
+        if let Some(device_history) = device_history {
+            device_history.append(self.unwritten.drain(..));
             if let Some((name, archive)) = &self.archive {
-                archive.set_position(ledger.history.journal.end);
+                archive.set_position(device_history.history.journal.end);
                 reports.extend(std::iter::from_fn(|| archive.poll_report()));
                 if reports.contains(&Report::Lost) {
-                    ledger.history.renounce(name);
+                    device_history.history.renounce(name);
                 } else if let Some(stamp) = archive.stamp() {
-                    ledger.history.note(name, stamp.position);
-                    ledger.history.bequest = None;
+                    device_history.history.note(name, stamp.position);
+                    device_history.history.bequest = None;
                 }
             }
         }

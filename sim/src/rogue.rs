@@ -138,12 +138,13 @@ impl Rogue {
         let mut near = |value: u64| {
             if context.one_in(6) { (value + context.rng.u64(..6)).saturating_sub(4) } else { value }
         };
-        let (id, floor, epoch) =
+        let (id, ack_watermark, epoch) =
             (near(self.next_id), near(self.next_id.saturating_sub(1)), near(terms.epoch));
         let namespace = if context.one_in(8) { context.rng.u16(1..=2) } else { 0 };
         let (op, lease_ms, flag, budget_ms) =
             (order.op, order.lease_ms, false, context.rng.u32(..1000));
-        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+        let head =
+            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
         let mut packet = Packet::of(&Message::Request(head, &items));
         packet.bytes.extend(payload);
         self.outgoing.extend(&packet.bytes);

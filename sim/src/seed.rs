@@ -116,7 +116,7 @@ impl Run {
         let (namespace, deadline) = (order.namespace, context.now + timeout);
         let (keys, scope) = &user.namespaces[namespace];
         for (item, pieces) in &mut order.blocks {
-            item.place = context.oracle.hosts.new_place();
+            item.sg_entry = context.oracle.hosts.new_place();
             if order.op == Op::Put {
                 context.oracle.hosts.writer_means(*scope, item.key, &pieces.concat());
             }

@@ -254,7 +254,7 @@ fn forge(packet: &mut Packet, context: &mut Context) {
     let mut items = Vec::new();
     let Some(Message::Reply(mut head, _)) = packet.message(&mut items) else { return };
     let mut payload = packet.payload().to_vec();
-    items.iter_mut().for_each(|item| item.place = u32::MAX);
+    items.iter_mut().for_each(|item| item.sg_entry = u32::MAX);
     let Some(last) = items.last_mut() else { return };
     match context.rng.u8(..8) {
         0 => head.session ^= 1 << 20,

@@ -94,9 +94,10 @@ impl Node {
     /// How many of the items succeed.
     fn run(&mut self, op: Op, items: &[Item]) -> usize {
         self.requests += 1;
-        let (id, floor, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
+        let (id, ack_watermark, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
         let (lease_ms, namespace, flag) = (0, 0, false);
-        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+        let head =
+            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
         self.shard.handle_request(self.session, head, items).unwrap();
         loop {
             match self.shard.poll_action().unwrap().1 {
@@ -171,7 +172,7 @@ fn measure(entries: u64) {
     times.sort_unstable();
     let lookup = format!("{} ({} to {})", times[2], times[0], times[4]);
     let (read, start) = (read / blocks, start.as_nanos() / u128::from(blocks));
-    let purged = TenantConfig { mark: 1, ..node.shard.tenants()[0].clone() };
+    let purged = TenantConfig { salt: 1, ..node.shard.tenants()[0].clone() };
     node.shard.set_tenant(purged);
     let turn = node.settle(&mut device).as_micros();
     assert_eq!(node.shard.recovered().0, 0);

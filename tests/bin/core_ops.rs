@@ -61,15 +61,16 @@ impl Host {
     /// Takes one request through to its reply, and gives the items' statuses to `visit`.
     fn run(&mut self, op: Op, items: &[Item], visit: impl FnMut(Status)) -> anyhow::Result<()> {
         self.requests += 1;
-        let (id, floor, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
+        let (id, ack_watermark, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
         let (lease_ms, namespace, flag) = (0, 0, false);
-        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+        let head =
+            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
         ensure!(self.shard.handle_request(self.session, head, items).is_ok(), "it was refused");
         loop {
             match self.shard.poll_action().context("the shard did not reply")?.1 {
                 Action::Receive(id) | Action::Send(id) => {
                     let mut cursor = Cursor::default();
-                    while self.shard.next_span(id, &mut cursor, u32::MAX).is_some() {}
+                    while self.shard.next_range(id, &mut cursor, u32::MAX).is_some() {}
                     self.shard.handle_transfer_end(id, TransferEnd::Complete);
                 }
                 Action::Reply(id) => {

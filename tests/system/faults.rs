@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use crate::support::node::Node;
 use crate::support::proxy::Proxy;
 use crate::support::raw::encode;
-use crate::support::{PATIENCE, assert_contains, assert_loads, assert_stores, blanks, cache_of};
+use crate::support::{TIMEOUT, assert_contains, assert_loads, assert_stores, blanks, cache_of};
 use crate::support::{chain, ids, read_message, wait_until};
 
 const SHORT: Duration = Duration::from_millis(200);
@@ -47,7 +47,7 @@ fn reply_correlation() {
         let report = cache.load(&mut blanks(&blocks));
         assert_eq!(report.outcomes(), [Outcome::Failed; 2]);
         assert_contains(&report.error().unwrap().to_string(), field);
-        client.wait_ready(PATIENCE).unwrap();
+        client.wait_ready(TIMEOUT).unwrap();
         assert_eq!(proxy.connections(), earlier + 2);
     }
     assert_loads(&cache, &blocks);
@@ -127,7 +127,7 @@ fn a_stopped_node_costs_one_deadline_then_fails_fast_then_comes_back() {
     assert_eq!(cache.with_timeout(SHORT).load(&mut abandoned).error(), Some(&Error::TimedOut));
 
     let endless = cache.with_timeout(Duration::MAX).start_lookup(&ids(&blocks));
-    assert!(endless.wait_for(PATIENCE / 2), "a call waited for a node that is known to be out");
+    assert!(endless.wait_for(TIMEOUT / 2), "a call waited for a node that is known to be out");
     assert_eq!(endless.wait().0.outcomes(), [Outcome::Failed; 8]);
 
     node.process.signal(Signal::CONT);
@@ -148,7 +148,7 @@ fn a_client_outlives_restarts_and_changes_of_shape() {
 
     for shards in [3, 5, 2, 2] {
         node.restart(&format!("--shards {shards}"));
-        assert_eq!(client.wait_ready(PATIENCE).unwrap().shards, shards);
+        assert_eq!(client.wait_ready(TIMEOUT).unwrap().shards, shards);
         assert_eq!(cache.store(&blocks).outcomes(), [Outcome::Done; 40]);
         assert_loads(&cache, &blocks);
     }

@@ -40,9 +40,9 @@ fn a_host_that_breaks_the_rules_harms_only_itself() {
     let (cache, blocks) = (node.cache(), chain(&node.cache(), 1, 1, 300));
     assert_stores(&cache, &blocks);
     let item = Item { length: 300, ..Item::new(blocks[0].0.key()) };
-    let get = |raw: &mut RawRings, item, places: &[(u64, u32)]| {
+    let get = |raw: &mut RawRings, item, sg_list: &[(u64, u32)]| {
         raw.share(&memfd(&[0; 1000], true), 1000);
-        raw.request(Op::Get, item, places);
+        raw.request(Op::Get, item, sg_list);
     };
     let sparse = memfd(&[], true);
     sparse.set_len(1 << 30).unwrap();
@@ -66,7 +66,7 @@ fn a_host_that_breaks_the_rules_harms_only_itself() {
         (&|raw| get(raw, item, &[(701, 300)]), "outside its region"),
         (&|raw| get(raw, item, &[(u64::MAX, 300)]), "outside its region"),
         (&|raw| get(raw, item, &[(0, 299), (0, 2)]), "do not match"),
-        (&|raw| get(raw, Item { place: 1, ..item }, &[(0, 300)]), "do not match"),
+        (&|raw| get(raw, Item { sg_entry: 1, ..item }, &[(0, 300)]), "do not match"),
     ];
     for (misdeed, cause) in cases {
         let mut raw = RawRings::connect(&node);

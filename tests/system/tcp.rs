@@ -45,8 +45,8 @@ struct Scene {
 
 impl Scene {
     fn new(flags: &str) -> Self {
-        let patience = if flags.contains("--stall-timeout") { "" } else { NO_CUT_OFF };
-        let node = Node::start(&format!("--shards 1 {flags} {patience}"));
+        let timeout = if flags.contains("--stall-timeout") { "" } else { NO_CUT_OFF };
+        let node = Node::start(&format!("--shards 1 {flags} {timeout}"));
         let io = flags.split_once("--io ").unwrap().1.split(' ').next().unwrap();
         node.process.logged(&format!("io={io}"));
         let cache = node.cache();
@@ -185,7 +185,7 @@ fn connections_past_the_limit_are_refused(io: &str) {
     assert_contains(&refused.to_string(), "no room for another connection");
     assert_loads(&scene.cache, &scene.committed);
     drop((others, idlers));
-    scene.node.client().wait_ready(crate::support::PATIENCE).unwrap();
+    scene.node.client().wait_ready(crate::support::TIMEOUT).unwrap();
 }
 
 fn sigterm_lets_a_request_finish(io: &str) {
@@ -240,7 +240,7 @@ fn a_reply_that_waits_in_the_socket_outlives_its_block(flags: &str) {
         let (cache, mut slow) = (node.cache(), Raw::connect(&node));
         let block = chain(&cache, 1, 1, length);
         assert_stores(&cache, &block);
-        slow.write(&encode(&Message::Receipt { floor: 0 }));
+        slow.write(&encode(&Message::Receipt { ack_watermark: 0 }));
         let request = slow.request(Op::Get, &block[0]);
         slow.write(&request);
         slow.socket.peek(&mut [0]).unwrap();

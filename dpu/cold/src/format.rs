@@ -12,7 +12,7 @@ const VERSION: u32 = 1;
 const MAX_STAMP: u64 = 9_000_000_000_000_000;
 const JOURNAL: &str = "journal";
 pub(crate) const HEAD: &str = "head";
-pub(crate) const MARKS: &str = "marks";
+pub(crate) const SALTS: &str = "marks";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
@@ -172,8 +172,8 @@ pub(crate) struct Head {
     pub last_stamp: u64,
     /// Packs with a lower stamp are void.
     pub void_below: u64,
-    /// The checksum of the purge marks, unless a fleet keeps those.
-    pub marks: Option<u32>,
+    /// The checksum of the purge salts, unless a fleet keeps those.
+    pub salts: Option<u32>,
     /// The latest lists of tombstones.
     pub links: Vec<Object>,
 }
@@ -185,8 +185,8 @@ impl Head {
             out.extend(
                 [self.beat, self.last_stamp, self.void_below].map(u64::to_le_bytes).concat(),
             );
-            out.extend([self.is_running, self.is_open, self.marks.is_some()].map(u8::from));
-            out.extend([self.marks.unwrap_or(0), self.start].map(u32::to_le_bytes).concat());
+            out.extend([self.is_running, self.is_open, self.salts.is_some()].map(u8::from));
+            out.extend([self.salts.unwrap_or(0), self.start].map(u32::to_le_bytes).concat());
             put_links(&self.links, out);
         })
     }
@@ -196,20 +196,20 @@ impl Head {
         let body = &mut body;
         let [beat, last_stamp, void_below] =
             [take(body)?, take(body)?, take(body)?].map(u64::from_le_bytes);
-        let [is_running, is_open, has_marks] = take(body)?.map(|flag| flag == 1);
-        let marks = Some(u32::from_le_bytes(take(body)?)).filter(|_| has_marks);
+        let [is_running, is_open, has_salts] = take(body)?.map(|flag| flag == 1);
+        let salts = Some(u32::from_le_bytes(take(body)?)).filter(|_| has_salts);
         let start = u32::from_le_bytes(take(body)?);
         let (last_stamp, links) = (last_stamp.min(MAX_STAMP), take_links(body)?);
-        Ok(Self { stamp, start, is_running, is_open, beat, last_stamp, void_below, marks, links })
+        Ok(Self { stamp, start, is_running, is_open, beat, last_stamp, void_below, salts, links })
     }
 }
 
-pub(crate) fn encode_marks(marks: &[u8]) -> Vec<u8> {
-    seal(MARKS, |out| out.extend(marks))
+pub(crate) fn encode_salts(salts: &[u8]) -> Vec<u8> {
+    seal(SALTS, |out| out.extend(salts))
 }
 
-pub(crate) fn decode_marks(bytes: &[u8]) -> Result<&[u8], FormatError> {
-    open(MARKS, bytes)
+pub(crate) fn decode_salts(bytes: &[u8]) -> Result<&[u8], FormatError> {
+    open(SALTS, bytes)
 }
 
 /// What a release with no journal of its own kept of the invalidations that a bucket lacked. `None`

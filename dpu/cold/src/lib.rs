@@ -10,11 +10,11 @@ mod candidates;
 mod catalogue;
 mod format;
 mod load;
+mod maintenance;
 mod owner;
 mod relay;
 mod restore;
 mod state;
-mod upkeep;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -32,7 +32,7 @@ pub use self::format::{FormatError, decode_unsent};
 use self::owner::Owner;
 pub use self::owner::{LastUse, Past, read_last_use};
 pub use self::relay::{ShardEnd, ToArchive, ToShard};
-use self::state::State;
+use self::state::ArchiveState;
 
 /// An object store, below one prefix. After an error, a put or a delete may still take effect.
 #[allow(async_fn_in_trait)] // Jobs stay on one thread.
@@ -102,24 +102,24 @@ pub enum Report {
 
 #[derive(Debug)]
 pub struct Archive<B> {
-    state: Rc<RefCell<State>>,
+    state: Rc<RefCell<ArchiveState>>,
     bucket: B,
     /// How many of each shard's invalidations have been acted on.
-    forgotten: Vec<u64>,
+    invalidations: Vec<u64>,
     /// Under the shards' own addresses.
     candidates: Candidates,
 }
 
 impl<B: Bucket> Archive<B> {
     pub fn new(config: ColdConfig, bucket: B, past: Past) -> Self {
-        let forgotten = vec![0; config.shards.into()];
-        let state = Rc::new(RefCell::new(State::new(config, Owner::new(past))));
-        Self { state, bucket, forgotten, candidates: Candidates::default() }
+        let invalidations = vec![0; config.shards.into()];
+        let state = Rc::new(RefCell::new(ArchiveState::new(config, Owner::new(past))));
+        Self { state, bucket, invalidations, candidates: Candidates::default() }
     }
 
-    /// The node's purge marks, for a node that takes its place. `None` if a fleet keeps them.
-    pub fn set_marks(&self, marks: Option<Bytes>) {
-        self.state.borrow_mut().owner.set_marks(marks);
+    /// The node's purge salts, for a node that takes its place. `None` if a fleet keeps them.
+    pub fn set_salts(&self, salts: Option<Bytes>) {
+        self.state.borrow_mut().owner.set_salts(salts);
     }
 
     /// Milliseconds: on a clock that does not jump, and since 1970.
@@ -133,12 +133,12 @@ impl<B: Bucket> Archive<B> {
         match message {
             ToArchive::Invalidated(entry) => {
                 state.invalidate(&entry);
-                self.forgotten[usize::from(shard)] += u64::from(entry.block.is_some());
+                self.invalidations[usize::from(shard)] += u64::from(entry.block.is_some());
             }
             ToArchive::Notice(Notice::Missed(address)) => {
                 state.restores.ask(&state.inward(address))
             }
-            ToArchive::Notice(Notice::Worthy { address, length, depth }) => {
+            ToArchive::Notice(Notice::Admit { address, length, depth }) => {
                 self.candidates.push(address, length, depth);
             }
             ToArchive::Copy(address, block) => state.keep(&state.inward(address), block),
@@ -190,12 +190,12 @@ impl<B: Bucket> Archive<B> {
         }
         let (address, block) = state.restores.poll(&state.catalogue)?;
         let address = state.outward(address)?;
-        let forgotten = self.forgotten[usize::from(address.key.shard(shards))];
-        to(address, ToShard::Restore(address, block, forgotten))
+        let invalidations = self.invalidations[usize::from(address.key.shard(shards))];
+        to(address, ToShard::Restore(address, block, invalidations))
     }
 
     pub fn poll_job(&self) -> Option<Job> {
-        upkeep::poll_job(&self.state, &self.bucket)
+        maintenance::poll_job(&self.state, &self.bucket)
             .or_else(|| owner::poll_job(&self.state, &self.bucket))
             .or_else(|| restore::poll_job(&self.state, &self.bucket))
     }

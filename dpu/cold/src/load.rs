@@ -11,7 +11,7 @@ use kvdock_history::Doubt;
 
 use crate::catalogue::Catalogue;
 use crate::format::{self, FormatError, Kind, Object};
-use crate::state::State;
+use crate::state::ArchiveState;
 use crate::{Bucket, BucketError, Report};
 
 const CONCURRENT_READS: usize = 16;
@@ -20,7 +20,10 @@ const LONGEST_OBJECT: u64 = 64 << 20;
 /// A pack with no manifest is left for this long, in case its writer is still at work.
 const ORPHAN_MS: u64 = 60 * 60 * 1000;
 
-pub(crate) async fn run(shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String> {
+pub(crate) async fn run(
+    shared: &RefCell<ArchiveState>,
+    bucket: &impl Bucket,
+) -> Result<(), String> {
     let listing = bucket.list().await.map_err(|error| format!("cannot list it: {error}"))?;
     let parse = |(name, size): (String, u64)| Some((Object::parse(&name)?, size));
     let sizes: BTreeMap<Object, u64> = listing.into_iter().filter_map(parse).collect();
@@ -80,7 +83,7 @@ struct Chain {
 impl Chain {
     fn apply(
         &mut self,
-        shared: &RefCell<State>,
+        shared: &RefCell<ArchiveState>,
         object: Object,
         bytes: &[u8],
     ) -> Result<(), String> {
@@ -125,7 +128,7 @@ fn unless_newer<T>(name: &str, decoded: Result<T, FormatError>) -> Result<Option
     }
 }
 
-impl State {
+impl ArchiveState {
     fn take_over(&mut self, chain: Chain, sizes: &BTreeMap<Object, u64>) {
         let Chain { catalogue, broken_at, applied, linked, .. } = chain;
         (self.catalogue, self.is_loaded) = (catalogue, true);

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use kvdock_core::Invalidation;
 use kvdock_history::{Doubt, History, Stamp};
 
-use crate::format::{self, FormatError, HEAD, Head, MARKS};
-use crate::state::State;
+use crate::format::{self, FormatError, HEAD, Head, SALTS};
+use crate::state::ArchiveState;
 use crate::{Bucket, BucketError, Job, Report, Tag};
 
 /// A node whose head has not changed for so many beats has gone.
@@ -52,7 +52,7 @@ pub(crate) struct Owner {
     tag: Option<Tag>,
     /// After a failed write, which may have landed.
     is_in_doubt: bool,
-    marks: Option<Bytes>,
+    salts: Option<Bytes>,
     busy_since: Option<u64>,
     not_before: u64,
 }
@@ -72,15 +72,15 @@ impl Owner {
             written: None,
             tag: None,
             is_in_doubt: false,
-            marks: None,
+            salts: None,
             busy_since: None,
             not_before: 0,
         }
     }
 
-    pub fn set_marks(&mut self, marks: Option<Bytes>) {
-        self.wanted.marks = marks.as_deref().map(crc32fast::hash);
-        self.marks = marks;
+    pub fn set_salts(&mut self, salts: Option<Bytes>) {
+        self.wanted.salts = salts.as_deref().map(crc32fast::hash);
+        self.salts = salts;
     }
 
     pub fn written(&self) -> Option<&Head> {
@@ -105,7 +105,7 @@ impl Owner {
     pub fn has_warned(&self, now: u64) -> bool {
         let is_away = self.is_in_doubt || self.busy_since.is_some_and(|at| now - at >= AWAY_MS);
         let has_all =
-            |head: &Head| head.is_open || (!self.wanted.is_open && head.marks == self.wanted.marks);
+            |head: &Head| head.is_open || (!self.wanted.is_open && head.salts == self.wanted.salts);
         is_away || self.is_lost() || self.is_watching() || self.written().is_some_and(has_all)
     }
 
@@ -116,7 +116,7 @@ impl Owner {
     }
 }
 
-pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Option<Job> {
+pub(crate) fn poll_job(shared: &Rc<RefCell<ArchiveState>>, bucket: &impl Bucket) -> Option<Job> {
     let state = &mut *shared.borrow_mut();
     let (owner, now) = (&mut state.owner, state.now);
     let is_beat_due =
@@ -138,7 +138,7 @@ pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Opt
     }))
 }
 
-async fn run(shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String> {
+async fn run(shared: &RefCell<ArchiveState>, bucket: &impl Bucket) -> Result<(), String> {
     let failed = |verb, name, error: BucketError| format!("cannot {verb} {name}: {error}");
     let needs_reading = |owner: &Owner| owner.claim != Claim::Taken || owner.is_in_doubt;
     if needs_reading(&shared.borrow().owner) {
@@ -149,15 +149,15 @@ async fn run(shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String
             return Ok(());
         }
     }
-    let (head, marks, tag, began) = {
-        let State { owner, last_stamp, now, .. } = &mut *shared.borrow_mut();
+    let (head, salts, tag, began) = {
+        let ArchiveState { owner, last_stamp, now, .. } = &mut *shared.borrow_mut();
         (owner.wanted.beat, owner.wanted.last_stamp) = (owner.wanted.beat + 1, *last_stamp);
-        let has_marks = owner.written().is_some_and(|head| head.marks == owner.wanted.marks);
-        (owner.wanted.clone(), owner.marks.clone().filter(|_| !has_marks), owner.tag.clone(), *now)
+        let has_salts = owner.written().is_some_and(|head| head.salts == owner.wanted.salts);
+        (owner.wanted.clone(), owner.salts.clone().filter(|_| !has_salts), owner.tag.clone(), *now)
     };
-    if let Some(marks) = marks {
-        let put = bucket.put(MARKS, format::encode_marks(&marks).into()).await;
-        put.map_err(|error| failed("write", MARKS, error))?;
+    if let Some(salts) = salts {
+        let put = bucket.put(SALTS, format::encode_salts(&salts).into()).await;
+        put.map_err(|error| failed("write", SALTS, error))?;
     }
     let swapped = bucket.swap(HEAD, head.encode().into(), tag).await;
     let tag = swapped.map_err(|error| failed("write", HEAD, error))?;
@@ -166,7 +166,7 @@ async fn run(shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String
     Ok(())
 }
 
-impl State {
+impl ArchiveState {
     fn examine(&mut self, found: Option<(Bytes, Tag)>) -> Result<(), String> {
         let (bytes, tag) = found.unzip();
         let head = match bytes.as_deref().map(Head::decode) {
@@ -181,7 +181,7 @@ impl State {
         let is_this_runs = whole.as_ref().is_some_and(|head| head.stamp.run == run);
         let verdict = match (&head, &whole) {
             (Some(_), None) => Err(Doubt::Failed),
-            _ => history.judge_bucket(name, whole.as_ref().map(|h| (h.stamp, !h.is_open, h.marks))),
+            _ => history.judge_bucket(name, whole.as_ref().map(|h| (h.stamp, !h.is_open, h.salts))),
         };
         let waited = |since| self.now - since >= BEATS_TO_WAIT * self.config.beat_ms;
         match owner.claim {
@@ -234,14 +234,14 @@ pub struct LastUse {
     pub start: u32,
     pub is_running: bool,
     /// `None` if a fleet keeps them.
-    pub marks: Option<Vec<u8>>,
+    pub salts: Option<Vec<u8>>,
 }
 
 pub async fn read_last_use(bucket: &impl Bucket) -> Option<LastUse> {
-    let Head { stamp, start, is_running, marks: checksum, .. } =
+    let Head { stamp, start, is_running, salts: checksum, .. } =
         Head::decode(&bucket.read(HEAD).await.ok()??.0).ok()?;
-    let found = bucket.read(MARKS).await.ok()?;
-    let marks = found.and_then(|(bytes, _)| Some(format::decode_marks(&bytes).ok()?.to_vec()));
-    let marks = marks.filter(|marks| checksum == Some(crc32fast::hash(marks)));
-    Some(LastUse { stamp, start, is_running, marks })
+    let found = bucket.read(SALTS).await.ok()?;
+    let salts = found.and_then(|(bytes, _)| Some(format::decode_salts(&bytes).ok()?.to_vec()));
+    let salts = salts.filter(|salts| checksum == Some(crc32fast::hash(salts)));
+    Some(LastUse { stamp, start, is_running, salts })
 }

@@ -94,19 +94,19 @@ impl ShardEnd {
         memory: &mut impl Memory,
         copied: &mut usize,
     ) -> Option<ToArchive> {
-        let (address, (checksum, bytes), forgotten) = self.restores.front()?;
-        shard.restore(address, (*checksum, bytes), *forgotten, memory).then_some(())?;
+        let (address, (checksum, bytes), invalidations) = self.restores.front()?;
+        shard.restore(address, (*checksum, bytes), *invalidations, memory).then_some(())?;
         *copied += bytes.len();
         self.restores.pop_front().map(|(address, ..)| ToArchive::Delivered(address))
     }
 
     fn handle(&mut self, message: ToShard, shard: &mut Shard) {
         match message {
-            ToShard::Forgotten(count) => shard.handle_forgotten(count),
+            ToShard::Forgotten(count) => shard.handle_invalidated(count),
             ToShard::Want(address) => self.wants.push_back(address),
             ToShard::Archived(address, is_archived) => shard.handle_archived(&address, is_archived),
-            ToShard::Restore(address, block, forgotten) => {
-                self.restores.push_back((address, block, forgotten));
+            ToShard::Restore(address, block, invalidations) => {
+                self.restores.push_back((address, block, invalidations));
             }
         }
     }
@@ -117,7 +117,7 @@ fn next_notice(shard: &mut Shard) -> Option<ToArchive> {
     let name = |id: TenantId| shard.tenants()[id].name.clone();
     Some(match notice {
         Notice::Added(id) => ToArchive::Tenant(id, name(id)),
-        Notice::Forget(Address { tenant, identity, key }, before) => {
+        Notice::Invalidate(Address { tenant, identity, key }, before) => {
             let (tenant, block) = (name(tenant), Some((identity, key)));
             ToArchive::Invalidated(Invalidation { tenant, block, before })
         }

@@ -10,7 +10,7 @@ use kvdock_proto::Checksummer;
 
 use crate::catalogue::{Catalogue, Location};
 use crate::format::{Kind, Object, Tombstones};
-use crate::state::State;
+use crate::state::ArchiveState;
 use crate::{Block, Bucket, BucketError, Job, Report};
 
 const MAX_ASKED: usize = 16_384;
@@ -90,7 +90,7 @@ pub(crate) fn is_intact(address: &Address, (checksum, bytes): &Block) -> bool {
     found.finish() == *checksum
 }
 
-pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Option<Job> {
+pub(crate) fn poll_job(shared: &Rc<RefCell<ArchiveState>>, bucket: &impl Bucket) -> Option<Job> {
     let state = &mut *shared.borrow_mut();
     if !state.is_loaded
         || state.is_flushing
@@ -111,7 +111,7 @@ pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Opt
     }))
 }
 
-impl State {
+impl ArchiveState {
     fn end_restore(
         &mut self,
         address: Address,

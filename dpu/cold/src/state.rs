@@ -24,7 +24,7 @@ pub(crate) struct OpenPack {
 }
 
 #[derive(Debug)]
-pub(crate) struct State {
+pub(crate) struct ArchiveState {
     /// Its tenants grow by those that only the bucket has.
     pub config: ColdConfig,
     /// The archive's id for each of the shards' tenants.
@@ -53,7 +53,7 @@ pub(crate) struct State {
     pub open_packs: BTreeMap<TenantId, OpenPack>,
     /// Bytes of blocks that are wanted, or kept and not yet written.
     pub staged_bytes: u64,
-    pub sealed: Option<crate::upkeep::SealedPack>,
+    pub sealed: Option<crate::maintenance::SealedPack>,
 
     /// Whether the one job that changes the bucket is running.
     pub is_busy: bool,
@@ -66,7 +66,7 @@ pub(crate) fn cost(length: usize) -> u64 {
     length as u64 + BLOCK_OVERHEAD
 }
 
-impl State {
+impl ArchiveState {
     pub fn new(config: ColdConfig, owner: Owner) -> Self {
         Self {
             own_tenants: (0..config.tenants.len()).collect(),

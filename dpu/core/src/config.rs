@@ -6,7 +6,7 @@ use kvdock_proto::{Limits, MAX_BLOCK};
 
 use crate::cache::dram::{self, MIN_CHARGE, UNIT};
 use crate::flash::{FlashConfig, PAGE};
-use crate::{Outer, Scoreboard, TenantConfig};
+use crate::{Backing, Scoreboard, TenantConfig};
 
 /// How a shard's memory divides between blocks and the tables that describe them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ pub struct ShardConfig {
     pub hash_seed: u64,
     pub memory: MemoryPlan,
     pub flash: Option<FlashConfig>,
-    pub outer: Outer,
+    pub backing: Backing,
     /// For eviction from DRAM. A node's shards share one.
     pub scoreboard: Scoreboard,
     pub limits: Limits,
@@ -73,7 +73,7 @@ pub struct ShardConfig {
     /// Sessions, with or without a link.
     pub max_sessions: usize,
     /// Requests in progress, quarantined ones included.
-    pub max_exchanges: usize,
+    pub max_in_flight: usize,
     /// Leases and reservations.
     pub holds_per_tenant: usize,
     /// How many of the newest identities are kept whole, to explain misses.
@@ -97,12 +97,12 @@ impl ShardConfig {
             hash_seed: 0,
             memory,
             flash: None,
-            outer: Outer::Nothing,
+            backing: Backing::Nothing,
             scoreboard: Scoreboard::default(),
             limits: memory.limits(),
             tenants,
             max_sessions: 2048,
-            max_exchanges: 1024,
+            max_in_flight: 1024,
             holds_per_tenant: 65_536,
             identities_per_tenant: 4096,
             max_hold_ms: 60_000,

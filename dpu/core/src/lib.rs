@@ -15,12 +15,12 @@ mod server;
 
 use std::ops::Range;
 
-pub use cache::cold::{Address, Invalidation, Notice, Outer};
+pub use cache::cold::{Address, Backing, Invalidation, Notice};
 pub use cache::policy::Scoreboard;
 pub use cache::{Export, flash};
 pub use config::{MemoryPlan, ShardConfig};
 pub use namespaces::Sighting;
-pub use server::in_flight::{Cursor, ExchangeId, Span};
+pub use server::in_flight::{ArenaRange, Cursor, InFlightId};
 pub use server::session::{LinkId, LinkMode, SessionHandle};
 pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};
 pub use server::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage, stream};

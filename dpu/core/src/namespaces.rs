@@ -24,7 +24,7 @@ pub struct Sighting {
 #[derive(Clone, Debug)]
 struct Model {
     weights: Box<str>,
-    /// The identity's own, with no mark.
+    /// The identity's own, with no salt.
     digest: [u8; 32],
     has_name: bool,
 }
@@ -100,7 +100,7 @@ impl Namespaces {
         }
     }
 
-    /// After a purge: trades a registration for one of the same identity, under the new marks.
+    /// After a purge: trades a registration for one of the same identity, under the new salts.
     pub fn renew(&mut self, old: NamespaceId, config: &TenantConfig) -> NamespaceId {
         let Namespace { tenant, model: Some(ref model), serial, .. } = self.table[old as usize]
         else {
@@ -141,7 +141,7 @@ impl Namespaces {
         self.tenants[tenant].recent.values()
     }
 
-    /// The tenant's that are filed under earlier marks, in order. One whose model is not known
+    /// The tenant's that are filed under earlier salts, in order. One whose model is not known
     /// counts if `is_all`.
     pub fn outdated(
         &self,

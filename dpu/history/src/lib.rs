@@ -111,9 +111,10 @@ struct Predecessor {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Bequest {
     pub bucket: String,
-    /// The checksum of the purge marks that the new node began with. `None` if only a fleet can
+    /// The checksum of the purge salts that the new node began with. `None` if only a fleet can
     /// vouch for the bucket.
-    pub marks: Option<u32>,
+    #[serde(rename = "marks")]
+    pub salts: Option<u32>,
 }
 
 /// Ids are below 2^63, and not zero.
@@ -200,14 +201,14 @@ impl History {
     }
 
     /// The position to catch a bucket up from. It lags behind its node. `is_complete` says that it lacks nothing
-    /// of its run, and `marks` is the checksum of its purge marks. Only [`Doubt::Foreign`] means
+    /// of its run, and `salts` is the checksum of its purge salts. Only [`Doubt::Foreign`] means
     /// that this node has no right to it.
     pub fn judge_bucket(
         &self,
         name: &str,
         found: Option<(Stamp, bool, Option<u32>)>,
     ) -> Result<u64, Doubt> {
-        let Some((stamp, is_complete, marks)) = found else {
+        let Some((stamp, is_complete, salts)) = found else {
             return self.judge_device(name, None, u32::MAX);
         };
         if self.is_own(stamp) {
@@ -216,11 +217,11 @@ impl History {
         let bequest = self.bequest.as_ref().filter(|bequest| bequest.bucket == name);
         let first = match (self.predecessor, bequest) {
             (Some(Predecessor { last, first }), _) if last.run == stamp.run => {
-                // The marks are the fleet's, or came with the predecessor's stamp.
-                let has_marks = bequest.is_none_or(|own| own.marks.is_none() || own.marks == marks);
-                Some(first).filter(|_| has_marks && stamp.position >= last.position)
+                // The salts are the fleet's, or came with the predecessor's stamp.
+                let has_salts = bequest.is_none_or(|own| own.salts.is_none() || own.salts == salts);
+                Some(first).filter(|_| has_salts && stamp.position >= last.position)
             }
-            (None, Some(own)) => Some(0).filter(|_| own.marks.is_some() && own.marks == marks),
+            (None, Some(own)) => Some(0).filter(|_| own.salts.is_some() && own.salts == salts),
             _ if bequest.is_some() || self.is_kin(stamp) => return Err(Doubt::Forked),
             _ => return Err(Doubt::Foreign),
         };

@@ -5,7 +5,7 @@ use std::thread::available_parallelism;
 
 use anyhow::{Context, ensure};
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label};
-use kvdock_core::{MemoryPlan, Outer, ShardConfig};
+use kvdock_core::{Backing, MemoryPlan, ShardConfig};
 use kvdock_proto::size;
 
 use crate::config::Config;
@@ -88,7 +88,7 @@ pub(crate) fn template(
         // Until the control plane gives it a table.
         epoch: 0,
         flash,
-        max_exchanges: config.max_connections,
+        max_in_flight: config.max_connections,
         // As many again can wait to be resumed.
         max_sessions: 2 * config.max_connections,
         ..ShardConfig::new(memory, Vec::new())
@@ -120,7 +120,7 @@ pub(crate) fn first_id(start: u32) -> u64 {
 pub(crate) fn shards(
     template: &ShardConfig,
     start: u32,
-    outer: Outer,
+    backing: Backing,
 ) -> anyhow::Result<Vec<ShardConfig>> {
     check_start(start)?;
     let first_id = first_id(start);
@@ -130,7 +130,7 @@ pub(crate) fn shards(
         Ok(ShardConfig {
             shard,
             incarnation,
-            outer,
+            backing,
             generations: first_id..first_id + (1 << START_SHIFT),
             session_ids: first_session..first_session + (1 << SHARD_SHIFT),
             hash_seed: random()?,

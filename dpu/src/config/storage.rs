@@ -65,7 +65,7 @@ impl ColdSettings {
     }
 
     /// The same name at another endpoint may be another bucket.
-    pub(crate) fn ledger_name(&self) -> anyhow::Result<String> {
+    pub(crate) fn device_history_name(&self) -> anyhow::Result<String> {
         let (bucket, prefix) = self.bucket_and_prefix()?;
         Ok(format!("s3://{bucket}/{prefix} at {}", self.endpoint()?.unwrap_or("AWS")))
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvdock_core::{ShardConfig, TenantConfig};
-use kvdock_fleet::{DEFAULT_TENANT, Limits, Marks, State, Table};
+use kvdock_fleet::{DEFAULT_TENANT, Limits, PurgeSalts, State, Table};
 use kvdock_history::Stamp;
 
 use super::etcd::Etcd;
@@ -13,7 +13,7 @@ use super::tenants::{self, Room};
 use super::{member, peers, routes_file, runtime, wall_time};
 use crate::config::{Config, EtcdSettings, Fleet};
 use crate::storage::data_dir::DataDir;
-use crate::storage::history::Past;
+use crate::storage::device_history::Past;
 
 /// How far a new node's stores have come.
 #[derive(Debug)]
@@ -21,11 +21,11 @@ pub(crate) struct Inheritance {
     pub stamp: Stamp,
     pub start: u32,
     /// `None` if a fleet keeps them, or they did not fit.
-    pub marks: Option<Marks>,
+    pub salts: Option<PurgeSalts>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Beginning {
+pub(crate) struct Bootstrap {
     pub(super) config: Config,
     pub(super) data_dir: Arc<DataDir>,
     pub(super) name: String,
@@ -37,13 +37,13 @@ pub(crate) struct Beginning {
     pub missed_purges: Vec<String>,
     /// The count of starts of the node whose place this one takes.
     pub known_start: u32,
-    /// The mark in the table under which its stores hold blocks, if they may hold any.
-    pub(super) held_mark: Option<u64>,
+    /// The salt in the table under which its stores hold blocks, if they may hold any.
+    pub(super) held_salt: Option<u64>,
     /// Whether the history is about to rely on a state that the data directory lacks.
     is_unsaved: bool,
 }
 
-impl Beginning {
+impl Bootstrap {
     /// Has the history start over unless it leads up to this start. A new one goes on from its
     /// stores' `inheritance`, unless a fleet knows better.
     pub fn new(
@@ -55,10 +55,10 @@ impl Beginning {
     ) -> anyhow::Result<Self> {
         let (address, saved) = (config.fleet.advertised(bound), data_dir.fleet_state()?);
         let name = config.fleet.name.clone().unwrap_or(address.clone());
-        let (inherited, known_start, marks) =
-            inheritance.map_or((None, 0, None), |own| (Some(own.stamp), own.start, own.marks));
+        let (inherited, known_start, salts) =
+            inheritance.map_or((None, 0, None), |own| (Some(own.stamp), own.start, own.salts));
         if past.is_new {
-            past.saved.history.start_over(inherited.filter(|_| marks.is_some()));
+            past.saved.history.start_over(inherited.filter(|_| salts.is_some()));
         } else if saved.fleet == 0 && saved.serial < past.saved.serial {
             tracing::warn!("{:?} is older than the node's last purge", data_dir.file("fleet"));
             past.saved.history.start_over(None);
@@ -75,21 +75,21 @@ impl Beginning {
             state,
             missed_purges,
             known_start,
-            held_mark: None,
+            held_salt: None,
             is_unsaved: past.is_new,
         };
         // Its blocks may have been replaced on the others since.
         let had_company = own.saved.table.members.len() > 1;
         let is_continuous = match &own.config.fleet.fleet.clone() {
             Fleet::Alone => {
-                own.state = own.lone_state(marks)?;
+                own.state = own.lone_state(salts)?;
                 !had_company
             }
             Fleet::RoutesFile(path) => {
-                own.follow_file(path, past.is_new, marks)?;
+                own.follow_file(path, past.is_new, salts)?;
                 !had_company || own.saved.fleet == 0
             }
-            Fleet::Etcd(settings) => own.follow_etcd(settings, past, marks)?,
+            Fleet::Etcd(settings) => own.follow_etcd(settings, past, salts)?,
         };
         own.warn_of_surprises();
         let Self { state, saved, name, .. } = &own;
@@ -106,17 +106,19 @@ impl Beginning {
         } else {
             let old_name = own.old_name();
             let is_purged = |tenant: &&String| match state.tenants.contains_key(*tenant) {
-                true => state.mark(name, tenant) != saved.mark(old_name, tenant),
+                true => state.salt(name, tenant) != saved.salt(old_name, tenant),
                 false => own.etcd.is_some(),
             };
             let purged = saved.tenants.keys().filter(is_purged).filter(|_| !past.is_new);
             let is_same_table = saved.fleet == state.fleet && state.table.epoch > 0;
             let member = saved.table.member(old_name).filter(|_| is_same_table);
-            let held_mark = member.map_or(0, |member| member.mark);
+            let held_salt = member.map_or(0, |member| member.salt);
             own.missed_purges = purged.cloned().collect();
-            own.held_mark = Some(held_mark).filter(|_| !history.stores.is_empty());
-            // Marks that were inherited or upgraded count as a purge, so that their loss is noticed.
-            if own.state.serial == 0 && own.marks().is_some_and(|marks| marks != Marks::default()) {
+            own.held_salt = Some(held_salt).filter(|_| !history.stores.is_empty());
+            // Salts that were inherited or upgraded count as a purge, so that their loss is noticed.
+            if own.state.serial == 0
+                && own.salts().is_some_and(|salts| salts != PurgeSalts::default())
+            {
                 (own.state.serial, own.is_unsaved) = (1, true);
             }
         }
@@ -124,7 +126,7 @@ impl Beginning {
         Ok(own)
     }
 
-    /// Before the history is written, so that a start that fails later loses no marks.
+    /// Before the history is written, so that a start that fails later loses no salts.
     pub fn save_early(&self) -> anyhow::Result<()> {
         match self.is_unsaved {
             true => self.data_dir.save_fleet_state(&self.state, &self.saved),
@@ -144,8 +146,8 @@ impl Beginning {
     }
 
     /// Those that travel with the node's blocks.
-    pub fn marks(&self) -> Option<Marks> {
-        self.etcd.is_none().then(|| routes_file::own_marks(&self.state, &self.name))
+    pub fn salts(&self) -> Option<PurgeSalts> {
+        self.etcd.is_none().then(|| routes_file::own_salts(&self.state, &self.name))
     }
 
     /// What its last table called it.
@@ -156,10 +158,10 @@ impl Beginning {
         }
     }
 
-    /// With no table, and with the marks that its blocks are filed under.
-    fn lone_state(&self, inherited: Option<Marks>) -> anyhow::Result<State> {
+    /// With no table, and with the salts that its blocks are filed under.
+    fn lone_state(&self, inherited: Option<PurgeSalts>) -> anyhow::Result<State> {
         let mut state = self.own_tenants(Table::default())?;
-        state.set_marks(inherited.unwrap_or_else(|| self.saved.marks(self.old_name(), 0)));
+        state.set_salts(inherited.unwrap_or_else(|| self.saved.salts(self.old_name(), 0)));
         Ok(state)
     }
 
@@ -175,23 +177,23 @@ impl Beginning {
         &mut self,
         path: &std::path::Path,
         is_new: bool,
-        marks: Option<Marks>,
+        salts: Option<PurgeSalts>,
     ) -> anyhow::Result<()> {
         let listed = routes_file::read(path)?;
         let own = listed.members.iter().find(|member| member.address == self.address);
         if let Some(member) = own.filter(|_| self.config.fleet.name.is_none()) {
             self.name.clone_from(&member.name);
         }
-        if marks.is_some() {
-            routes_file::clear_own_marks(&mut self.saved, &self.name);
+        if salts.is_some() {
+            routes_file::clear_own_salts(&mut self.saved, &self.name);
         }
         let table =
-            routes_file::succeed(path, &self.saved.table, listed, &self.name, marks.is_some())?;
+            routes_file::succeed(path, &self.saved.table, listed, &self.name, salts.is_some())?;
         self.state = self.own_tenants(table)?;
         if self.saved.fleet == 0 {
             self.state.runs.clone_from(&self.saved.runs);
         }
-        marks.into_iter().for_each(|marks| self.state.set_marks(marks));
+        salts.into_iter().for_each(|salts| self.state.set_salts(salts));
         let table = std::mem::replace(&mut self.state.table, self.saved.table.clone());
         peers::note_departures(&mut self.state, &table, &self.name);
         if table.member(&self.name).is_some()
@@ -208,10 +210,10 @@ impl Beginning {
         &mut self,
         settings: &EtcdSettings,
         past: &Past,
-        marks: Option<Marks>,
+        salts: Option<PurgeSalts>,
     ) -> anyhow::Result<bool> {
         let (client, runtime) = (Etcd::new(settings)?, runtime()?);
-        let first = || Ok(State { retired: Default::default(), ..self.lone_state(marks.clone())? });
+        let first = || Ok(State { retired: Default::default(), ..self.lone_state(salts.clone())? });
         let own = (&*self.name, super::plane::report_id(&self.data_dir, &self.address));
         let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
         runtime.shutdown_background();
@@ -247,8 +249,8 @@ fn declare(state: &mut State, config: &Config, data_dir: &DataDir) -> anyhow::Re
             && config.tenants.iter().all(|listed| listed.name != *name)
         {
             (tenant.credentials, tenant.limits) = Default::default();
-            // Its marks must outlast it, in case that it is listed again.
-            return tenant.mark != 0 || !tenant.model_marks.is_empty();
+            // Its salts must outlast it, in case that it is listed again.
+            return tenant.salt != 0 || !tenant.model_salts.is_empty();
         }
         true
     });

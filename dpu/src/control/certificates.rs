@@ -35,7 +35,7 @@ impl Certificates {
         let for_hosts = tls::server_config(own, client_ca.as_deref())?;
         // A probe or a scraper has no certificate, and can change nothing.
         let for_admin: Arc<ServerConfig> = tls::server_config(own, None)?;
-        plane.gate.lock().tls = Some(for_hosts);
+        plane.auth_table.lock().tls = Some(for_hosts);
         if plane.admin_tls.replace(Some(for_admin)).is_some() {
             tracing::info!("certificate reloaded");
         }

@@ -11,7 +11,7 @@ use kvdock_proto::{Deferral, Message, Token};
 use super::etcd::Etcd;
 use super::plane::Plane;
 use super::wall_time;
-use super::watch_cache::Mirror;
+use super::watch_cache::WatchCache;
 use crate::control::audit::Event;
 use crate::random;
 
@@ -75,11 +75,11 @@ async fn swap_state(
         || format!("etcd at {} failed, and {MAYBE_MADE}; it is safe to repeat", etcd.endpoint());
     for _ in 0..ATTEMPTS {
         let known = plane.state().serial;
-        let (mirror, _) = Mirror::read(etcd).await.with_context(|| {
+        let (watch_cache, _) = WatchCache::read(etcd).await.with_context(|| {
             format!("nothing is changed, for lack of etcd at {}", etcd.endpoint())
         })?;
         let is_whole = |stored: &&std::rc::Rc<State>| stored.fleet == plane.state().fleet;
-        let old = mirror
+        let old = watch_cache
             .state
             .as_ref()
             .filter(is_whole)
@@ -89,12 +89,12 @@ async fn swap_state(
             "etcd has an older state than this node, which is putting its own back; try again"
         );
         let mut next = State::clone(old);
-        change(&mut next, &mirror.reports)?;
+        change(&mut next, &watch_cache.reports)?;
         let epoch = next.next_table().epoch;
         let serial = if next == **old {
             Some(old.serial)
         } else {
-            mirror.replace_state(etcd, next).await.with_context(unreachable)?
+            watch_cache.replace_state(etcd, next).await.with_context(unreachable)?
         };
         if let Some(serial) = serial {
             return Ok((serial, epoch));

@@ -6,14 +6,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use kvdock_fleet::{Missed, Report, Run, State, Steward, TableChange};
+use kvdock_fleet::{Missed, Reconciler, Report, Run, State, TableChange};
 use kvdock_proto::BlockKey;
 use tokio::time::sleep;
 
 use super::etcd::Etcd;
 use super::plane::Plane;
 use super::shards::tenant_id;
-use super::watch_cache::Mirror;
+use super::watch_cache::WatchCache;
 use crate::{milliseconds, random};
 
 const LEASE_SECONDS: u64 = 5;
@@ -35,12 +35,12 @@ pub(super) async fn first_state(
     let attempt = async || {
         etcd.connect().await?;
         loop {
-            let (mirror, _) = Mirror::read(etcd).await?;
-            check_name(&mirror, own)?;
-            match &mirror.state {
+            let (watch_cache, _) = WatchCache::read(etcd).await?;
+            check_name(&watch_cache, own)?;
+            match &watch_cache.state {
                 Some(state) if !is_behind(state, saved) => return anyhow::Ok(State::clone(state)),
-                _ if saved.fleet != 0 => restore(etcd, &mirror, saved).await?,
-                _ => drop(mirror.replace_state(etcd, State { fleet, ..first()? }).await?),
+                _ if saved.fleet != 0 => restore(etcd, &watch_cache, saved).await?,
+                _ => drop(watch_cache.replace_state(etcd, State { fleet, ..first()? }).await?),
             }
         }
     };
@@ -104,23 +104,23 @@ pub(super) async fn leave(plane: &Plane) {
 async fn say_stopped(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     let (name, run) = (plane.name(), Run { has_stopped: true, ..plane.run.record() });
     for _ in 0..ATTEMPTS_TO_STOP {
-        let (mirror, _) = Mirror::read(etcd).await?;
+        let (watch_cache, _) = WatchCache::read(etcd).await?;
         let is_own =
             |state: &&Rc<State>| state.runs.get(&name).is_some_and(|last| last.id == run.id);
-        let Some(mut next) = mirror.state.as_ref().filter(is_own).map(|own| State::clone(own))
+        let Some(mut next) = watch_cache.state.as_ref().filter(is_own).map(|own| State::clone(own))
         else {
             break;
         };
         next.record_run(&name, run.clone());
-        if mirror.replace_state(etcd, next).await?.is_some() {
+        if watch_cache.replace_state(etcd, next).await?.is_some() {
             break;
         }
     }
     Ok(())
 }
 
-fn check_name(mirror: &Mirror, (name, id): (&str, u64)) -> anyhow::Result<()> {
-    let rival = mirror.reports.get(name).filter(|other| other.id != id);
+fn check_name(watch_cache: &WatchCache, (name, id): (&str, u64)) -> anyhow::Result<()> {
+    let rival = watch_cache.reports.get(name).filter(|other| other.id != id);
     rival.map_or(Ok(()), |Report { address, .. }| {
         Err(anyhow!("the running node at {address:?} is named {name} too; pass another --name"))
     })
@@ -151,29 +151,30 @@ impl Member<'_> {
     async fn keep_in_touch(&mut self) -> anyhow::Result<Infallible> {
         let etcd = self.etcd;
         etcd.connect().await?;
-        let (mut mirror, revision) = Mirror::read(etcd).await?;
+        let (mut watch_cache, revision) = WatchCache::read(etcd).await?;
         let mut watch = etcd.watch(revision).await?;
         let (lease, mut renewed) = (etcd.grant(LEASE_SECONDS).await?, Instant::now());
-        let mut steward = Steward::new(milliseconds(self.started.elapsed()), LEASE_SECONDS * 1000);
+        let mut reconciler =
+            Reconciler::new(milliseconds(self.started.elapsed()), LEASE_SECONDS * 1000);
         // A report from before has another lease.
         let mut reported = None;
         loop {
-            self.step(&mirror, &mut steward, &mut reported).await?;
+            self.step(&watch_cache, &mut reconciler, &mut reported).await?;
             let nap = match () {
                 () if self.stopped_for < self.stopping_for => Duration::from_millis(2),
-                () if steward.is_waiting() || !self.applied.numbers.is_empty() => {
+                () if reconciler.is_waiting() || !self.applied.numbers.is_empty() => {
                     Duration::from_millis(50)
                 }
                 () => RENEWAL.saturating_sub(renewed.elapsed()),
             };
             if let Ok(changes) = tokio::time::timeout(nap, etcd.changes(&mut watch)).await {
-                mirror.update(changes?)?;
+                watch_cache.update(changes?)?;
             }
             // What has come already is taken in at once, so that no step acts on old news.
             while let Ok(changes) =
                 tokio::time::timeout(Duration::ZERO, etcd.changes(&mut watch)).await
             {
-                mirror.update(changes?)?;
+                watch_cache.update(changes?)?;
             }
             if renewed.elapsed() >= RENEWAL {
                 renewed = Instant::now();
@@ -184,30 +185,30 @@ impl Member<'_> {
 
     async fn step(
         &mut self,
-        mirror: &Mirror,
-        steward: &mut Steward,
+        watch_cache: &WatchCache,
+        reconciler: &mut Reconciler,
         reported: &mut Option<Report>,
     ) -> anyhow::Result<()> {
         let (plane, etcd, own) = (self.plane, self.etcd, self.plane.state());
-        let Some(state) = mirror.state.as_ref().filter(|state| !is_behind(state, &own)) else {
-            return restore(etcd, mirror, &own).await;
+        let Some(state) = watch_cache.state.as_ref().filter(|state| !is_behind(state, &own)) else {
+            return restore(etcd, watch_cache, &own).await;
         };
         ensure!(
             state.fleet == own.fleet,
             "it now has another fleet's state; restart this node to join that"
         );
-        plane.reports.replace(mirror.reports.clone());
+        plane.reports.replace(watch_cache.reports.clone());
         self.follow(state).await;
 
         let (report, name) =
             (Report { stopped_for: self.stopped_for, ..plane.report() }, &plane.name());
-        let listed = mirror.reports.get(name);
-        check_name(mirror, (name, report.id))?;
-        if self.record_run(mirror, state).await? {
+        let listed = watch_cache.reports.get(name);
+        check_name(watch_cache, (name, report.id))?;
+        if self.record_run(watch_cache, state).await? {
             return Ok(());
         }
         if (reported.as_ref() != Some(&report) || listed.is_none())
-            && mirror.replace_report(etcd, name, &report).await?
+            && watch_cache.replace_report(etcd, name, &report).await?
         {
             *reported = Some(report);
         }
@@ -219,30 +220,30 @@ impl Member<'_> {
         if self.wants_to_join && listed.is_some() {
             let mut next = State::clone(state);
             // The first member keeps the blocks that it had alone.
-            let mark = if state.table.epoch == 0 { 0 } else { random()? };
-            next.change_table(&TableChange::Add(vec![name.clone()]), &mirror.reports, mark)
+            let salt = if state.table.epoch == 0 { 0 } else { random()? };
+            next.change_table(&TableChange::Add(vec![name.clone()]), &watch_cache.reports, salt)
                 .context("cannot join; if this node had another name, first `kvdock cluster remove` that")?;
-            if mirror.replace_state(etcd, next).await?.is_some() {
+            if watch_cache.replace_state(etcd, next).await?.is_some() {
                 plane.audit.borrow_mut().record("join", None, serde_json::json!({"node": name}));
             }
         } else if let Some(next) =
-            steward.review(state, &mirror.reports, milliseconds(self.started.elapsed()))
+            reconciler.review(state, &watch_cache.reports, milliseconds(self.started.elapsed()))
         {
-            mirror.replace_state(etcd, next).await?;
+            watch_cache.replace_state(etcd, next).await?;
         } else if listed.is_some() && state.pending.is_none() {
             plane.announce(Ok(()));
-            self.settle_missed(mirror, state).await?;
+            self.settle_missed(watch_cache, state).await?;
         }
         Ok(())
     }
 
     /// True if the state is about to change, by this node's doing or another's.
-    async fn record_run(&self, mirror: &Mirror, state: &State) -> anyhow::Result<bool> {
+    async fn record_run(&self, watch_cache: &WatchCache, state: &State) -> anyhow::Result<bool> {
         let (name, run) = (self.plane.name(), self.plane.run.record());
         let last = state.runs.get(&name);
         if last.is_some_and(|last| last.id == run.id)
             || state.next_table().member(&name).is_none()
-            || !state.can_keep_runs(&mirror.reports)
+            || !state.can_keep_runs(&watch_cache.reports)
         {
             return Ok(false);
         }
@@ -250,9 +251,9 @@ impl Member<'_> {
             (state.clone(), last.is_some_and(|last| !self.plane.run.follows(last)));
         let own = next.record_run(&name, run);
         if is_stale {
-            own.mark = random()?;
+            own.salt = random()?;
         }
-        if mirror.replace_state(self.etcd, next).await?.is_some() && is_stale {
+        if watch_cache.replace_state(self.etcd, next).await?.is_some() && is_stale {
             self.plane.note_succession();
         }
         Ok(true)
@@ -290,7 +291,11 @@ impl Member<'_> {
     }
 
     /// The fleet keeps them until the journal has them.
-    async fn settle_missed(&mut self, mirror: &Mirror, state: &State) -> anyhow::Result<()> {
+    async fn settle_missed(
+        &mut self,
+        watch_cache: &WatchCache,
+        state: &State,
+    ) -> anyhow::Result<()> {
         let numbers = self.applied.numbers.clone();
         if numbers.is_empty() {
             return Ok(());
@@ -304,7 +309,7 @@ impl Member<'_> {
         {
             let mut next = state.clone();
             next.settle_missed(&self.plane.name(), self.applied.serial);
-            if mirror.replace_state(self.etcd, next).await?.is_some() {
+            if watch_cache.replace_state(self.etcd, next).await?.is_some() {
                 self.applied.numbers.clear();
             }
         }
@@ -343,9 +348,9 @@ fn is_behind(stored: &State, own: &State) -> bool {
 }
 
 /// Epochs and purges must never go back, so the newest copy that any node has is the state.
-async fn restore(etcd: &Etcd, mirror: &Mirror, own: &State) -> anyhow::Result<()> {
+async fn restore(etcd: &Etcd, watch_cache: &WatchCache, own: &State) -> anyhow::Result<()> {
     // With the same serial, so that a node whose copy is newer can still tell.
-    if mirror
+    if watch_cache
         .replace_state(etcd, State { serial: own.serial.saturating_sub(1), ..own.clone() })
         .await?
         .is_some()

@@ -101,7 +101,7 @@ fn node(page: &mut Page, plane: &Plane, usage: &Usage) {
     page.family("ready", "1 if hosts can use the node.").put(&[], u8::from(plane.is_ready()));
     page.family("epoch", "The route table's epoch, or 0 outside a fleet.").put(&[], table.epoch);
     page.family("fleet_nodes", "Nodes in the route table.");
-    let states = table.members.iter().map(kvdock_fleet::Member::standing);
+    let states = table.members.iter().map(kvdock_fleet::Member::phase);
     for state in ["serving", "drained", "down"] {
         page.put(&[("state", state)], states.clone().filter(|&own| own == state).count());
     }
@@ -128,7 +128,7 @@ fn node(page: &mut Page, plane: &Plane, usage: &Usage) {
     let deferred = plane.state().missed.iter().map(|missed| missed.keys.len()).sum::<usize>();
     plane.etcd.iter().for_each(|_| page.put(&[], deferred));
     page.family("refused_handshakes_total", "Connections refused before they reached a shard.");
-    let mut refused = plane.gate.lock().refused.clone();
+    let mut refused = plane.auth_table.lock().refused.clone();
     refused.entry("bad_token").or_default();
     refused.into_iter().for_each(|(cause, count)| page.put(&[("cause", cause)], count));
 }

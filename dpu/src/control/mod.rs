@@ -32,7 +32,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc as bounded;
 use tokio::task::{LocalSet, spawn_local};
 
-pub(crate) use self::bootstrap::{Beginning, Inheritance};
+pub(crate) use self::bootstrap::{Bootstrap, Inheritance};
 use self::certificates::Certificates;
 use self::models::Directory;
 pub(crate) use self::own_run::OwnRun;
@@ -40,7 +40,7 @@ use self::plane::Plane;
 pub(crate) use self::shards::Shards;
 use crate::config::Fleet;
 use crate::control::audit::Event;
-use crate::net::auth::Gate;
+use crate::net::auth::AuthTable;
 use crate::net::peer::Arrival;
 use crate::shard::doorbell::Doorbell;
 
@@ -50,7 +50,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// The other threads' side.
 #[derive(Debug)]
 pub(crate) struct Control {
-    pub gate: Gate,
+    pub auth_table: AuthTable,
     pub requests: bounded::Sender<Arrival>,
     /// It speaks once the shards have the fleet's present state. They must not serve before.
     pub is_ready: mpsc::Receiver<anyhow::Result<()>>,
@@ -59,18 +59,18 @@ pub(crate) struct Control {
 impl Control {
     /// Also gives the thread's body, which ends when `stop` rings.
     pub fn prepare(
-        (beginning, own): (Beginning, OwnRun),
+        (bootstrap, own): (Bootstrap, OwnRun),
         shards: Shards,
         admin: Option<TcpListener>,
         mut events: bounded::Receiver<Event>,
         stop: Doorbell,
     ) -> anyhow::Result<(Self, impl FnOnce() + Send + use<>)> {
-        let (runtime, models) = (runtime()?, Directory::open(beginning.data_dir.file("models"))?);
-        let (gate, (requests, arrivals), (ready, is_ready)) =
-            (Gate::default(), bounded::channel(REQUESTS_LEN), mpsc::channel());
-        let control = Self { gate: gate.clone(), requests, is_ready };
+        let (runtime, models) = (runtime()?, Directory::open(bootstrap.data_dir.file("models"))?);
+        let (auth_table, (requests, arrivals), (ready, is_ready)) =
+            (AuthTable::default(), bounded::channel(REQUESTS_LEN), mpsc::channel());
+        let control = Self { auth_table: auth_table.clone(), requests, is_ready };
         let run = move || {
-            let plane = Rc::new(Plane::new((beginning, own, models), shards, gate, ready));
+            let plane = Rc::new(Plane::new((bootstrap, own, models), shards, auth_table, ready));
             let ended = LocalSet::new().block_on(&runtime, async {
                 // It is only waited on, which works for any descriptor.
                 let stop =

@@ -63,7 +63,7 @@ fn is_confirmed(state: &State, name: &str) -> bool {
 
 /// What the peers have said since the start.
 #[derive(Debug, Default)]
-pub(super) struct Standing {
+pub(super) struct PeerStatus {
     is_vouched: Cell<bool>,
     /// Others' runs under this name, for which the node has dropped its blocks already.
     displaced: RefCell<BTreeSet<u64>>,
@@ -100,8 +100,8 @@ fn view_of(plane: &Plane, node: &str) -> Peer {
 fn needs_vouching(plane: &Plane, table: &Table) -> bool {
     let (state, name) = (plane.state(), plane.name());
     let keeps_runs = |peer: &Member| peer.name != name && state.runs.contains_key(&peer.name);
-    let has_stores = plane.run.new_marks.is_some();
-    has_stores && !plane.standing.is_vouched.get() && table.members.iter().any(keeps_runs)
+    let has_stores = plane.run.new_salts.is_some();
+    has_stores && !plane.peer_status.is_vouched.get() && table.members.iter().any(keeps_runs)
 }
 
 /// Whether that is a change. With none, the node records that the name is this run's.
@@ -122,18 +122,18 @@ async fn set_obstacle(plane: &Plane, obstacle: Option<Obstacle>) -> anyhow::Resu
 }
 
 async fn take(plane: &Plane, answers: impl Iterator<Item = &Peer> + Clone) -> anyhow::Result<()> {
-    let (name, old, Standing { is_vouched, displaced }) =
-        (plane.name(), plane.state(), &plane.standing);
+    let (name, old, PeerStatus { is_vouched, displaced }) =
+        (plane.name(), plane.state(), &plane.peer_status);
     let is_news = |run: &&Run| !plane.run.follows(run) && !displaced.borrow().contains(&run.id);
     let others: Vec<_> = answers.clone().flat_map(|peer| &peer.run).filter(is_news).collect();
-    let (mut next, mark) = (State::clone(&old), random()?);
+    let (mut next, salt) = (State::clone(&old), random()?);
     let change = |state: &mut State| {
         answers.clone().for_each(|peer| state.merge_retired(&peer.retired));
         for (peer, run) in answers.clone().flat_map(|peer| peer.own.clone()) {
             state.runs.entry(peer).or_insert(run);
         }
         if !others.is_empty() {
-            state.runs.entry(name.clone()).or_insert_with(|| plane.run.record()).mark = mark;
+            state.runs.entry(name.clone()).or_insert_with(|| plane.run.record()).salt = salt;
         }
         anyhow::Ok(())
     };

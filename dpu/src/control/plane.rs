@@ -13,11 +13,11 @@ use tokio::sync::Mutex;
 
 use super::etcd::Etcd;
 use super::models::Directory;
-use super::peers::{Obstacle, Standing};
-use super::{Beginning, OwnRun, Shards, routes_file, tenants, wall_time};
+use super::peers::{Obstacle, PeerStatus};
+use super::{Bootstrap, OwnRun, Shards, routes_file, tenants, wall_time};
 use crate::config::{Config, Fleet};
 use crate::control::audit::{AuditLog, Event};
-use crate::net::auth::Gate;
+use crate::net::auth::AuthTable;
 use crate::storage::data_dir::DataDir;
 
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub(super) struct Plane {
     pub config: Config,
     name: RefCell<String>,
     pub shards: Shards,
-    pub gate: Gate,
+    pub auth_table: AuthTable,
     pub etcd: Option<Etcd>,
     pub audit: RefCell<AuditLog>,
     pub run: OwnRun,
@@ -35,7 +35,7 @@ pub(super) struct Plane {
     pub has_lost_bucket: Cell<bool>,
     /// It takes effect with the next change of the state.
     pub obstacle: Cell<Option<Obstacle>>,
-    pub standing: Standing,
+    pub peer_status: PeerStatus,
     /// Held while this node changes the state in etcd, so that it does not race itself.
     pub etcd_turn: Mutex<()>,
     pub admin_tls: RefCell<Option<Arc<ServerConfig>>>,
@@ -51,20 +51,20 @@ pub(super) struct Plane {
     /// Held while the state changes. It has the epoch that the shards serve.
     turn: Mutex<u64>,
     next_expiry: Cell<u64>,
-    /// As in [`Beginning`], until the node has found its place in a table.
-    held_mark: Cell<Option<u64>>,
+    /// As in [`Bootstrap`], until the node has found its place in a table.
+    held_salt: Cell<Option<u64>>,
     ready: RefCell<Option<mpsc::Sender<anyhow::Result<()>>>>,
 }
 
 impl Plane {
     pub fn new(
-        (beginning, run, models): (Beginning, OwnRun, Directory),
+        (bootstrap, run, models): (Bootstrap, OwnRun, Directory),
         shards: Shards,
-        gate: Gate,
+        auth_table: AuthTable,
         ready: mpsc::Sender<anyhow::Result<()>>,
     ) -> Self {
-        let Beginning { config, data_dir, name, address, etcd, saved, state, held_mark, .. } =
-            beginning;
+        let Bootstrap { config, data_dir, name, address, etcd, saved, state, held_salt, .. } =
+            bootstrap;
         Self {
             audit: AuditLog::new(data_dir.file("audit.log")).into(),
             is_current: etcd.is_none().into(),
@@ -72,8 +72,8 @@ impl Plane {
             saved: Rc::new(saved).into(),
             next_expiry: u64::MAX.into(),
             ready: Some(ready).into(),
-            held_mark: held_mark.into(),
-            standing: Standing::default(),
+            held_salt: held_salt.into(),
+            peer_status: PeerStatus::default(),
             run,
             models: models.into(),
             emptied: RefCell::default(),
@@ -87,7 +87,7 @@ impl Plane {
             config,
             name: name.into(),
             shards,
-            gate,
+            auth_table,
             etcd,
             address,
             data_dir,
@@ -146,7 +146,7 @@ impl Plane {
         }
     }
 
-    /// The node has a new mark, which puts all that it holds out of reach.
+    /// The node has a new salt, which puts all that it holds out of reach.
     pub fn note_succession(&self) {
         let what = format!("node {}", self.name());
         tracing::warn!(
@@ -204,14 +204,14 @@ impl Plane {
         let (old, name) = (self.state(), self.name());
         let mut next = State::clone(&old);
         change(&mut next)?;
-        let marks = routes_file::own_marks(&next, &name);
-        let has_new_marks = marks != routes_file::own_marks(&old, &name);
-        next.serial += u64::from(has_new_marks);
+        let salts = routes_file::own_salts(&next, &name);
+        let has_new_salts = salts != routes_file::own_salts(&old, &name);
+        next.serial += u64::from(has_new_salts);
         let next = Rc::new(next);
         self.save(&next)?;
         self.install(next.clone(), &mut epoch).await;
-        if has_new_marks {
-            self.run.spread_marks(&marks, next.serial).await;
+        if has_new_salts {
+            self.run.spread_salts(&salts, next.serial).await;
         }
         Ok(())
     }
@@ -246,10 +246,10 @@ impl Plane {
 
     async fn install(&self, next: Rc<State>, epoch: &mut u64) {
         let (now, is_member) = (wall_time(), next.table.member(&self.name()).is_some());
-        let mark = next.table.member(&self.name()).map_or(0, |member| member.mark);
-        match self.held_mark.take() {
-            Some(held) if held != mark => self.note_succession(),
-            held => self.held_mark.set(held.filter(|_| !is_member)),
+        let salt = next.table.member(&self.name()).map_or(0, |member| member.salt);
+        match self.held_salt.take() {
+            Some(held) if held != salt => self.note_succession(),
+            held => self.held_salt.set(held.filter(|_| !is_member)),
         }
         let mut configs = tenants::configs(&next, &self.name(), self.shards.room, now);
         if self.obstacle.get().is_some() {
@@ -269,7 +269,8 @@ impl Plane {
                 .flat_map(|tenant| &tenant.credentials)
                 .filter(|own| own.is_live(now) && self.obstacle.get() != Some(Obstacle::Refused))
         };
-        self.gate.lock().tokens = live().map(|own| (own.token.id(), own.token.clone())).collect();
+        self.auth_table.lock().tokens =
+            live().map(|own| (own.token.id(), own.token.clone())).collect();
         self.next_expiry.set(live().filter_map(|own| own.grant.expires).min().unwrap_or(u64::MAX));
         if is_new {
             *epoch = next.table.epoch;

@@ -194,11 +194,11 @@ async fn run(
                 plane.etcd.is_some(),
                 "only a fleet on etcd is changed so; with --routes, edit that file and raise its epoch"
             );
-            let mark = random()?;
+            let salt = random()?;
             json!(
                 change_state(plane, |state, reports| {
                     authorize(state, token, request)?;
-                    Ok(state.change_table(change, reports, mark)?)
+                    Ok(state.change_table(change, reports, salt)?)
                 })
                 .await?
             )
@@ -208,8 +208,8 @@ async fn run(
                 wait_for_turn(plane, tenant).await;
             }
             let mut change = change.clone();
-            if let TenantChange::Purge { mark, .. } = &mut change {
-                *mark = random()?;
+            if let TenantChange::Purge { salt, .. } = &mut change {
+                *salt = random()?;
             }
             let change = |state: &mut State, _: &Reports| {
                 // Another node may have retired the token a moment ago.

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use kvdock_fleet::{HANDOVER_MS, Marks, Member, State, Table};
+use kvdock_fleet::{HANDOVER_MS, Member, PurgeSalts, State, Table};
 use serde::Deserialize;
 use tokio::time::sleep;
 
@@ -17,8 +17,8 @@ use crate::random;
 use crate::storage::data_dir::check_version;
 
 const VERSION: u32 = 1;
-/// The part of a member's mark that the file does not give.
-const OWN_MARK: u64 = u32::MAX as u64;
+/// The part of a member's salt that the file does not give.
+const OWN_SALT: u64 = u32::MAX as u64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +50,7 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Table> {
             weight: listed.weight.map_or(1, Into::into),
             is_drained: listed.drained,
             is_down: false,
-            mark: u64::from(listed.joined) << u32::BITS,
+            salt: u64::from(listed.joined) << u32::BITS,
         })
     };
     let read = || {
@@ -77,9 +77,9 @@ pub(super) fn succeed(
 ) -> anyhow::Result<Table> {
     let is_founder = listed.epoch == 1 || listed.members.len() == 1;
     if let Some(own) = listed.members.iter_mut().find(|member| member.name == name) {
-        own.mark |= OWN_MARK
+        own.salt |= OWN_SALT
             & match old.member(name) {
-                Some(before) => before.mark,
+                Some(before) => before.salt,
                 None if old.epoch == 0 && (is_founder || is_heir) => 0,
                 None => random()? | 1,
             };
@@ -92,16 +92,16 @@ pub(super) fn succeed(
     Ok(listed)
 }
 
-/// The marks that travel with a node's blocks, less the part that the file gives.
-pub(super) fn own_marks(state: &State, name: &str) -> Marks {
-    state.marks(name, state.table.member(name).map_or(0, |member| member.mark & !OWN_MARK))
+/// The salts that travel with a node's blocks, less the part that the file gives.
+pub(super) fn own_salts(state: &State, name: &str) -> PurgeSalts {
+    state.salts(name, state.table.member(name).map_or(0, |member| member.salt & !OWN_SALT))
 }
 
-/// Inherited marks have these in them already.
-pub(super) fn clear_own_marks(state: &mut State, name: &str) {
+/// Inherited salts have these in them already.
+pub(super) fn clear_own_salts(state: &mut State, name: &str) {
     let members = state.table.members.iter_mut().filter(|member| member.name == name);
-    members.for_each(|member| member.mark &= !OWN_MARK);
-    state.runs.entry(name.into()).and_modify(|run| run.mark = 0);
+    members.for_each(|member| member.salt &= !OWN_SALT);
+    state.runs.entry(name.into()).and_modify(|run| run.salt = 0);
 }
 
 /// It returns only if the start fails.

@@ -23,7 +23,7 @@ const AT_ONCE: usize = 16;
 /// As many as one call can have.
 const MAX_KEYS: usize = 65_536;
 /// For the request, and again for the answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn serve(plane: Rc<Plane>, mut arrivals: mpsc::Receiver<Arrival>) {
     let open = Rc::new(RefCell::new(BTreeMap::<String, usize>::new()));
@@ -48,7 +48,7 @@ pub(super) async fn serve(plane: Rc<Plane>, mut arrivals: mpsc::Receiver<Arrival
 async fn converse(plane: &Plane, Arrival { peer, host, .. }: Arrival) -> anyhow::Result<()> {
     let events = std::net::TcpStream::from(peer.socket.try_clone()?);
     events.set_nonblocking(true)?;
-    let mut link = Link { events: TcpStream::from_std(events)?, peer };
+    let mut link = ControlConnection { events: TcpStream::from_std(events)?, peer };
     let (token, mut out) = (host.token().clone(), Vec::new());
     let (epoch, shards, limits) = (
         plane.state().table.epoch,
@@ -59,15 +59,15 @@ async fn converse(plane: &Plane, Arrival { peer, host, .. }: Arrival) -> anyhow:
         Welcome { incarnation: 0, epoch, session: 0, shards, limits, resumed: false },
         &mut out,
     );
-    timeout(PATIENCE, link.send(&std::mem::take(&mut out))).await??;
-    match timeout(PATIENCE, link.receive()).await?? {
+    timeout(TIMEOUT, link.send(&std::mem::take(&mut out))).await??;
+    match timeout(TIMEOUT, link.receive()).await?? {
         Asked::Text(request) => {
             let answer = requests::answer(plane, &link.peer.caller, &token, &request).await;
             Message::encode_text(&answer, &mut out);
         }
         Asked::Defer(deferral) => changes::defer(plane, &token, &deferral).await.encode(&mut out),
     }
-    Ok(timeout(PATIENCE, link.send(&out)).await??)
+    Ok(timeout(TIMEOUT, link.send(&out)).await??)
 }
 
 enum Asked {
@@ -75,13 +75,13 @@ enum Asked {
     Defer(Box<Deferral>),
 }
 
-struct Link {
+struct ControlConnection {
     peer: Peer,
     /// The same socket, only to wait on.
     events: TcpStream,
 }
 
-impl Link {
+impl ControlConnection {
     /// It tries before it waits, since TLS may hold bytes that the socket does not show.
     async fn run<T>(
         &mut self,

@@ -6,7 +6,7 @@ use kvdock_fleet::{Right, State, Tenant, model_ids};
 use super::shards::tenant_id;
 
 /// A shard keeps a place for each tenant that it has had since the start.
-const MAX_PLACES: usize = 4096;
+const MAX_TENANT_IDS: usize = 4096;
 
 /// What a node has for blocks.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +54,8 @@ pub(super) fn configs(state: &State, node: &str, room: Room, now: u64) -> Vec<Te
             connections: part(limits.connections),
             bytes_per_s: part(limits.bytes_per_s),
             bytes_in_flight: part(limits.bytes_in_flight),
-            mark: state.mark(node, name),
-            model_marks: tenant.model_marks.clone(),
+            salt: state.salt(node, name),
+            model_salts: tenant.model_salts.clone(),
         }
     };
     state.tenants.iter().map(config).collect()
@@ -79,14 +79,14 @@ fn credential(own: &kvdock_fleet::Credential) -> Credential {
 pub(super) fn install(shard: &mut Shard, tenants: &[TenantConfig]) {
     let is_gone = |old: &&TenantConfig| tenants.iter().all(|new| new.name != old.name);
     let retired =
-        |old: &TenantConfig| TenantConfig { mark: u64::MAX, ..TenantConfig::new(&old.name, []) };
+        |old: &TenantConfig| TenantConfig { salt: u64::MAX, ..TenantConfig::new(&old.name, []) };
     let gone: Vec<_> = shard.tenants().iter().filter(is_gone).map(retired).collect();
     for tenant in gone.iter().chain(tenants) {
         match tenant_id(shard, &tenant.name) {
             Some(id) if shard.tenants()[id] == *tenant => {}
-            None if shard.tenants().len() >= MAX_PLACES => {
+            None if shard.tenants().len() >= MAX_TENANT_IDS => {
                 tracing::error!(
-                    "tenant {} is not served, after {MAX_PLACES} others; restart the node",
+                    "tenant {} is not served, after {MAX_TENANT_IDS} others; restart the node",
                     tenant.name
                 );
             }

@@ -17,7 +17,7 @@ const DELETES_AT_ONCE: usize = 100;
 const NODES: &str = "nodes/";
 
 #[derive(Debug, Default)]
-pub(super) struct Mirror {
+pub(super) struct WatchCache {
     pub state: Option<Rc<State>>,
     pub reports: Reports,
     root: Option<Vec<u8>>,
@@ -26,12 +26,12 @@ pub(super) struct Mirror {
     revisions: BTreeMap<String, i64>,
 }
 
-impl Mirror {
+impl WatchCache {
     /// Also gives the revision to watch from.
     pub async fn read(etcd: &Etcd) -> anyhow::Result<(Self, i64)> {
-        let ((entries, revision), mut mirror) = (etcd.list().await?, Self::default());
-        mirror.update(entries)?;
-        Ok((mirror, revision))
+        let ((entries, revision), mut watch_cache) = (etcd.list().await?, Self::default());
+        watch_cache.update(entries)?;
+        Ok((watch_cache, revision))
     }
 
     pub fn update(&mut self, entries: Vec<Entry>) -> anyhow::Result<()> {

@@ -17,7 +17,7 @@ use rustix::net::RecvFlags;
 use tokio::sync::mpsc;
 
 use crate::control::audit::Reporter;
-use crate::net::auth::Gate;
+use crate::net::auth::AuthTable;
 use crate::net::listener::Listener;
 use crate::net::peer::{Arrival, Peer, frame};
 use crate::shard::Inbox;
@@ -59,7 +59,7 @@ enum End {
 /// What a handshake goes by.
 #[derive(Debug)]
 pub(crate) struct Terms {
-    pub gate: Gate,
+    pub auth_table: AuthTable,
     pub takes_plain: bool,
     pub offers: Vec<Endpoint>,
 }
@@ -197,7 +197,7 @@ impl Acceptor {
         let (peer, refusal) = match end {
             End::Left => return,
             End::Failed(cause, why) => {
-                *self.terms.gate.lock().refused.entry(cause).or_default() += 1;
+                *self.terms.auth_table.lock().refused.entry(cause).or_default() += 1;
                 return self.reporter.fail("refused", &peer.caller, cause, &why);
             }
             End::Refused(refusal) => (peer, refusal),
@@ -214,7 +214,7 @@ impl Acceptor {
     }
 
     fn refuse(&mut self, mut peer: Peer, refusal: &Refusal) {
-        *self.terms.gate.lock().refused.entry(refusal.code.name()).or_default() += 1;
+        *self.terms.auth_table.lock().refused.entry(refusal.code.name()).or_default() += 1;
         peer.tell(refusal);
         self.reporter.refuse("refused", &peer.caller, refusal);
     }
@@ -250,7 +250,7 @@ impl Pending {
     /// A connection's first byte shows whether it speaks TLS.
     fn begin(&mut self, first: u8, terms: &Terms) -> Result<(), Refusal> {
         self.has_begun = true;
-        let config = terms.gate.lock().tls.clone();
+        let config = terms.auth_table.lock().tls.clone();
         match config {
             Some(config) if first == tls::FIRST_BYTE => {
                 self.peer.tls =
@@ -304,7 +304,8 @@ impl Pending {
         }
         let frame = std::mem::take(&mut self.frame);
         if let Some(handshake) = self.challenged.take() {
-            let host = handshake.finish(&frame, |id| terms.gate.lock().tokens.get(id).cloned());
+            let host =
+                handshake.finish(&frame, |id| terms.auth_table.lock().tokens.get(id).cloned());
             return Ok(Some(End::Proved(Box::new(host?))));
         }
         match Message::decode(&frame, &mut Vec::new())? {

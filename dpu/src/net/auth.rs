@@ -15,9 +15,9 @@ pub(crate) struct Rules {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Gate(Arc<Mutex<Rules>>);
+pub(crate) struct AuthTable(Arc<Mutex<Rules>>);
 
-impl Gate {
+impl AuthTable {
     pub fn lock(&self) -> MutexGuard<'_, Rules> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

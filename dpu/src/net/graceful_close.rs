@@ -16,9 +16,9 @@ const LONGEST: Duration = Duration::from_secs(10);
 
 /// Each with what it has not taken yet of the node's reason.
 #[derive(Debug, Default)]
-pub(crate) struct Lingering(Vec<(Peer, Vec<u8>, Instant)>);
+pub(crate) struct GracefulClose(Vec<(Peer, Vec<u8>, Instant)>);
 
-impl Lingering {
+impl GracefulClose {
     /// Tells the host why its connection ends, if that can be done.
     pub fn part(&mut self, mut peer: Peer, closed: Closed) {
         match closed.refusal.filter(|_| closed.can_tell_host) {

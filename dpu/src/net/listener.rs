@@ -34,10 +34,10 @@ impl Listener {
     /// Also gives the offer. With no path its name is abstract, so nothing is left behind.
     pub fn unix(path: Option<&Path>) -> io::Result<(Self, Vec<u8>)> {
         let path = path.map(std::path::absolute).transpose()?;
-        let mark = getrandom::u64().map_err(io::Error::other)?;
+        let salt = getrandom::u64().map_err(io::Error::other)?;
         let name = match &path {
             Some(path) => path.clone().into_os_string().into_vec(),
-            None => format!("@kvdock-{mark:016x}").into(),
+            None => format!("@kvdock-{salt:016x}").into(),
         };
         if let Some(stale) = path.as_ref().filter(|path| is_stale(path)) {
             std::fs::remove_file(stale)?;
@@ -47,7 +47,7 @@ impl Listener {
             // As on the TCP port, it is the token that lets a host in.
             std::fs::set_permissions(path, Permissions::from_mode(0o666))?;
         }
-        Ok((listener.widen()?, shm::offer(&name, mark)))
+        Ok((listener.widen()?, shm::offer(&name, salt)))
     }
 
     pub fn accept(&self) -> io::Result<Peer> {

@@ -13,8 +13,8 @@ use kvdock_core::flash::{IoId, IoKind, Label};
 use crate::net::log_limit::Throttle;
 use crate::shard::arena::Arena;
 use crate::shard::doorbell::Doorbell;
+use crate::storage::device_history::{DeviceHistory, flash_name};
 use crate::storage::flash::{Devices, Queue};
-use crate::storage::history::{Ledger, flash_name};
 use crate::storage::recorder::ShardPort;
 
 /// A device that the shards use.
@@ -32,7 +32,7 @@ pub(crate) struct TierParts {
     pub flash: Option<Devices>,
     pub in_use: Vec<UsedDevice>,
     pub recorder: Option<ShardPort>,
-    pub ledger: Arc<Ledger>,
+    pub device_history: Arc<DeviceHistory>,
 }
 
 #[derive(Debug)]
@@ -40,7 +40,7 @@ pub(crate) struct Tiers {
     queue: Option<Queue<(IoId, usize, IoKind)>>,
     pub flash_driver: Option<&'static str>,
     parts: TierParts,
-    /// Failed devices that the ledger does not have yet.
+    /// Failed devices that the device history does not have yet.
     unrecorded: Vec<usize>,
     /// The one that is being recorded. That syncs a file, so it has a thread of its own.
     recording: Option<(usize, JoinHandle<anyhow::Result<()>>)>,
@@ -96,7 +96,7 @@ impl Tiers {
         self.queue.as_ref().is_none_or(Queue::is_idle)
     }
 
-    /// Whether a failure is on its way to the ledger, which a stop waits for.
+    /// Whether a failure is on its way to the device history, which a stop waits for.
     pub fn is_recording(&self) -> bool {
         self.recording.is_some()
     }
@@ -144,7 +144,7 @@ impl Tiers {
         }
     }
 
-    /// Has the ledger note each failed device, and then retires it.
+    /// Has the device history note each failed device, and then retires it.
     fn record_failures(&mut self, shard: &mut Shard) {
         while let Some(used) = shard.poll_failed_device() {
             let path = &self.parts.in_use[used].path;
@@ -154,9 +154,9 @@ impl Tiers {
         if self.recording.is_none()
             && let Some(used) = self.unrecorded.pop()
         {
-            let (ledger, name) =
-                (self.parts.ledger.clone(), flash_name(&self.parts.in_use[used].label));
-            match thread::Builder::new().spawn(move || ledger.record_failure(&name)) {
+            let (device_history, name) =
+                (self.parts.device_history.clone(), flash_name(&self.parts.in_use[used].label));
+            match thread::Builder::new().spawn(move || device_history.record_failure(&name)) {
                 Ok(thread) => self.recording = Some((used, thread)),
                 Err(_) => self.unrecorded.push(used),
             }

@@ -3,8 +3,8 @@
 //! Nothing is written until every check has passed.
 
 pub(crate) mod data_dir;
+pub(crate) mod device_history;
 pub mod flash;
-pub(crate) mod history;
 pub(crate) mod recorder;
 pub(crate) mod s3;
 
@@ -15,8 +15,8 @@ use std::time::Duration;
 use anyhow::ensure;
 use kvdock_cold::{Bytes, LastUse};
 use kvdock_core::flash::{Label, Missed};
-use kvdock_core::{Invalidation, Outer, ShardConfig};
-use kvdock_fleet::Marks;
+use kvdock_core::{Backing, Invalidation, ShardConfig};
+use kvdock_fleet::PurgeSalts;
 use kvdock_history::{Bequest, Doubt, Stamp, Store};
 use kvdock_proto::size;
 use tokio::sync::mpsc::UnboundedSender;
@@ -24,18 +24,18 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::config::layout;
 use crate::config::{Config, FlashSettings, Keep};
 use crate::control::audit::Reporter;
-use crate::control::{Beginning, Inheritance};
+use crate::control::{Bootstrap, Inheritance};
 use crate::shard::doorbell::Doorbell;
 use crate::shard::storage_io::{TierParts, UsedDevice};
 use crate::storage::data_dir::DataDir;
+use crate::storage::device_history::{DeviceHistory, Past, flash_name};
 use crate::storage::flash::{Devices, Survey, describe};
-use crate::storage::history::{Ledger, Past, flash_name};
-use crate::storage::recorder::{NewMarks, Recorder, Stamps, note};
+use crate::storage::recorder::{NewSalts, Recorder, Stamps, note};
 use crate::storage::s3::S3;
 use crate::{Budget, random_id};
 
-/// How long a node's very first start waits for its bucket's purge marks.
-const TIME_FOR_MARKS: Duration = Duration::from_secs(3);
+/// How long a node's very first start waits for its bucket's purge salts.
+const TIME_FOR_SALTS: Duration = Duration::from_secs(3);
 
 /// The stores, as a start finds them.
 #[derive(Debug)]
@@ -49,8 +49,8 @@ pub(crate) struct Stores {
 pub(crate) struct Storage {
     pub shards: Vec<(ShardConfig, TierParts, Doorbell)>,
     /// `None` on a node that has never had a store.
-    pub recorder: Option<(Recorder, UnboundedSender<NewMarks>)>,
-    pub ledger: Arc<Ledger>,
+    pub recorder: Option<(Recorder, UnboundedSender<NewSalts>)>,
+    pub device_history: Arc<DeviceHistory>,
     pub start: u32,
 }
 
@@ -65,24 +65,24 @@ impl Stores {
     /// For a new data directory: the latest point that any of the stores has seen.
     pub fn inheritance(&self, config: &Config) -> anyhow::Result<Option<Inheritance>> {
         let of_device = |(label, note): (&Label, &[u8])| {
-            let (stamp, marks) = Stamp::decode(note)?;
-            Some(Inheritance { stamp, start: label.start, marks: Marks::decode(marks).ok() })
+            let (stamp, salts) = Stamp::decode(note)?;
+            Some(Inheritance { stamp, start: label.start, salts: PurgeSalts::decode(salts).ok() })
         };
         let mut found: Vec<_> = self.labels().filter_map(of_device).collect();
-        if let Some(LastUse { stamp, start, is_running, marks }) = last_use_of_bucket(config)?
+        if let Some(LastUse { stamp, start, is_running, salts }) = last_use_of_bucket(config)?
             // A node that may still be running is no reason to give up another's flash.
             && (!is_running || found.iter().all(|own| own.stamp.history == stamp.history))
         {
-            let marks = marks.and_then(|marks| Marks::decode(&marks).ok());
-            found.push(Inheritance { stamp, start, marks });
+            let salts = salts.and_then(|salts| PurgeSalts::decode(&salts).ok());
+            found.push(Inheritance { stamp, start, salts });
         }
-        Ok(found.into_iter().max_by_key(|own| (own.start, own.stamp.position, own.marks.is_some())))
+        Ok(found.into_iter().max_by_key(|own| (own.start, own.stamp.position, own.salts.is_some())))
     }
 
     pub fn open(
         mut self,
         (config, data_dir): (&Config, &DataDir),
-        beginning: &Beginning,
+        bootstrap: &Bootstrap,
         mut past: Past,
         reporter: &Reporter,
     ) -> anyhow::Result<Storage> {
@@ -113,7 +113,7 @@ impl Stores {
         let Budget { huge_pages, heap, connections } = Budget::of(config, &template);
         let [huge_pages, heap, connections] = [huge_pages, heap, connections].map(size::format);
         tracing::info!(huge_pages, heap, connections, "the most memory that it takes");
-        template.tenants = beginning.tenants(&template);
+        template.tenants = bootstrap.tenants(&template);
         let names: Vec<_> = template.tenants.iter().map(|tenant| tenant.name.clone()).collect();
         for name in &config.purged {
             let note = match names.contains(name) {
@@ -124,30 +124,33 @@ impl Stores {
         }
         let warm_bytes = template.memory.arena_bytes() * u64::from(shards) / 2;
         let cold = config.cold.as_ref().map(|settings| {
-            anyhow::Ok((settings.config(names, shards, warm_bytes)?, settings.ledger_name()?))
+            anyhow::Ok((
+                settings.config(names, shards, warm_bytes)?,
+                settings.device_history_name()?,
+            ))
         });
         let cold = cold.transpose()?;
 
         // A device from another data directory has generations of its own.
         let known =
-            self.labels().map(|(label, _)| label.start).fold(beginning.known_start, u32::max);
+            self.labels().map(|(label, _)| label.start).fold(bootstrap.known_start, u32::max);
         layout::check_start(known)?;
-        beginning.save_early()?;
+        bootstrap.save_early()?;
         let start = data_dir.count_start(known)?;
-        let marks: Option<Bytes> = beginning.marks().map(|marks| marks.encode().into());
+        let salts: Option<Bytes> = bootstrap.salts().map(|salts| salts.encode().into());
         let history = &mut past.saved.history;
         history.begin_run(random_id()?);
-        if let Some((_, bucket)) = cold.as_ref().filter(|_| past.is_new && beginning.may_inherit())
+        if let Some((_, bucket)) = cold.as_ref().filter(|_| past.is_new && bootstrap.may_inherit())
         {
-            let marks = marks.as_deref().map(crc32fast::hash);
-            history.bequest = Some(Bequest { bucket: bucket.clone(), marks });
+            let salts = salts.as_deref().map(crc32fast::hash);
+            history.bequest = Some(Bequest { bucket: bucket.clone(), salts });
         }
         let purge = |tenant: &String| Invalidation {
             tenant: tenant.clone(),
             block: None,
             before: layout::first_id(start),
         };
-        past.extend(config.purged.iter().chain(&beginning.missed_purges).map(purge));
+        past.extend(config.purged.iter().chain(&bootstrap.missed_purges).map(purge));
         let for_archive = cold.map(|(cold, name)| {
             let (history, journal) = (past.saved.history.clone(), past.journal.clone());
             (cold, kvdock_cold::Past { history, start, name, journal })
@@ -159,17 +162,17 @@ impl Stores {
         let bucket = for_archive.as_ref().map(|(_, past)| &past.name);
         let from = self.enter(&mut past, &labels, &verdicts, bucket, reporter);
         template.flash.iter_mut().for_each(|flash| flash.missed = Missed::new(past.since(from)));
-        let outer = match &config.cold {
-            Some(cold) => Outer::Cold { keeps_all: cold.keep == Some(Keep::All) },
-            None if past.saved.history.stores.is_empty() => Outer::Nothing,
-            None => Outer::Journal,
+        let backing = match &config.cold {
+            Some(cold) => Backing::Cold { keeps_all: cold.keep == Some(Keep::All) },
+            None if past.saved.history.stores.is_empty() => Backing::Nothing,
+            None => Backing::Journal,
         };
-        if outer == Outer::Nothing {
+        if backing == Backing::Nothing {
             past.skip();
         }
-        let ledger = Arc::new(Ledger::create(&past, data_dir)?);
+        let device_history = Arc::new(DeviceHistory::create(&past, data_dir)?);
         let in_use =
-            self.label(labels, start, &note(past.saved.history.stamp(), marks.as_deref()))?;
+            self.label(labels, start, &note(past.saved.history.stamp(), salts.as_deref()))?;
         if let Some(flash) = &mut template.flash {
             flash.devices.retain(|label| in_use.iter().any(|used| used.label.id == label.id));
         }
@@ -179,20 +182,21 @@ impl Stores {
         let stamps = devices.clone().map(|devices| Stamps {
             devices,
             in_use: in_use.clone(),
-            ledger: ledger.clone(),
+            device_history: device_history.clone(),
         });
         let cold = for_archive.zip(self.bucket).map(|((config, past), s3)| (config, s3, past));
-        let (recorder, ports, new_marks) =
-            Recorder::new(ledger.clone(), (stamps, cold), marks, &doorbells);
+        let (recorder, ports, new_salts) =
+            Recorder::new(device_history.clone(), (stamps, cold), salts, &doorbells);
         let shard = |((config, doorbell), port)| {
-            let (flash, in_use, ledger) = (devices.clone(), in_use.clone(), ledger.clone());
-            let recorder = (outer != Outer::Nothing).then_some(port);
-            (config, TierParts { flash, in_use, recorder, ledger }, doorbell)
+            let (flash, in_use, device_history) =
+                (devices.clone(), in_use.clone(), device_history.clone());
+            let recorder = (backing != Backing::Nothing).then_some(port);
+            (config, TierParts { flash, in_use, recorder, device_history }, doorbell)
         };
-        let configs = layout::shards(&template, start, outer)?;
+        let configs = layout::shards(&template, start, backing)?;
         let shards = configs.into_iter().zip(doorbells).zip(ports).map(shard).collect();
-        let recorder = (outer != Outer::Nothing).then_some((recorder, new_marks));
-        Ok(Storage { shards, recorder, ledger, start })
+        let recorder = (backing != Backing::Nothing).then_some((recorder, new_salts));
+        Ok(Storage { shards, recorder, device_history, start })
     }
 
     fn labels(&self) -> impl Iterator<Item = (&Label, &[u8])> {
@@ -282,7 +286,7 @@ fn last_use_of_bucket(config: &Config) -> anyhow::Result<Option<LastUse>> {
     let Some(bucket) = config.cold.as_ref().map(S3::new).transpose()? else { return Ok(None) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let read =
-        async { tokio::time::timeout(TIME_FOR_MARKS, kvdock_cold::read_last_use(&bucket)).await };
+        async { tokio::time::timeout(TIME_FOR_SALTS, kvdock_cold::read_last_use(&bucket)).await };
     let found = runtime.block_on(read).ok().flatten();
     runtime.shutdown_background();
     Ok(found)

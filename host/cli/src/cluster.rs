@@ -108,7 +108,7 @@ fn row(status: &Status, reports: &Reports, name: &str, problem: Option<String>) 
     let (state, share) = match member {
         None if status.source == Source::Alone => ("serving", 1.0),
         None => ("spare", 0.0),
-        Some(member) if !member.is_serving() => (member.standing(), 0.0),
+        Some(member) if !member.is_serving() => (member.phase(), 0.0),
         Some(member) => (
             if problem.is_none() { "serving" } else { "unreachable" },
             f64::from(member.weight) / total,

@@ -122,14 +122,14 @@ impl Replay {
     fn work(&self) -> anyhow::Result<()> {
         let mut window = vec![0; (WINDOW_BYTES / self.block_size).max(1) * self.block_size];
         let mut done = Tally::default();
-        while let Some(names) = self.exchange(done)? {
+        while let Some(names) = self.swap_tallies(done)? {
             done = self.play(&chain(self.cache.keys(), &names), &mut window);
         }
         Ok(())
     }
 
     /// Adds one request's figures to the total, and takes the next request.
-    fn exchange(&self, done: Tally) -> anyhow::Result<Option<Vec<i128>>> {
+    fn swap_tallies(&self, done: Tally) -> anyhow::Result<Option<Vec<i128>>> {
         let (trace, total) = &mut *self.shared.lock().unwrap_or_else(PoisonError::into_inner);
         total.add(done);
         let Some(open) = trace else { return Ok(None) };

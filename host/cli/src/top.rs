@@ -130,7 +130,7 @@ fn view(control: &Control, before: &Reading, now: &Reading) -> Output {
             tenants.entry(tenant).or_default().add(before, counters);
         }
         let state =
-            match control.status.table.member(name).map_or("serving", |member| member.standing()) {
+            match control.status.table.member(name).map_or("serving", |member| member.phase()) {
                 "serving" if usage.is_none() => "unreachable",
                 standing => standing,
             };

@@ -53,7 +53,7 @@ pub struct Call<P> {
     /// `None` until a block is settled.
     pub outcomes: Vec<Option<Outcome>>,
     /// What picks each block's node.
-    pub anchors: Vec<u64>,
+    pub placement_keys: Vec<u64>,
     pub pieces: Vec<P>,
     /// Where each block's pieces start.
     pub(super) first_pieces: Vec<usize>,
@@ -73,7 +73,7 @@ impl<P: Piece> Call<P> {
             deadline,
             items: Vec::new(),
             outcomes: Vec::new(),
-            anchors: Vec::new(),
+            placement_keys: Vec::new(),
             answered: Vec::new(),
             routes: None,
             pieces: Vec::new(),
@@ -87,21 +87,21 @@ impl<P: Piece> Call<P> {
     pub fn reserve(&mut self, blocks: usize) {
         self.items.reserve(blocks);
         self.outcomes.reserve(blocks);
-        self.anchors.reserve(blocks);
+        self.placement_keys.reserve(blocks);
         self.first_pieces.reserve(blocks);
     }
 
     pub fn push_block(&mut self, id: &BlockId) {
-        self.push(Item { depth: id.depth(), ..Item::new(id.key()) }, id.anchor());
+        self.push(Item { depth: id.depth(), ..Item::new(id.key()) }, id.placement_key());
     }
 
     /// Adds a block that is a span of its own.
     pub fn push_item(&mut self, item: Item) {
-        self.push(item, item.key.anchor());
+        self.push(item, item.key.placement_key());
     }
 
-    pub(super) fn push(&mut self, item: Item, anchor: u64) {
-        self.anchors.push(anchor);
+    pub(super) fn push(&mut self, item: Item, placement_key: u64) {
+        self.placement_keys.push(placement_key);
         self.items.push(item);
         self.outcomes.push(None);
         self.first_pieces.push(self.pieces.len());
@@ -134,7 +134,7 @@ impl<P: Piece> Call<P> {
         Call {
             items: self.items.clone(),
             outcomes: self.outcomes.clone(),
-            anchors: self.anchors.clone(),
+            placement_keys: self.placement_keys.clone(),
             pieces: self.pieces.iter_mut().map(stand_in).collect(),
             first_pieces: self.first_pieces.clone(),
             ..Call::new(self.ask.clone(), self.deadline)

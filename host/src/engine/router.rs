@@ -191,9 +191,10 @@ impl<S: Stream, P: Piece> Router<S, P> {
         }
         let (mut shares, mut span) = (BTreeMap::<usize, Vec<usize>>::new(), None);
         for block in (0..call.items.len()).filter(|&block| call.outcomes[block].is_none()) {
-            let anchor = call.anchors[block];
-            span.take_if(|&mut (known, _)| known != anchor);
-            let (_, owner) = *span.get_or_insert_with(|| (anchor, self.owner(anchor)));
+            let placement_key = call.placement_keys[block];
+            span.take_if(|&mut (known, _)| known != placement_key);
+            let (_, owner) =
+                *span.get_or_insert_with(|| (placement_key, self.owner(placement_key)));
             shares.entry(owner).or_default().push(block);
         }
         match shares.len() {
@@ -203,9 +204,9 @@ impl<S: Stream, P: Piece> Router<S, P> {
     }
 
     /// In place of a node that is out, it is the one that a table without that node would pick.
-    fn owner(&self, anchor: u64) -> usize {
-        let usable = self.placement.owner(anchor, |at| !self.nodes[at].engine.is_out());
-        usable.or_else(|| self.placement.owner(anchor, |_| true)).unwrap_or(0)
+    fn owner(&self, placement_key: u64) -> usize {
+        let usable = self.placement.owner(placement_key, |at| !self.nodes[at].engine.is_out());
+        usable.or_else(|| self.placement.owner(placement_key, |_| true)).unwrap_or(0)
     }
 
     /// Takes in one finished share or table. False if there is none.

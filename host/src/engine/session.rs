@@ -144,13 +144,14 @@ impl Session {
     /// Emits the request of [`Self::next_part`], after any registration that it needs.
     pub fn send<P>(&mut self, calls: &Calls<P>, now: Duration, mut emit: impl FnMut(&Message<'_>)) {
         let Some(terms) = self.terms else { return };
-        let (floor, id) = (self.requests[0].id, self.requests[self.sent].id);
+        let (ack_watermark, id) = (self.requests[0].id, self.requests[self.sent].id);
         let call = &calls[self.requests[self.sent].part.call];
         if let &Ask::Blocks { op, ref keys, lease_ms, flag } = &call.ask {
             let (epoch, namespace) = (terms.epoch, self.slot_for(keys, &mut emit));
             let budget = call.deadline.saturating_sub(now).as_millis() + 1;
             let budget_ms = budget.try_into().unwrap_or(u32::MAX);
-            let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+            let head =
+                RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
             let request = &mut self.requests[self.sent];
             request.is_mutation = head.is_mutation();
             let items: Vec<Item> = request.part.blocks.iter().map(|&b| call.items[b]).collect();

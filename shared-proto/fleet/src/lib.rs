@@ -5,20 +5,20 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
-mod marks;
 mod missed;
+mod reconciler;
 mod runs;
+mod salts;
 mod state;
-mod steward;
 mod stored;
 mod table;
 mod tenant;
 
-pub use marks::Marks;
 pub use missed::{MAX_MISSED_KEYS, Missed};
+pub use reconciler::{HANDOVER_MS, Reconciler, Report, Reports};
 pub use runs::Run;
+pub use salts::PurgeSalts;
 pub use state::State;
-pub use steward::{HANDOVER_MS, Report, Reports, Steward};
 pub use stored::{Pages, VERSION};
 pub use table::{Member, Table, TableChange};
 pub use tenant::{Credential, Grant, Limits, Right, Tenant, TenantChange, model_ids};

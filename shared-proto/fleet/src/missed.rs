@@ -28,11 +28,11 @@ pub struct Missed {
 
 impl State {
     /// Past the limit, the tenant with the most waiting for one node loses all its blocks there,
-    /// under the random `mark`. Gives that node and tenant.
+    /// under the random `salt`. Gives that node and tenant.
     pub fn defer(
         &mut self,
         Deferral { identity, node, keys }: &Deferral,
-        mark: u64,
+        salt: u64,
     ) -> Result<Option<(String, String)>, Refused> {
         require!(
             self.table.member(node).or(self.next_table().member(node)).is_some(),
@@ -55,7 +55,7 @@ impl State {
         let loser = most.map(|((node, tenant), _)| (node.clone(), tenant.clone()));
         if let Some((node, tenant)) = &loser {
             self.missed.retain(|missed| (&missed.node, &missed.tenant) != (node, tenant));
-            self.runs.entry(node.clone()).or_default().tenant_marks.insert(tenant.clone(), mark);
+            self.runs.entry(node.clone()).or_default().tenant_salts.insert(tenant.clone(), salt);
         }
         Ok(loser)
     }

@@ -18,8 +18,10 @@ pub struct Run {
     pub start: u32,
     pub has_stopped: bool,
     /// These outlast the run. A new one puts what the name held out of reach: all, or one tenant's.
-    pub mark: u64,
-    pub tenant_marks: BTreeMap<String, u64>,
+    #[serde(rename = "mark")]
+    pub salt: u64,
+    #[serde(rename = "tenant_marks")]
+    pub tenant_salts: BTreeMap<String, u64>,
 }
 
 impl State {
@@ -31,13 +33,13 @@ impl State {
             || (are_all_known && reports.values().all(|report| report.format >= VERSION))
     }
 
-    /// `run` has the name now. Its marks are ignored.
+    /// `run` has the name now. Its salts are ignored.
     pub fn record_run(&mut self, name: &str, run: Run) -> &mut Run {
-        let Run { mark, tenant_marks, .. } = self.runs.remove(name).unwrap_or_default();
-        self.runs.entry(name.into()).or_insert(Run { mark, tenant_marks, ..run })
+        let Run { salt, tenant_salts, .. } = self.runs.remove(name).unwrap_or_default();
+        self.runs.entry(name.into()).or_insert(Run { salt, tenant_salts, ..run })
     }
 
-    /// A node that comes back after it was removed has a new mark anyway.
+    /// A node that comes back after it was removed has a new salt anyway.
     pub(crate) fn forget_removed_nodes(&mut self) {
         let tables = [Some(&self.table), self.pending.as_ref()];
         let is_member = |name: &str| tables.iter().flatten().any(|one| one.member(name).is_some());

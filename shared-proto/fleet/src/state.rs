@@ -36,10 +36,10 @@ impl State {
     }
 
     /// What a node files a tenant's blocks under.
-    pub fn mark(&self, node: &str, tenant: &str) -> u64 {
-        let of_run = |run: &Run| run.mark ^ run.tenant_marks.get(tenant).unwrap_or(&0);
-        self.tenants.get(tenant).map_or(0, |tenant| tenant.mark)
-            ^ self.table.member(node).map_or(0, |member| member.mark)
+    pub fn salt(&self, node: &str, tenant: &str) -> u64 {
+        let of_run = |run: &Run| run.salt ^ run.tenant_salts.get(tenant).unwrap_or(&0);
+        self.tenants.get(tenant).map_or(0, |tenant| tenant.salt)
+            ^ self.table.member(node).map_or(0, |member| member.salt)
             ^ self.runs.get(node).map_or(0, of_run)
     }
 }

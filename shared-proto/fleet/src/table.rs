@@ -13,7 +13,8 @@ pub struct Member {
     pub is_drained: bool,
     pub is_down: bool,
     /// New each time that it joins, which puts what it held before out of reach.
-    pub mark: u64,
+    #[serde(rename = "mark")]
+    pub salt: u64,
 }
 
 impl Member {
@@ -22,7 +23,7 @@ impl Member {
     }
 
     /// A stable name, for metrics and JSON.
-    pub fn standing(&self) -> &'static str {
+    pub fn phase(&self) -> &'static str {
         match self {
             Self { is_drained: true, .. } => "drained",
             Self { is_down: true, .. } => "down",
@@ -75,12 +76,12 @@ pub enum TableChange {
 }
 
 impl State {
-    /// `mark` is random.
+    /// `salt` is random.
     pub fn change_table(
         &mut self,
         change: &TableChange,
         reports: &Reports,
-        mark: u64,
+        salt: u64,
     ) -> Result<(), Refused> {
         let old = self.next_table();
         let mut members = old.members.clone();
@@ -94,14 +95,14 @@ impl State {
                         let (name, address, weight) =
                             (name.clone(), report.address.clone(), report.weight);
                         // Each has its own, in case that two later trade names. Zero stays zero.
-                        let mark = mark.wrapping_mul(2 * members.len() as u64 + 1);
+                        let salt = salt.wrapping_mul(2 * members.len() as u64 + 1);
                         members.push(Member {
                             name,
                             address,
                             weight,
                             is_drained: false,
                             is_down: false,
-                            mark,
+                            salt,
                         });
                     }
                 }
@@ -133,7 +134,7 @@ impl State {
                     Some(now) => Member { is_drained: before.is_drained, ..now.clone() },
                     None => Member {
                         is_down: !reports.contains_key(&before.name),
-                        mark,
+                        salt,
                         ..before.clone()
                     },
                 };

@@ -126,8 +126,10 @@ pub struct Tenant {
     pub limits: Limits,
     pub credentials: Vec<Credential>,
     /// A purge replaces this, or that of a model's id.
-    pub mark: u64,
-    pub model_marks: BTreeMap<String, u64>,
+    #[serde(rename = "mark")]
+    pub salt: u64,
+    #[serde(rename = "model_marks")]
+    pub model_salts: BTreeMap<String, u64>,
     /// Whether a node's config file made it.
     pub is_declared: bool,
 }
@@ -171,7 +173,7 @@ pub enum TenantChange {
         ids: Vec<String>,
         /// The node draws it, since an earlier one would bring its blocks back.
         #[serde(skip)]
-        mark: u64,
+        salt: u64,
     },
 }
 
@@ -198,8 +200,8 @@ impl State {
         if let TenantChange::Add { nonce, .. } = change {
             require!(derive(nonce)?.tenant() == name, "a tenant's name is in lower case");
             // So that a name that is used again finds none of the old blocks.
-            let mark = u64::from_le_bytes(nonce.as_chunks().0[0]);
-            self.tenants.entry(name.into()).or_insert(Tenant { mark, ..Tenant::default() });
+            let salt = u64::from_le_bytes(nonce.as_chunks().0[0]);
+            self.tenants.entry(name.into()).or_insert(Tenant { salt, ..Tenant::default() });
         }
         let Some(tenant) = self.tenants.get_mut(name) else {
             return Err(Refused(format!("there is no tenant {name:?}; {UNKNOWN}")));
@@ -224,8 +226,8 @@ impl State {
                 tenant.credentials.remove(tenant.position(id)?);
             }
             TenantChange::Retire { credential: None } => drop(self.tenants.remove(name)),
-            TenantChange::Purge { model, ids, mark } => {
-                tenant.purge(model.as_deref(), ids, *mark)?
+            TenantChange::Purge { model, ids, salt } => {
+                tenant.purge(model.as_deref(), ids, *salt)?
             }
         }
         if self.fleet == 0 {
@@ -353,19 +355,19 @@ impl Tenant {
         self.add(new, now)
     }
 
-    fn purge(&mut self, model: Option<&str>, ids: &[String], mark: u64) -> Result<(), Refused> {
-        // Made again, it would bring back an earlier mark, and that mark's blocks.
-        if self.mark == mark {
+    fn purge(&mut self, model: Option<&str>, ids: &[String], salt: u64) -> Result<(), Refused> {
+        // Made again, it would bring back an earlier salt, and that salt's blocks.
+        if self.salt == salt {
             return Ok(());
         }
         let Some(model) = model else {
-            (self.mark, self.model_marks) = (mark, BTreeMap::new());
+            (self.salt, self.model_salts) = (salt, BTreeMap::new());
             return Ok(());
         };
         ids.iter().map(String::as_str).chain([model]).try_for_each(check_model)?;
-        // A content id has a colon, and each mark is kept for good.
+        // A content id has a colon, and each salt is kept for good.
         let ids = model_ids(model).into_iter().chain(ids.iter().cloned());
-        self.model_marks.extend(ids.filter(|id| id.contains(':')).map(|id| (id, mark)));
+        self.model_salts.extend(ids.filter(|id| id.contains(':')).map(|id| (id, salt)));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvdock_proto::Link;
 
-use crate::{HostEnd, NodeEnd, NodePort, Tether, absence};
+use crate::{ControlSocket, HostEnd, NodeEnd, NodePort, absence};
 
 fn refuse<T>(link: Link) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, absence(link).unwrap_or_default()))
@@ -22,7 +22,7 @@ macro_rules! no_port {
             fn accept(
                 &mut self,
                 _: usize,
-                _: &Arc<Tether>,
+                _: &Arc<ControlSocket>,
                 _: &[u8],
             ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
                 match *self {}
@@ -34,13 +34,13 @@ macro_rules! no_port {
 pub mod rdma {
     use super::*;
 
-    pub type Rail = std::convert::Infallible;
+    pub type DevicePort = std::convert::Infallible;
 
     #[derive(Debug, Default)]
     pub struct Devices(());
 
     impl Devices {
-        pub fn rails(&self, _: &[String], _: u8) -> io::Result<Vec<Rail>> {
+        pub fn device_ports(&self, _: &[String], _: u8) -> io::Result<Vec<DevicePort>> {
             refuse(Link::Rdma)
         }
 
@@ -49,14 +49,14 @@ pub mod rdma {
         }
     }
 
-    pub fn offers(_: &[Rail]) -> Vec<Vec<u8>> {
+    pub fn offers(_: &[DevicePort]) -> Vec<Vec<u8>> {
         Vec::new()
     }
 
     no_port!();
 
     impl Port {
-        pub unsafe fn new(_: &[Rail], _: *mut [u8]) -> io::Result<Self> {
+        pub unsafe fn new(_: &[DevicePort], _: *mut [u8]) -> io::Result<Self> {
             refuse(Link::Rdma)
         }
     }
@@ -75,7 +75,10 @@ pub mod doca {
         refuse(Link::Doca)
     }
 
-    pub fn dial(_: Option<&str>, _: &Arc<Tether>) -> io::Result<(Box<dyn HostEnd>, Vec<u8>)> {
+    pub fn dial(
+        _: Option<&str>,
+        _: &Arc<ControlSocket>,
+    ) -> io::Result<(Box<dyn HostEnd>, Vec<u8>)> {
         refuse(Link::Doca)
     }
 

@@ -1,7 +1,7 @@
 //! Both ends of the links on which the node moves the bytes itself.
 //!
 //! Each link carries a byte stream of frames, and copies between a shard's arena and the
-//! [`Region`]s that a host has shared. It is set up over a socket, the [`Tether`], which stays
+//! [`Region`]s that a host has shared. It is set up over a socket, the [`ControlSocket`], which stays
 //! open so that each side learns of the other's end:
 //!
 //! 1. The host dials, which gives a [`HostEnd`] and details for the node.
@@ -13,6 +13,7 @@
 #![allow(unsafe_code)]
 
 mod absent;
+mod control_socket;
 #[cfg(feature = "doca")]
 pub mod doca;
 mod mapping;
@@ -20,7 +21,6 @@ mod mapping;
 pub mod rdma;
 mod region;
 pub mod shm;
-mod tether;
 pub mod tls;
 
 use std::fmt::Debug;
@@ -34,8 +34,8 @@ use kvdock_proto::{Link, Registration};
 pub use self::absent::doca;
 #[cfg(not(feature = "rdma"))]
 pub use self::absent::rdma;
+pub use self::control_socket::ControlSocket;
 pub use self::region::Region;
-pub use self::tether::Tether;
 
 /// Why this build cannot use `link`, if it cannot.
 pub fn absence(link: Link) -> Option<String> {
@@ -63,7 +63,7 @@ pub trait End: Debug {
     /// Adds some of `from` to the stream, or says `WouldBlock`.
     fn write(&mut self, from: &[u8]) -> io::Result<usize>;
 
-    /// A descriptor to wait on besides the tether. It is the same for the end's whole life.
+    /// A descriptor to wait on besides the control socket. It is the same for the end's whole life.
     fn signal(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -72,7 +72,7 @@ pub trait End: Debug {
     fn acknowledge(&mut self) {}
 
     /// Called before a wait. True if there is news already, such as an error. Otherwise news makes
-    /// the tether or the signal readable, or [the port](NodePort::turn) tells of it.
+    /// the control socket or the signal readable, or [the port](NodePort::turn) tells of it.
     fn arm(&mut self, wants: Wants) -> bool;
 }
 
@@ -133,7 +133,7 @@ pub trait NodePort: Debug {
     fn accept(
         &mut self,
         id: usize,
-        tether: &Arc<Tether>,
+        control_socket: &Arc<ControlSocket>,
         details: &[u8],
     ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)>;
 

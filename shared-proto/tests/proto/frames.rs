@@ -111,16 +111,16 @@ fn a_peers_text_cannot_forge_a_log_line() {
 #[test]
 fn the_frames_of_the_other_links_are_those_of_the_reference() {
     let end = |link, details: &[u8]| Endpoint { link, details: details.into() };
-    let places =
-        [(8, 1 << 32, 5), (0, 7, 9)].map(|(slot, offset, length)| Place { slot, offset, length });
+    let sg_list =
+        [(8, 1 << 32, 5), (0, 7, 9)].map(|(slot, offset, length)| SgEntry { slot, offset, length });
     let mut scratch = Vec::new();
-    assert!(Places::new(&places, &mut scratch).iter().eq(places));
+    assert!(SgList::new(&sg_list, &mut scratch).iter().eq(sg_list));
     for (name, message) in [
         ("link_query", Message::LinkQuery),
         ("offers", Message::Offers(vec![end(Link::Shm, b"@kvdock"), end(Link::Doca, b"")])),
         ("attach", Message::Attach(end(Link::Rdma, b"end"))),
         ("region", Message::Region(Registration { slot: 8, length: 1 << 33, key: b"key".into() })),
-        ("places", Message::Places(Places::new(&places, &mut scratch))),
+        ("places", Message::SgList(SgList::new(&sg_list, &mut scratch))),
     ] {
         let mut frame = Vec::new();
         message.encode(&mut frame);

@@ -53,15 +53,16 @@ fn the_token_file_matches_the_published_vector() {
 #[test]
 fn spans_match_the_published_vectors() {
     let chain = KeySpace::new(identity()).unwrap().chain(&Vec::from_iter(0..8400), &[]);
-    let spans = chain.chunk_by(|block, next| block.anchor() == next.anchor());
-    let start = |span: &[BlockId]| serde_json::json!({"depth": span[0].depth(), "anchor": span[0].anchor()});
+    let spans = chain.chunk_by(|block, next| block.placement_key() == next.placement_key());
+    let start = |span: &[BlockId]| serde_json::json!({"depth": span[0].depth(), "anchor": span[0].placement_key()});
     assert_eq!(serde_json::Value::from_iter(spans.map(start)), vectors()["spans"]);
 }
 
 #[test]
 fn placement_matches_the_published_vector() {
     let (routes, placement) = (routes(), Placement::new(&routes()));
-    let owner = |anchor| &*routes.nodes[placement.owner(anchor, |_| true).unwrap()].name;
+    let owner =
+        |placement_key| &*routes.nodes[placement.owner(placement_key, |_| true).unwrap()].name;
     assert_eq!((0..200).map(owner).collect::<String>(), vectors()["owners"]);
 }
 
@@ -87,11 +88,12 @@ fn the_handshake_matches_the_published_bytes() {
 #[test]
 fn messages_match_the_published_bytes() {
     let (key, checksum) = greeting();
-    let item = Item { generation: 11, length: 5, depth: 6, place: 13, checksum, ..Item::new(key) };
+    let item =
+        Item { generation: 11, length: 5, depth: 6, sg_entry: 13, checksum, ..Item::new(key) };
     let items = [item, Item { status: Status::Absent, ..item }];
     let request = RequestHead {
         id: 21,
-        floor: 20,
+        ack_watermark: 20,
         epoch: 2,
         budget_ms: 1000,
         lease_ms: 500,
@@ -105,7 +107,7 @@ fn messages_match_the_published_bytes() {
     for (name, message) in [
         ("refusal", Message::Refusal(refusal)),
         ("goodbye", Message::Goodbye),
-        ("receipt", Message::Receipt { floor: 24 }),
+        ("receipt", Message::Receipt { ack_watermark: 24 }),
         ("register", Message::Register(5, Box::new(identity()))),
         ("request", Message::Request(request, &items[..1])),
         ("reply", Message::Reply(reply, &items)),

@@ -9,14 +9,14 @@ use super::plan::Fault;
 use crate::bucket::SimulatedBucket;
 use crate::drive::Drive;
 use crate::node::narrow;
-use crate::recorder::Ledger;
+use crate::recorder::DeviceHistory;
 
 pub const FLASH_PAGES: u64 = 96;
 const SHELF_LEN: usize = 3;
 
 #[derive(Clone, Debug)]
 pub struct DataDir {
-    pub ledger: Ledger,
+    pub device_history: DeviceHistory,
     pub starts: u32,
 }
 
@@ -47,7 +47,7 @@ impl Machine {
             Device { label, stamp: None, drive: Drive::new(narrow(size)) }
         });
         let bucket = context.plan.has_bucket.then(|| (id.to_string(), SimulatedBucket::default()));
-        let data_dir = DataDir { ledger: Ledger::new(id), starts: 0 };
+        let data_dir = DataDir { device_history: DeviceHistory::new(id), starts: 0 };
         Self { data_dir, device, bucket, leaves_out: [false; 2] }
     }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use kvdock::engine::Stream;
 use kvdock_cold::ColdConfig;
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Missed};
-use kvdock_core::{MemoryPlan, Outer, Shard, ShardConfig, TenantConfig};
-use kvdock_fleet::{HANDOVER_MS, Report, Run, State, Steward, VERSION};
+use kvdock_core::{Backing, MemoryPlan, Shard, ShardConfig, TenantConfig};
+use kvdock_fleet::{HANDOVER_MS, Reconciler, Report, Run, State, VERSION};
 use kvdock_history::{Bequest, Stamp};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{BlockKey, Header};
@@ -42,7 +42,7 @@ struct Process {
     /// The watch's next view, and when it arrives.
     incoming: Option<(u64, View)>,
     /// Set while it is in touch with the store.
-    steward: Option<Steward>,
+    reconciler: Option<Reconciler>,
     next_review: u64,
     was_handing_over: bool,
     recorder: Recorder,
@@ -119,7 +119,7 @@ impl Node {
             process.settle_missed(&self.name, store, context);
             store.report(&self.name, &process.report, context.now);
         } else {
-            (process.steward, process.incoming) = (None, None);
+            (process.reconciler, process.incoming) = (None, None);
         }
         process.greet(context);
         process.run_shards(&mut self.machine, context);
@@ -140,7 +140,7 @@ impl Node {
     /// Has the history judge the stores. Gives the device's config, unless that is left out.
     fn begin_run(&mut self, state: &State, context: &mut Context) -> Option<FlashConfig> {
         let Machine { data_dir, device, bucket, leaves_out } = &mut self.machine;
-        let (history, mut known) = (&mut data_dir.ledger.history, data_dir.starts);
+        let (history, mut known) = (&mut data_dir.device_history.history, data_dir.starts);
         if let Some(last) =
             state.runs.get(&self.name).filter(|last| !history.includes(stamp_of(last)))
         {
@@ -149,7 +149,7 @@ impl Node {
             context.tally.mark("node.succeeded");
         }
         if let Some((name, _)) = bucket.as_ref().filter(|_| data_dir.starts == 0 && known > 0) {
-            history.bequest = Some(Bequest { bucket: name.clone(), marks: None });
+            history.bequest = Some(Bequest { bucket: name.clone(), salts: None });
         }
         data_dir.starts = device.iter().map(|own| own.label.start).fold(known, u32::max) + 1;
         history.begin_run(context.rng.u64(1..));
@@ -161,7 +161,7 @@ impl Node {
         });
         // The start has caught it up before anything else can happen.
         (device.label.start, device.stamp) = (data_dir.starts, Some(history.stamp()));
-        let missed = &data_dir.ledger.journal[crate::node::narrow(from)..];
+        let missed = &data_dir.device_history.journal[crate::node::narrow(from)..];
         missed.first().iter().for_each(|_| context.tally.mark("node.caught_up"));
         let index_bytes = 4 * FLASH_PAGES * INDEX_BYTES_PER_BLOCK;
         let (devices, missed) = (vec![device.label], Missed::new(missed));
@@ -178,7 +178,7 @@ impl Node {
         let Machine { data_dir, device, bucket, leaves_out } = &mut self.machine;
         let bucket = bucket.as_ref().filter(|_| !leaves_out[1]);
         *leaves_out = [false; 2];
-        let outer = bucket.map_or(Outer::Journal, |_| Outer::Cold { keeps_all: true });
+        let backing = bucket.map_or(Backing::Journal, |_| Backing::Cold { keeps_all: true });
         let cold = ColdConfig {
             tenants: template.tenants.iter().map(|tenant| tenant.name.clone()).collect(),
             shards,
@@ -190,7 +190,7 @@ impl Node {
             warm_bytes: 40_000,
         };
         let cold = bucket.map(|(name, bucket)| (cold, &**name, bucket.clone()));
-        let recorder = Recorder::new(shards, &data_dir.ledger, cold);
+        let recorder = Recorder::new(shards, &data_dir.device_history, cold);
         let first_generation = u64::from(data_dir.starts) << 32;
         let driver = |shard: u16| {
             let first = ((self.starts << 8) + u64::from(shard)) << 32;
@@ -200,10 +200,10 @@ impl Node {
                 incarnation: self.starts,
                 epoch: 0,
                 generations: first_generation..first_generation + (1 << 32),
-                outer,
+                backing,
                 session_ids: first..first + (1 << 32),
                 flash: flash.clone(),
-                max_exchanges: 32,
+                max_in_flight: 32,
                 holds_per_tenant: 1,
                 ..template.clone()
             };
@@ -243,12 +243,12 @@ impl Process {
             self.incoming = Some((now + context.rng.u64(..longest), store.view.clone()));
         }
         let news = self.incoming.take_if(|(due, _)| *due <= now);
-        let has_news = news.is_some() || self.steward.is_none();
+        let has_news = news.is_some() || self.reconciler.is_none();
         news.into_iter().for_each(|(_, view)| self.apply(number, view, context));
-        let steward = self.steward.get_or_insert_with(|| Steward::new(now, LEASE_MS));
-        if has_news || (steward.is_waiting() && self.next_review <= now) {
+        let reconciler = self.reconciler.get_or_insert_with(|| Reconciler::new(now, LEASE_MS));
+        if has_news || (reconciler.is_waiting() && self.next_review <= now) {
             self.next_review = now + REVIEW_MS;
-            if let Some(next) = steward.review(&self.view.state, &self.view.reports, now) {
+            if let Some(next) = reconciler.review(&self.view.state, &self.view.reports, now) {
                 store.swap(next, context);
             }
         }
@@ -313,7 +313,7 @@ impl Process {
             driver.pump(&mut self.recorder);
         }
         bucket.iter().for_each(|(_, bucket)| bucket.serve());
-        for report in self.recorder.turn(context.now, Some(&mut data_dir.ledger)) {
+        for report in self.recorder.turn(context.now, Some(&mut data_dir.device_history)) {
             match report {
                 kvdock_cold::Report::Emptied(..) => context.tally.mark("bucket.emptied"),
                 kvdock_cold::Report::Lost => context.tally.mark("bucket.lost"),
@@ -321,7 +321,7 @@ impl Process {
             }
         }
         if let Some(device) = device.filter(|_| context.one_in(100)) {
-            device.stamp = Some(data_dir.ledger.history.stamp());
+            device.stamp = Some(data_dir.device_history.history.stamp());
         }
     }
 
@@ -374,14 +374,14 @@ fn record_run(
     store: &mut Store,
     context: &mut Context,
 ) {
-    let (history, last) = (&machine.data_dir.ledger.history, view.state.runs.get(name));
+    let (history, last) = (&machine.data_dir.device_history.history, view.state.runs.get(name));
     let Stamp { history: id, run, position } = history.stamp();
     if view.state.next_table().member(name).is_some() && last.is_none_or(|last| last.id != run) {
         let (mut next, start) = (State::clone(&view.state), machine.data_dir.starts);
         let own =
             next.record_run(name, Run { history: id, id: run, position, start, ..Run::default() });
         if last.is_some_and(|last| !history.includes(stamp_of(last))) {
-            own.mark = context.rng.u64(..);
+            own.salt = context.rng.u64(..);
         }
         store.swap(next, context);
     }
@@ -392,8 +392,8 @@ fn tenants(node: &str, state: &State) -> Vec<TenantConfig> {
         connections: tenant.limits.connections,
         bytes_per_s: tenant.limits.bytes_per_s,
         bytes_in_flight: tenant.limits.bytes_in_flight,
-        mark: state.mark(node, name),
-        model_marks: tenant.model_marks.clone(),
+        salt: state.salt(node, name),
+        model_salts: tenant.model_salts.clone(),
         ..TenantConfig::new(name, tenant.credentials.iter().map(|known| known.token.id()))
     });
     tenants.collect()

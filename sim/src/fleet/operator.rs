@@ -42,10 +42,10 @@ pub fn turn(store: &mut Store, context: &mut Context) {
     if context.strikes(Fault::Purge) {
         let tenant = context.below(TENANTS.len());
         let model = context.rng.bool().then(|| context.below(MODELS.len()));
-        let (name, mark) = (model.map(|model| MODELS[model].into()), context.rng.u64(..));
+        let (name, salt) = (model.map(|model| MODELS[model].into()), context.rng.u64(..));
         change_tenant(
             tenant,
-            &TenantChange::Purge { model: name, ids: Vec::new(), mark },
+            &TenantChange::Purge { model: name, ids: Vec::new(), salt },
             store,
             context,
         );

@@ -1,5 +1,5 @@
 //! Judges a fleet by what crosses its borders: the store's states, the nodes' replies and the hosts'
-//! calls. It knows nothing of marks or placement.
+//! calls. It knows nothing of salts or placement.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -70,7 +70,7 @@ pub struct Oracle {
 /// A block's bytes start with their version, and its length follows from its key.
 pub fn payload(key: &BlockKey, version: u64) -> Vec<u8> {
     let mut bytes = vec![0; 16 + usize::from(key.0[31]).pow(2) / 32];
-    Rng::with_seed(key.anchor() ^ version).fill(&mut bytes);
+    Rng::with_seed(key.placement_key() ^ version).fill(&mut bytes);
     bytes[..8].copy_from_slice(&version.to_le_bytes());
     bytes
 }

@@ -164,7 +164,7 @@ impl Run {
         let (shards, mut ids) = (self.context.plan.shards, BTreeMap::new());
         for name in 0..1u64 << 20 {
             let id = self.hosts[host].keys[0].named(None, format!("{host} {name}").as_bytes());
-            ids.insert((placement.owner(id.anchor(), |_| true), id.key().shard(shards)), id);
+            ids.insert((placement.owner(id.placement_key(), |_| true), id.key().shard(shards)), id);
             if ids.len() == self.nodes.len() * usize::from(shards) {
                 break;
             }

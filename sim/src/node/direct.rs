@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
 
 use kvdock_core::Memory;
-use kvdock_core::stream::{DirectEnd, Stretch};
-use kvdock_proto::{Header, Item, MAX_REGION, Message, Op, Place, Places, Registration, Status};
+use kvdock_core::stream::{DirectEnd, DmaSegment};
+use kvdock_proto::{Header, Item, MAX_REGION, Message, Op, Registration, SgEntry, SgList, Status};
 
 use super::narrow;
-use super::stream::Link;
+use super::stream::Socket;
 use crate::oracle::{Asked, Claim};
 use crate::packet::{Packet, blocks};
 use crate::plan::Fault;
@@ -27,7 +27,7 @@ const BLOCK_BITS: u32 = 20;
 #[derive(Debug)]
 struct HostBlock {
     bytes: Vec<u8>,
-    /// What the host had in its item's `place`, and expects back.
+    /// What the host had in its item's `sg_entry`, and expects back.
     tag: u32,
     /// How much of it the node has yet to fetch, if it is to be stored.
     unfetched: Option<u32>,
@@ -35,7 +35,7 @@ struct HostBlock {
 
 #[derive(Debug)]
 struct Copy {
-    stretch: Stretch,
+    dma_segment: DmaSegment,
     claim: Claim,
     due: u64,
     is_completion_lost: bool,
@@ -63,16 +63,18 @@ impl Engine {
         let (now, are_losses_on) = (context.now, context.plan.rarity(Fault::LostCompletion) > 0);
         let is_due =
             |copy: &mut Copy| copy.due <= now && !(copy.is_completion_lost && are_losses_on);
-        for Copy { stretch, claim, .. } in self.copies.extract_if(.., is_due) {
-            context.oracle.release(claim, std::slice::from_ref(&stretch.arena));
+        for Copy { dma_segment, claim, .. } in self.copies.extract_if(.., is_due) {
+            context.oracle.release(claim, std::slice::from_ref(&dma_segment.arena));
             self.has_failed |= context.strikes(Fault::LostRegistration);
-            let block = self.blocks.get_mut(&(stretch.offset >> BLOCK_BITS));
+            let block = self.blocks.get_mut(&(dma_segment.offset >> BLOCK_BITS));
             let Some(block) = block.filter(|_| !self.has_failed) else { continue };
-            let (node, start) =
-                (arena.bytes_mut(stretch.arena), narrow(stretch.offset % (1 << BLOCK_BITS)));
+            let (node, start) = (
+                arena.bytes_mut(dma_segment.arena),
+                narrow(dma_segment.offset % (1 << BLOCK_BITS)),
+            );
             block.bytes.resize(block.bytes.len().max(start + node.len()), 0);
             let host = &mut block.bytes[start..][..node.len()];
-            if stretch.is_to_host {
+            if dma_segment.is_to_host {
                 host.copy_from_slice(node);
             } else {
                 node.copy_from_slice(host);
@@ -94,16 +96,16 @@ impl Engine {
             let region = Registration { slot: 0, length: MAX_REGION, key: Vec::new() };
             Message::Region(region).encode(&mut frames);
         }
-        let (mut places, mut placed) = (Vec::new(), Vec::new());
+        let (mut sg_list, mut placed) = (Vec::new(), Vec::new());
         for (&item, bytes) in blocks(items.iter(), packet.payload()) {
             let unfetched = (head.op == Op::Put).then_some(item.length);
             self.blocks.insert(
                 self.next_block,
-                HostBlock { bytes: bytes.into(), tag: item.place, unfetched },
+                HostBlock { bytes: bytes.into(), tag: item.sg_entry, unfetched },
             );
-            placed.push(Item { place: length_of(&places), ..item });
+            placed.push(Item { sg_entry: length_of(&sg_list), ..item });
             let offset = self.next_block << BLOCK_BITS;
-            places.extend((item.length > 0).then_some(Place {
+            sg_list.extend((item.length > 0).then_some(SgEntry {
                 slot: 0,
                 offset,
                 length: item.length,
@@ -111,7 +113,7 @@ impl Engine {
             self.next_block += 1;
         }
         if matches!(head.op, Op::Put | Op::Get) {
-            Message::Places(Places::new(&places, &mut Vec::new())).encode(&mut frames);
+            Message::SgList(SgList::new(&sg_list, &mut Vec::new())).encode(&mut frames);
             items = placed;
         }
         Message::Request(head, &items).encode(&mut frames);
@@ -122,7 +124,7 @@ impl Engine {
     fn translate_reply(&mut self, frame: Vec<u8>) -> Packet {
         let (packet, mut items) = (Packet::of_frame(frame), Vec::new());
         let Some(Message::Reply(head, _)) = packet.message(&mut items) else { return packet };
-        items.iter_mut().zip(self.blocks.values()).for_each(|(item, own)| item.place = own.tag);
+        items.iter_mut().zip(self.blocks.values()).for_each(|(item, own)| item.sg_entry = own.tag);
         let mut packet = Packet::of(&Message::Reply(head, &items));
         for (item, (_, block)) in items.iter().zip(std::iter::from_fn(|| self.blocks.pop_first())) {
             if (head.op, item.status) == (Op::Get, Status::Ok) {
@@ -136,7 +138,7 @@ impl Engine {
 /// An engine, for one step of its link.
 pub(super) struct End<'a> {
     pub engine: &'a mut Engine,
-    pub link: &'a mut Link,
+    pub link: &'a mut Socket,
     pub shard: u16,
     pub context: &'a mut Context,
 }
@@ -173,28 +175,33 @@ impl DirectEnd for End<'_> {
         Ok(())
     }
 
-    fn copy(&mut self, mut stretch: Stretch) -> io::Result<usize> {
+    fn copy(&mut self, mut dma_segment: DmaSegment) -> io::Result<usize> {
         let (copies, context) = (&mut self.engine.copies, &mut *self.context);
         // A real engine has a queue of some depth, and a largest task.
         if copies.len() >= 8 {
             return Err(ErrorKind::WouldBlock.into());
         }
-        stretch.arena.end =
-            stretch.arena.end.min(stretch.arena.start + context.rng.u64(500..20_000));
-        let jumps = |Copy { stretch: last, .. }: &Copy| {
-            last.offset + (last.arena.end - last.arena.start) == stretch.offset
-                && last.arena.end != stretch.arena.start
+        dma_segment.arena.end =
+            dma_segment.arena.end.min(dma_segment.arena.start + context.rng.u64(500..20_000));
+        let jumps = |Copy { dma_segment: last, .. }: &Copy| {
+            last.offset + (last.arena.end - last.arena.start) == dma_segment.offset
+                && last.arena.end != dma_segment.arena.start
         };
         if copies.last().is_some_and(jumps) {
             context.record.mark(Mark::Fragmented);
         }
-        let claim =
-            context.oracle.claim(self.shard, vec![stretch.arena.clone()], !stretch.is_to_host);
+        let claim = context.oracle.claim(
+            self.shard,
+            vec![dma_segment.arena.clone()],
+            !dma_segment.is_to_host,
+        );
         let delay = if context.strikes(Fault::LateTransfer) { 4000 } else { 3 };
-        let (due, count) =
-            (context.now + context.rng.u64(..delay), stretch.arena.end - stretch.arena.start);
+        let (due, count) = (
+            context.now + context.rng.u64(..delay),
+            dma_segment.arena.end - dma_segment.arena.start,
+        );
         copies.push(Copy {
-            stretch,
+            dma_segment,
             claim,
             due,
             is_completion_lost: context.strikes(Fault::LostCompletion),

@@ -17,7 +17,7 @@ use crate::bucket::SimulatedBucket;
 use crate::packet::Packet;
 use crate::plan::{CREDENTIALS, Fault, token};
 use crate::record::Mark;
-use crate::recorder::{Ledger, Recorder};
+use crate::recorder::{DeviceHistory, Recorder};
 use crate::wire::{HostEnd, Wire};
 use crate::workload::{NAMESPACES, keyspaces};
 use crate::world::Context;
@@ -35,7 +35,7 @@ pub struct Node {
     closed: Vec<Wire>,
     drives: Drives,
     bucket: SimulatedBucket,
-    ledger: Ledger,
+    device_history: DeviceHistory,
     recorder: Recorder,
     is_starting: bool,
     tokens: Vec<Token>,
@@ -55,7 +55,7 @@ impl Node {
             closed: Vec::new(),
             drives: Drives::new(context.plan.shard.flash.as_ref()),
             bucket: SimulatedBucket::default(),
-            ledger: Ledger::new(1),
+            device_history: DeviceHistory::new(1),
             recorder: Recorder::default(),
             is_starting: false,
             tokens: tokens.collect(),
@@ -72,10 +72,10 @@ impl Node {
         self.crash(false, context);
         self.is_starting = context.plan.shard.flash.is_some();
         (self.starts, self.restart_at) = (self.starts + 1, None);
-        self.ledger.history.begin_run(self.starts);
+        self.device_history.history.begin_run(self.starts);
         if let (Some(cold), shards) = (context.plan.cold.clone(), context.plan.shards) {
             let cold = (ColdConfig { shards, ..cold }, "bucket", self.bucket.clone());
-            self.recorder = Recorder::new(shards, &self.ledger, Some(cold));
+            self.recorder = Recorder::new(shards, &self.device_history, Some(cold));
         }
         context.oracle.node_starts(context.plan.shards, self.epoch);
         for shard in 0..context.plan.shards {
@@ -133,7 +133,8 @@ impl Node {
     fn run_tiers(&mut self, context: &mut Context) {
         self.bucket.turn(context);
         if context.plan.cold.is_some() && !context.one_in(3) {
-            self.recorder.turn(context.now, Some(&mut self.ledger).filter(|_| !context.one_in(10)));
+            self.recorder
+                .turn(context.now, Some(&mut self.device_history).filter(|_| !context.one_in(10)));
         }
         self.is_starting = false;
         for (number, driver) in (0..).zip(&mut self.shards) {
@@ -231,8 +232,8 @@ impl Node {
         let models = keyspaces(&tenant.name, "model");
         let identity = models.get(model).map(|keys| keys.identity());
         match identity {
-            Some(identity) => drop(tenant.model_marks.insert(identity.weights.clone(), mark)),
-            None => tenant.mark = mark,
+            Some(identity) => drop(tenant.model_salts.insert(identity.weights.clone(), mark)),
+            None => tenant.salt = mark,
         }
         let tenant = tenant.clone();
         context.oracle.operator_purges(number, identity);

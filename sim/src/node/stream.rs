@@ -21,7 +21,7 @@ use crate::wire::Wire;
 use crate::world::Context;
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct Socket {
     pub wire: Wire,
     pub peer: Peer,
     /// By flow, the hold on the arena of the operation in flight.
@@ -33,7 +33,7 @@ pub(super) struct Link {
     pub written: Vec<u8>,
 }
 
-impl Link {
+impl Socket {
     pub fn send(&mut self, packet: Packet, context: &mut Context) {
         let is_reply = matches!(packet.message(&mut Vec::new()), Some(Message::Reply(..)));
         let asked = is_reply.then(|| self.asked.pop_front()).flatten();
@@ -48,7 +48,7 @@ pub(super) struct Driver {
     mode: LinkMode,
     server: StreamServer,
     arena: Vec<u8>,
-    links: BTreeMap<usize, (Link, Engine)>,
+    links: BTreeMap<usize, (Socket, Engine)>,
 }
 
 impl Driver {
@@ -75,7 +75,7 @@ impl Driver {
             Ok(id) => id,
             Err(refusal) => return Err(Box::new((wire, refusal))),
         };
-        let link = Link {
+        let link = Socket {
             wire,
             peer: context.oracle.node_admits(&hello),
             operations: [None, None],
@@ -133,7 +133,7 @@ impl Driver {
     fn serve_direct(
         &mut self,
         id: LinkId,
-        link: &mut Link,
+        link: &mut Socket,
         engine: &mut Engine,
         context: &mut Context,
     ) -> bool {
@@ -154,7 +154,7 @@ impl Driver {
     }
 
     /// False once the link can be closed.
-    fn serve_stream(&mut self, id: LinkId, link: &mut Link, context: &mut Context) -> bool {
+    fn serve_stream(&mut self, id: LinkId, link: &mut Socket, context: &mut Context) -> bool {
         // Reads mostly come first, so that requests overlap.
         let flows = if context.one_in(4) { [Flow::Out, Flow::In] } else { [Flow::In, Flow::Out] };
         while flows.into_iter().any(|flow| self.operate(id, flow, link, context)) {}
@@ -162,7 +162,13 @@ impl Driver {
     }
 
     /// Starts an operation if one is wanted. True if one has ended.
-    fn operate(&mut self, id: LinkId, flow: Flow, link: &mut Link, context: &mut Context) -> bool {
+    fn operate(
+        &mut self,
+        id: LinkId,
+        flow: Flow,
+        link: &mut Socket,
+        context: &mut Context,
+    ) -> bool {
         let (wants, operation) = (self.server.wants(id), &mut link.operations[flow as usize]);
         if operation.is_none() && wants.has(flow) {
             *operation =
@@ -197,9 +203,9 @@ impl Driver {
     fn step<T>(
         &mut self,
         id: LinkId,
-        link: &mut Link,
+        link: &mut Socket,
         context: &mut Context,
-        act: impl FnOnce(&mut StreamServer, &Vec<u8>, &mut Link, &mut Context) -> T,
+        act: impl FnOnce(&mut StreamServer, &Vec<u8>, &mut Socket, &mut Context) -> T,
     ) -> T {
         let before = context.oracle.usage(self.server.shard());
         let result = act(&mut self.server, &self.arena, link, context);
@@ -231,7 +237,7 @@ impl Driver {
         ranges
     }
 
-    fn read(&mut self, id: LinkId, link: &mut Link, context: &mut Context) -> usize {
+    fn read(&mut self, id: LinkId, link: &mut Socket, context: &mut Context) -> usize {
         let arrived = link.wire.arrived(context);
         let (lane, is_live) = (&mut link.wire.up, !self.server.wants(id).close);
         let Some(packet) = lane.packets.front().filter(|_| arrived > 0) else { return 0 };
@@ -264,7 +270,7 @@ impl Driver {
         moved
     }
 
-    fn write(&mut self, id: LinkId, link: &mut Link, context: &mut Context) -> usize {
+    fn write(&mut self, id: LinkId, link: &mut Socket, context: &mut Context) -> usize {
         if !link.wire.has_room() || link.wire.has_host_left() {
             return 0;
         }

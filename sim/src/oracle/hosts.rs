@@ -8,18 +8,18 @@ use super::{Scope, fingerprint, promise};
 use crate::Set;
 use crate::record::{Mark, Record};
 
-/// Each item that a host sends has a `place` of its own, and the node's answer carries it back.
+/// Each item that a host sends has a `sg_entry` of its own, and the node's answer carries it back.
 #[derive(Debug, Default)]
 pub struct Hosts {
     written: Set<(Scope, BlockKey, u64)>,
     answers: Set<(u32, Status, u64)>,
-    places: u32,
+    sg_list: u32,
 }
 
 impl Hosts {
     pub fn new_place(&mut self) -> u32 {
-        self.places += 1;
-        self.places
+        self.sg_list += 1;
+        self.sg_list
     }
 
     pub fn writer_means(&mut self, scope: Scope, key: BlockKey, bytes: &[u8]) {
@@ -27,7 +27,7 @@ impl Hosts {
     }
 
     pub fn node_answers(&mut self, item: &Item) {
-        self.answers.insert((item.place, item.status, item.generation));
+        self.answers.insert((item.sg_entry, item.status, item.generation));
     }
 
     pub fn call_ends(
@@ -56,8 +56,9 @@ impl Hosts {
                     continue;
                 }
             };
-            let is_own = item.place == asked.place;
-            let was_sent = is_own && self.answers.contains(&(item.place, status, item.generation));
+            let is_own = item.sg_entry == asked.sg_entry;
+            let was_sent =
+                is_own && self.answers.contains(&(item.sg_entry, status, item.generation));
             promise!("reply_correlation", was_sent, "{asked:?} was settled as {item:?}");
             match (op, call.outcomes[block]) {
                 (Op::Get, Some(Outcome::Done)) => {

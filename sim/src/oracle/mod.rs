@@ -317,7 +317,7 @@ impl Oracle {
             Some(Message::Request(head, _)) => {
                 let is_new = last_request.replace(head.id).is_none_or(|last| last < head.id);
                 promise!("monotonic_ids", is_new, "a host reused request id {}", head.id);
-                let unanswered = head.id.checked_sub(head.floor);
+                let unanswered = head.id.checked_sub(head.ack_watermark);
                 let fits =
                     unanswered.is_some_and(|count| count < self.plan.shard.limits.window.into());
                 promise!("bounded", fits, "a host went outside its window: {head:?}");

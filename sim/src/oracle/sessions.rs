@@ -36,9 +36,9 @@ struct Outcome {
 struct Session {
     hello: Hello,
     last_active: u64,
-    /// The node's floor is at least that of any request that ran, and at most the highest sent.
-    least_floor: u64,
-    highest_floor: u64,
+    /// The node's ack watermark is at least that of any request that ran, and at most the highest sent.
+    least_ack_watermark: u64,
+    highest_ack_watermark: u64,
     first_orders: Map<u64, u64>,
     outcomes: Map<u64, Outcome>,
     last_recorded: Option<u64>,
@@ -111,7 +111,8 @@ impl Sessions {
             return promise!("epoch_fence", is_of_this_era, "an old epoch's session was resumed");
         }
         let must_live = own.is_some_and(|old| {
-            let has_live_record = old.last_recorded.is_some_and(|id| id >= old.highest_floor);
+            let has_live_record =
+                old.last_recorded.is_some_and(|id| id >= old.highest_ack_watermark);
             let is_recent = at.saturating_sub(old.last_active) < self.resume_ms;
             has_live_record && is_recent && is_current && old.era == self.era && !old.has_ended
         });
@@ -126,8 +127,8 @@ impl Sessions {
         let session = Session {
             hello,
             last_active: at,
-            least_floor: 0,
-            highest_floor: 0,
+            least_ack_watermark: 0,
+            highest_ack_watermark: 0,
             first_orders,
             outcomes,
             last_recorded: None,
@@ -141,9 +142,9 @@ impl Sessions {
     pub fn request_arrives(&mut self, peer: &Peer, head: &RequestHead, order: u64) -> (u64, bool) {
         let Some(session) = self.sessions.get_mut(&peer.session) else { return (order, true) };
         session.last_active = self.now;
-        session.highest_floor = session.highest_floor.max(head.floor);
-        let window = session.least_floor.max(head.floor)
-            ..session.highest_floor + u64::from(peer.limits.window);
+        session.highest_ack_watermark = session.highest_ack_watermark.max(head.ack_watermark);
+        let window = session.least_ack_watermark.max(head.ack_watermark)
+            ..session.highest_ack_watermark + u64::from(peer.limits.window);
         (*session.first_orders.entry(head.id).or_insert(order), window.contains(&head.id))
     }
 
@@ -161,7 +162,7 @@ impl Sessions {
             return false;
         }
         promise!("replay_records_live", asked.is_in_window, "{head:?} ran outside the window");
-        session.least_floor = session.least_floor.max(head.floor);
+        session.least_ack_watermark = session.least_ack_watermark.max(head.ack_watermark);
         let describe =
             |item: &Item| (item.key, item.generation, item.length, item.depth, item.checksum);
         let described: Vec<_> = asked.items.iter().map(describe).collect();

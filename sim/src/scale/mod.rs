@@ -20,7 +20,7 @@ use self::probe::{Answer, Probe};
 use crate::command::{DESCRIBED, Verdict};
 
 const STAGES: [usize; 3] = [1, 3, 10];
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Blocks that are stored before each change, and loaded after it.
 const WITNESSES: usize = 2000;
 /// More than two sockets hold, so that a read of it that is not taken stays pinned.
@@ -165,7 +165,7 @@ impl Run<'_> {
         let (placement, epoch) = (Placement::new(&self.nodes.routes), self.nodes.routes.epoch);
         let mut ids = (0..100_000).map(|n| self.hosts.id(&format!("trip {n} in {epoch}")));
         let id = ids
-            .find(|id| placement.owner(id.anchor(), |_| true) == Some(at))
+            .find(|id| placement.owner(id.placement_key(), |_| true) == Some(at))
             .context("a node gets no block")?;
         let misses = [(); 2].map(|()| self.hosts.serve(&[id], 1 << 20));
         let is_there = self.probe(&self.nodes.routes.nodes[at].address)?.look_up(&id)?
@@ -185,7 +185,7 @@ impl Run<'_> {
             {
                 return Ok(probe);
             }
-            ensure!(started.elapsed() < PATIENCE, "node {address} did not take the new table");
+            ensure!(started.elapsed() < TIMEOUT, "node {address} did not take the new table");
             std::thread::sleep(Duration::from_millis(10));
         }
     }

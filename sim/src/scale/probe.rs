@@ -8,7 +8,7 @@ use kvdock::{BlockId, CacheIdentity, RefusalCode, Status, Token};
 use kvdock_proto::handshake::HostHandshake;
 use kvdock_proto::{Checksummer, Header, Item, Limits, Message, Op, RequestHead};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 #[derive(Debug)]
 pub struct Probe {
@@ -28,8 +28,8 @@ impl Probe {
     pub fn open(address: &str, token: &Token, identity: &CacheIdentity) -> anyhow::Result<Self> {
         let (mut probe, mut out) =
             (Self { socket: TcpStream::connect(address)?, epoch: 0, last_id: 0 }, Vec::new());
-        probe.socket.set_read_timeout(Some(PATIENCE))?;
-        probe.socket.set_write_timeout(Some(PATIENCE))?;
+        probe.socket.set_read_timeout(Some(TIMEOUT))?;
+        probe.socket.set_write_timeout(Some(TIMEOUT))?;
         probe.socket.set_nodelay(true)?;
         let nonce = std::array::from_fn(|_| fastrand::u8(..));
         let mut handshake =
@@ -50,10 +50,10 @@ impl Probe {
         let mut checksummer = Checksummer::new(&id.key(), length);
         checksummer.update(bytes);
         self.last_id += 1;
-        let (budget_ms, mut out) = (PATIENCE.as_millis().try_into()?, Vec::new());
+        let (budget_ms, mut out) = (TIMEOUT.as_millis().try_into()?, Vec::new());
         let head = RequestHead {
             id: self.last_id,
-            floor: self.last_id,
+            ack_watermark: self.last_id,
             epoch: self.epoch,
             budget_ms,
             lease_ms: 0,

@@ -14,7 +14,7 @@ use anyhow::{Context, ensure};
 use crate::Client;
 
 const END: &[u8] = b"\r\n";
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(20));
 
 #[derive(Clone, Copy, Debug)]
 pub enum Dialect {
@@ -37,11 +37,11 @@ impl Text {
     pub fn connect(address: &str, dialect: Dialect) -> anyhow::Result<Self> {
         let stream: Box<dyn Stream> = if address.starts_with('/') {
             let stream = UnixStream::connect(address)?;
-            stream.set_read_timeout(PATIENCE)?;
+            stream.set_read_timeout(TIMEOUT)?;
             Box::new(stream)
         } else {
             let stream = TcpStream::connect(address)?;
-            stream.set_read_timeout(PATIENCE)?;
+            stream.set_read_timeout(TIMEOUT)?;
             stream.set_nodelay(true)?;
             Box::new(stream)
         };

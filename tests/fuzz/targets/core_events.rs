@@ -59,9 +59,9 @@ libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
                     handle(link).map(|h| shard.handle_request(h, request.head(), &request.items()));
             }
             Event::TransferEnd(which, is_complete) if usize::from(which) < transfers.len() => {
-                let (exchange, _, _) = transfers.swap_remove(which.into());
+                let (in_flight, _, _) = transfers.swap_remove(which.into());
                 let end = if is_complete { TransferEnd::Complete } else { TransferEnd::Failed };
-                shard.handle_transfer_end(exchange, end);
+                shard.handle_transfer_end(in_flight, end);
             }
             Event::TransferEnd(..) => {}
             Event::Time(reading) => shard.handle_time(reading),
@@ -70,12 +70,12 @@ libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
         }
         while let Some((_, action)) = shard.poll_action() {
             match action {
-                Action::Receive(exchange) | Action::Send(exchange) => {
+                Action::Receive(in_flight) | Action::Send(in_flight) => {
                     let (mut cursor, is_write) =
                         (Cursor::default(), matches!(action, Action::Receive(_)));
-                    let spans =
-                        std::iter::from_fn(|| shard.next_span(exchange, &mut cursor, u32::MAX));
-                    let ranges: Vec<_> = spans
+                    let ranges =
+                        std::iter::from_fn(|| shard.next_range(in_flight, &mut cursor, u32::MAX));
+                    let ranges: Vec<_> = ranges
                         .filter_map(|s| Some(s.arena?..s.arena? + u64::from(s.length)))
                         .collect();
                     // Bytes that one transfer writes belong to no other.
@@ -89,16 +89,16 @@ libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
                                 .any(|a| others.iter().any(|b| a.start < b.end && b.start < a.end))
                         );
                     }
-                    transfers.push((exchange, ranges, is_write));
+                    transfers.push((in_flight, ranges, is_write));
                 }
-                Action::Recheck(exchange) => shard.handle_recheck(exchange, &arena),
-                Action::Reply(exchange) => shard.handle_replied(exchange),
+                Action::Recheck(in_flight) => shard.handle_recheck(in_flight, &arena),
+                Action::Reply(in_flight) => shard.handle_replied(in_flight),
                 Action::Wait(_) | Action::Close(_) => {}
             }
         }
     }
-    for (exchange, ..) in transfers {
-        shard.handle_transfer_end(exchange, TransferEnd::Failed);
+    for (in_flight, ..) in transfers {
+        shard.handle_transfer_end(in_flight, TransferEnd::Failed);
     }
     assert_nothing_leaks(&mut shard);
 });

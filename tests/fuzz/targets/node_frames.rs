@@ -7,17 +7,17 @@ use std::ops::ControlFlow;
 
 use arbitrary::Arbitrary;
 use kvdock_core::LinkMode;
-use kvdock_core::stream::{DirectEnd, Flow, Segment, StreamServer, Stretch};
+use kvdock_core::stream::{DirectEnd, Flow, Segment, StreamServer, DmaSegment};
 use kvdock_fuzz::{Request, assert_nothing_leaks, config, edited, token};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
-use kvdock_proto::{CacheIdentity, Limits, Message, Place, Places, Registration};
+use kvdock_proto::{CacheIdentity, Limits, Message, SgEntry, SgList, Registration};
 
 #[derive(Arbitrary, Debug)]
 enum Sent {
     Bytes(Vec<u8>),
     Register(Vec<(u16, u8)>),
     Region(u8, u16),
-    Places(Vec<(u8, u16, u16)>),
+    SgList(Vec<(u8, u16, u16)>),
     Request(Request, Vec<(u16, u8)>),
 }
 
@@ -39,9 +39,9 @@ impl DirectEnd for End<'_, '_> {
         Ok(())
     }
 
-    fn copy(&mut self, stretch: Stretch) -> io::Result<usize> {
-        let length = stretch.arena.end - stretch.arena.start;
-        assert!(length > 0 && stretch.arena.end <= self.arena_bytes && stretch.offset + length < 1 << 16);
+    fn copy(&mut self, dma_segment: DmaSegment) -> io::Result<usize> {
+        let length = dma_segment.arena.end - dma_segment.arena.start;
+        assert!(length > 0 && dma_segment.arena.end <= self.arena_bytes && dma_segment.offset + length < 1 << 16);
         Ok(length as usize)
     }
 
@@ -73,10 +73,10 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>, bool)| {
                 let (slot, length) = (slot.into(), length.into());
                 Message::Region(Registration { slot, length, key: Vec::new() }).encode(&mut stream);
             }
-            Sent::Places(places) => {
-                let place = |(slot, offset, length): (u8, u16, u16)| Place { slot: slot.into(), offset: offset.into(), length: length.into() };
-                let places: Vec<Place> = places.into_iter().map(place).collect();
-                Message::Places(Places::new(&places, &mut Vec::new())).encode(&mut stream);
+            Sent::SgList(sg_list) => {
+                let sg_entry = |(slot, offset, length): (u8, u16, u16)| SgEntry { slot: slot.into(), offset: offset.into(), length: length.into() };
+                let sg_list: Vec<SgEntry> = sg_list.into_iter().map(sg_entry).collect();
+                Message::SgList(SgList::new(&sg_list, &mut Vec::new())).encode(&mut stream);
             }
             Sent::Request(request, edits) => {
                 let items = request.items();

@@ -19,7 +19,7 @@ pub fn config() -> ShardConfig {
     let config = ShardConfig::new(MemoryPlan::of_pages(12), vec![tenant(0), tenant(1)]);
     ShardConfig {
         holds_per_tenant: 4,
-        max_exchanges: 4,
+        max_in_flight: 4,
         max_sessions: 4,
         max_hold_ms: 2000,
         ..config
@@ -38,7 +38,7 @@ pub fn assert_nothing_leaks(shard: &mut Shard) {
 #[derive(Arbitrary, Debug)]
 pub struct Request {
     id: u8,
-    floor: u8,
+    ack_watermark: u8,
     epoch: u8,
     op: u8,
     lease_ms: u8,
@@ -50,7 +50,7 @@ impl Request {
     pub fn head(&self) -> RequestHead {
         RequestHead {
             id: self.id.into(),
-            floor: self.floor.into(),
+            ack_watermark: self.ack_watermark.into(),
             epoch: u64::from(self.epoch) + 1,
             budget_ms: 500,
             lease_ms: self.lease_ms.into(),

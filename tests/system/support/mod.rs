@@ -13,7 +13,7 @@ use kvdock::{BlockId, CacheIdentity, Client, Namespace};
 use kvdock_proto::Header;
 
 /// Far longer than anything should take. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub type Blocks = Vec<(BlockId, Vec<u8>)>;
 
@@ -21,7 +21,7 @@ pub type Blocks = Vec<(BlockId, Vec<u8>)>;
 pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
     let started = Instant::now();
     while !is_so() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -76,7 +76,7 @@ pub fn assert_contains(text: &str, wanted: &str) {
 /// The status and the body of the answer to `request`, such as `GET /`.
 pub fn http(address: &str, request: &str, body: &str) -> Option<(u16, String)> {
     let (mut socket, mut answer) = (std::net::TcpStream::connect(address).ok()?, String::new());
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let request = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     socket.write_all(request.as_bytes()).ok()?;
     socket.read_to_string(&mut answer).ok()?;

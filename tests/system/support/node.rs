@@ -9,7 +9,7 @@ use kvdock::{Client, Link, Namespace, Options, Token};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use tempfile::TempDir;
 
-use super::{PATIENCE, cache_of, wait_until};
+use super::{TIMEOUT, cache_of, wait_until};
 
 pub const KVDOCKD: &str = env!("CARGO_BIN_EXE_test-kvdockd");
 
@@ -72,7 +72,7 @@ impl Process {
             if let Some((_, rest)) = log.split_once(text) {
                 return rest.lines().next().unwrap_or("").into();
             }
-            let is_hopeless = log.ends_with("(end of log)") || started.elapsed() > PATIENCE;
+            let is_hopeless = log.ends_with("(end of log)") || started.elapsed() > TIMEOUT;
             assert!(!is_hopeless, "{text:?} is not in the log:\n{log}");
             std::thread::sleep(std::time::Duration::from_millis(5));
         }
@@ -196,7 +196,7 @@ impl Node {
 
     pub fn options(&self) -> Options {
         let mut options = Options::locate(Some(&self.address), Some(&self.path("token"))).unwrap();
-        (options.timeout, options.connect_timeout) = (PATIENCE, PATIENCE);
+        (options.timeout, options.connect_timeout) = (TIMEOUT, TIMEOUT);
         options.link = self.link.or(options.link);
         options
     }

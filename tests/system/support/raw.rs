@@ -8,7 +8,7 @@ use kvdock_proto::{BlockId, Checksummer, Item, Limits, Message, Op, Refusal, Req
 use kvdock_proto::{Token, Welcome};
 
 use super::node::Node;
-use super::{PATIENCE, identity, read_message};
+use super::{TIMEOUT, identity, read_message};
 
 pub struct Raw {
     pub socket: TcpStream,
@@ -18,7 +18,7 @@ pub struct Raw {
 impl Raw {
     pub fn dial(node: &Node) -> Self {
         let socket = TcpStream::connect(&node.address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self { socket, next_id: 0 }
     }
 
@@ -57,9 +57,10 @@ impl Raw {
 
     pub fn frame(&mut self, op: Op, items: &[Item]) -> Vec<u8> {
         self.next_id += 1;
-        let (id, floor, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
+        let (id, ack_watermark, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
         let (lease_ms, namespace, flag) = (0, 0, false);
-        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+        let head =
+            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
         encode(&Message::Request(head, items))
     }
 

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use kvdock_proto::handshake::HostHandshake;
 use kvdock_proto::{
-    Endpoint, Header, Item, Limits, Link, Message, Op, Place, Places, Registration,
+    Endpoint, Header, Item, Limits, Link, Message, Op, Registration, SgEntry, SgList,
 };
 use kvdock_proto::{Refusal, RequestHead};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
@@ -17,7 +17,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 
 use super::node::Node;
 use super::raw::{Raw, encode};
-use super::{PATIENCE, identity, read_message, wait_until};
+use super::{TIMEOUT, identity, read_message, wait_until};
 
 const RING: u64 = 65_536;
 pub const RINGS_LEN: usize = 4096 + 2 * 65_536;
@@ -55,7 +55,7 @@ impl RawRings {
         let socket =
             UnixStream::connect_addr(&kvdock_links::shm::address(&offers[0].details).unwrap())
                 .unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         (socket, attach(offers[0].details.clone()))
     }
 
@@ -89,14 +89,15 @@ impl RawRings {
     }
 
     /// Asks for one item, which lies at each offset and length of slot 0.
-    pub fn request(&mut self, op: Op, item: Item, places: &[(u64, u32)]) {
-        let places: Vec<_> =
-            places.iter().map(|&(offset, length)| Place { slot: 0, offset, length }).collect();
-        self.send(&Message::Places(Places::new(&places, &mut Vec::new())));
+    pub fn request(&mut self, op: Op, item: Item, sg_list: &[(u64, u32)]) {
+        let sg_list: Vec<_> =
+            sg_list.iter().map(|&(offset, length)| SgEntry { slot: 0, offset, length }).collect();
+        self.send(&Message::SgList(SgList::new(&sg_list, &mut Vec::new())));
         self.next_id += 1;
-        let (id, floor, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
+        let (id, ack_watermark, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
         let (lease_ms, namespace, flag) = (0, 0, false);
-        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+        let head =
+            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
         self.send(&Message::Request(head, &[item]));
     }
 

@@ -17,7 +17,7 @@ const OVERDUE_MS: u64 = 5000;
 
 /// What there is outside a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outer {
+pub enum Backing {
     Nothing,
     Journal,
     /// A journal and a cold tier. It is offered each block that is reused, or with `keeps_all` each new one.
@@ -53,12 +53,12 @@ pub struct Invalidation {
 /// The outer tiers must act on these in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
-    /// Call [`Shard::handle_forgotten`](crate::Shard::handle_forgotten) once no outer tier can
+    /// Call [`Shard::handle_invalidated`](crate::Shard::handle_invalidated) once no outer tier can
     /// bring this block back, even after a crash. It is of the generations below this one.
-    Forget(Address, u64),
+    Invalidate(Address, u64),
     Missed(Address),
     /// A block is worth keeping. [`Shard::export`](crate::Shard::export) copies it.
-    Worthy {
+    Admit {
         address: Address,
         length: u32,
         /// Its position in its chain.
@@ -73,10 +73,10 @@ pub enum Notice {
 
 #[derive(Debug)]
 pub(crate) struct Outbox {
-    outer: Outer,
+    backing: Backing,
     first_generation: u64,
     pub notices: VecDeque<Notice>,
-    forgotten: u64,
+    invalidations: u64,
     acknowledged: u64,
     restored: Vec<u64>,
     /// The hashes of the addresses that the cold tier has.
@@ -89,10 +89,10 @@ pub(crate) struct Outbox {
 impl Outbox {
     pub fn new(config: &ShardConfig) -> Self {
         Self {
-            outer: config.outer,
+            backing: config.backing,
             first_generation: config.generations.start,
             notices: VecDeque::new(),
-            forgotten: 0,
+            invalidations: 0,
             acknowledged: 0,
             restored: vec![0; config.tenants.len()],
             archived: BTreeSet::new(),
@@ -101,33 +101,33 @@ impl Outbox {
         }
     }
 
-    /// How many [`Notice::Forget`] there have been.
-    pub fn forgotten(&self) -> u64 {
-        self.forgotten
+    /// How many [`Notice::Invalidate`] there have been.
+    pub fn invalidations(&self) -> u64 {
+        self.invalidations
     }
 
     pub fn acknowledged(&self) -> u64 {
         self.acknowledged
     }
 
-    pub fn acknowledge(&mut self, forgotten: u64) {
-        self.acknowledged = forgotten;
+    pub fn acknowledge(&mut self, invalidations: u64) {
+        self.acknowledged = invalidations;
     }
 
     pub fn is_behind(&self) -> bool {
-        self.forgotten - self.acknowledged >= MAX_NOTICES as u64
+        self.invalidations - self.acknowledged >= MAX_NOTICES as u64
     }
 
     pub(super) fn forget(&mut self, address: Address, before: u64) {
-        if self.outer != Outer::Nothing {
+        if self.backing != Backing::Nothing {
             self.set_archived(&address, false);
-            self.forgotten += 1;
-            self.notices.push_back(Notice::Forget(address, before));
+            self.invalidations += 1;
+            self.notices.push_back(Notice::Invalidate(address, before));
         }
     }
 
     pub fn has_cold_tier(&self) -> bool {
-        matches!(self.outer, Outer::Cold { .. })
+        matches!(self.backing, Backing::Cold { .. })
     }
 
     pub fn set_archived(&mut self, address: &Address, is_archived: bool) {
@@ -151,12 +151,13 @@ impl Outbox {
     }
 
     pub(super) fn offer(&mut self, address: Address, (length, depth): (u32, u32), is_reused: bool) {
-        let is_worthy = matches!(self.outer, Outer::Cold { keeps_all } if keeps_all || is_reused);
-        if is_worthy
+        let is_admitted =
+            matches!(self.backing, Backing::Cold { keeps_all } if keeps_all || is_reused);
+        if is_admitted
             && self.notices.len() < MAX_NOTICES
             && !self.archived.contains(&self.hasher.hash_one(address))
         {
-            self.notices.push_back(Notice::Worthy { address, length, depth });
+            self.notices.push_back(Notice::Admit { address, length, depth });
         }
     }
 
@@ -171,7 +172,7 @@ impl Outbox {
 
     /// For what only an operator causes, which is never too much.
     fn tell(&mut self, notice: Notice) {
-        if self.outer != Outer::Nothing {
+        if self.backing != Backing::Nothing {
             self.notices.push_back(notice);
         }
     }

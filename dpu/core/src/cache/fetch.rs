@@ -2,7 +2,7 @@
 
 use kvdock_proto::{BlockKey, Checksummer, Item, Status};
 
-use super::dram::{Slot, State};
+use super::dram::{BlockState, Slot};
 use super::flash::{Event, Flash, FlashIo, seal};
 use super::tasks::Task;
 use super::{Cache, Located, Position, buffer_of, name_in};
@@ -95,7 +95,7 @@ impl Cache {
         if seal((&address.identity, &address.key), generation, block.length, checksum) != expected {
             self.with_flash(|flash| flash.reject(name_in(flash, &address), generation));
             self.dram.discard(slot);
-        } else if block.state == State::Fetching {
+        } else if block.state == BlockState::Fetching {
             self.dram.finish_fetch(slot, checksum);
             self.commit(slot, Position::default());
         }

@@ -18,7 +18,7 @@ use kvdock_proto::{BlockKey, Item, Status};
 
 pub(crate) use self::chain::{Chain, Position};
 use self::cold::{Address, Outbox};
-use self::dram::{Dram, Slot, State};
+use self::dram::{BlockState, Dram, Slot};
 use self::fetch::Verification;
 use self::flash::{Buffer, Flash, Name, NewBlock, seal};
 pub use self::relay::Export;
@@ -99,7 +99,7 @@ impl Cache {
     pub fn locate(&mut self, namespace: NamespaceId, key: &BlockKey) -> Result<Located, Miss> {
         let slot = self.dram.find(namespace, key);
         self.find_at(slot, || self.address(namespace, *key)).ok_or_else(|| match slot {
-            Some(slot) if self.dram[slot].state == State::Reserved => Miss::Reserved,
+            Some(slot) if self.dram[slot].state == BlockState::Reserved => Miss::Reserved,
             None if self.cold.has_cold_tier()
                 && self.cold.miss(self.address(namespace, *key), self.now) =>
             {
@@ -168,7 +168,9 @@ impl Cache {
         found: Located,
         chain: &mut Chain,
     ) {
-        if let Some(slot) = found.slot.filter(|&slot| self.dram[slot].state == State::Committed) {
+        if let Some(slot) =
+            found.slot.filter(|&slot| self.dram[slot].state == BlockState::Committed)
+        {
             let position = self.follow(slot, item.depth, chain);
             self.dram.pin(slot);
             self.hit(slot, position);
@@ -196,14 +198,14 @@ impl Cache {
     }
 
     /// Hastens an invalidation's tombstones on flash. True once they are durable.
-    pub fn bury(&mut self, address: &Address) -> bool {
-        self.flash.as_mut().is_none_or(|flash| flash.bury(name_in(flash, address)))
+    pub fn write_tombstone(&mut self, address: &Address) -> bool {
+        self.flash.as_mut().is_none_or(|flash| flash.write_tombstone(name_in(flash, address)))
     }
 
     /// Removes a block in DRAM from there and from flash.
     pub fn discard(&mut self, slot: Slot) {
         // If it has gone already, what flash has under its key is another block.
-        if self.dram[slot].state != State::Evicting {
+        if self.dram[slot].state != BlockState::Evicting {
             let address = self.address_in(slot);
             self.flash.iter_mut().for_each(|flash| flash.kill(name_in(flash, &address)));
         }

@@ -3,7 +3,7 @@
 use kvdock_proto::{Checksum, Item};
 
 use super::cold::Address;
-use super::dram::State;
+use super::dram::BlockState;
 use super::{Cache, Position};
 use crate::Memory;
 
@@ -20,7 +20,7 @@ impl Cache {
     pub fn export(&mut self, address: &Address, may_wait: bool, memory: &impl Memory) -> Export {
         let Some(found) = self.find_address(address) else { return Export::Absent };
         match found.slot {
-            Some(slot) if self.dram[slot].state == State::Committed => {
+            Some(slot) if self.dram[slot].state == BlockState::Committed => {
                 let pieces = self.dram.payload(slot, 0..found.length.into(), memory);
                 Export::Copied(self.dram[slot].checksum, pieces.collect::<Vec<_>>().concat())
             }

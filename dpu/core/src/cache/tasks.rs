@@ -1,6 +1,6 @@
 //! Work on many blocks, done a slice in each turn so that no request waits behind much of it.
 
-use super::dram::{Slot, State};
+use super::dram::{BlockState, Slot};
 use super::flash::{Flash, Purged};
 use super::{Cache, Position};
 use crate::namespaces::NamespaceId;
@@ -109,7 +109,8 @@ impl Cache {
                     if self.must_wait(&task) {
                         return Some(Task::Save { next: slot });
                     }
-                    if self.dram.get(slot).is_some_and(|block| block.state == State::Committed) {
+                    if self.dram.get(slot).is_some_and(|block| block.state == BlockState::Committed)
+                    {
                         self.save(slot, Position::default(), true);
                     }
                 }

@@ -14,7 +14,7 @@ pub(super) struct HeldBack {
     /// It waits behind the earlier ones of the same tenant that also write, or also read.
     line: (TenantId, bool),
     /// After this it makes do with the memory that there is.
-    patience: u64,
+    soft_deadline: u64,
 }
 
 impl Shard {
@@ -31,11 +31,16 @@ impl Shard {
             return false;
         }
         let own = self.held_back.iter().position(is_own);
-        let patience = self.deadline_after(head.budget_ms / 2);
-        let new =
-            HeldBack { session_position, request: head.id, line: (tenant, is_write), patience };
+        let soft_deadline = self.deadline_after(head.budget_ms / 2);
+        let new = HeldBack {
+            session_position,
+            request: head.id,
+            line: (tenant, is_write),
+            soft_deadline,
+        };
         let mut earlier = self.held_back.iter().take_while(|held| !is_own(held));
-        let is_overtaking = earlier.any(|held| held.line == new.line && self.now <= held.patience);
+        let is_overtaking =
+            earlier.any(|held| held.line == new.line && self.now <= held.soft_deadline);
         let must_wait = |bytes| {
             bytes > 0 && (is_overtaking || self.cache.lacks_memory(tenant, bytes, is_write))
         };
@@ -43,7 +48,7 @@ impl Shard {
         // Most requests would fit even if all their blocks were new, and are spared the search.
         let is_held = must_wait(items.iter().map(|item| self.cache.dram.charge(item.length)).sum())
             && must_wait(self.memory_needed(origin, items, is_write))
-            && self.now <= own.map_or(patience, |own| self.held_back[own].patience)
+            && self.now <= own.map_or(soft_deadline, |own| self.held_back[own].soft_deadline)
             && self.is_memory_coming();
         match (is_held, own) {
             (true, None) => self.held_back.push(new),
@@ -59,8 +64,8 @@ impl Shard {
     /// Whether flash or a transfer is about to unpin some blocks.
     pub(super) fn is_memory_coming(&self) -> bool {
         self.cache.will_unpin_soon()
-            || self.exchanges.ids().map(|id| &self.exchanges[id]).any(|exchange| {
-                exchange.phase == Phase::Transferring && self.now <= exchange.patience
+            || self.requests.ids().map(|id| &self.requests[id]).any(|in_flight| {
+                in_flight.phase == Phase::Transferring && self.now <= in_flight.soft_deadline
             })
     }
 

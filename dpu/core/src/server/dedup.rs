@@ -1,7 +1,7 @@
 //! A session's replay records, which give a repeated mutation its first outcome.
 //!
 //! There is one record for each id of the window, so a live one is never in another's way. Only
-//! the host's floor frees them; no clock does.
+//! the host's ack watermark frees them; no clock does.
 
 use kvdock_proto::{Item, MAX_ITEMS, RequestHead, Status};
 
@@ -25,32 +25,33 @@ pub(crate) struct Record {
 }
 
 #[derive(Debug)]
-pub(crate) struct ReplayWindow {
-    floor: u64,
+pub(crate) struct DedupWindow {
+    ack_watermark: u64,
     records: Box<[Option<Record>]>,
 }
 
-impl ReplayWindow {
+impl DedupWindow {
     pub fn new(window: u16) -> Self {
-        Self { floor: 0, records: vec![None; window.into()].into() }
+        Self { ack_watermark: 0, records: vec![None; window.into()].into() }
     }
 
     pub fn has_live_records(&self) -> bool {
-        self.records.iter().flatten().any(|record| record.id >= self.floor)
+        self.records.iter().flatten().any(|record| record.id >= self.ack_watermark)
     }
 
-    /// Moves the floor, then gives the request's first outcome, or `None` if it is to run.
+    /// Moves the ack watermark, then gives the request's first outcome, or `None` if it is to run.
     /// `arguments` hashes what the request asks for.
     pub fn check(
         &mut self,
         head: &RequestHead,
         arguments: impl FnOnce() -> u64,
     ) -> Result<Option<&Record>, Status> {
-        let floor = self.floor.max(head.floor);
-        if head.id.checked_sub(floor).is_none_or(|ahead| ahead >= self.records.len() as u64) {
+        let ack_watermark = self.ack_watermark.max(head.ack_watermark);
+        if head.id.checked_sub(ack_watermark).is_none_or(|ahead| ahead >= self.records.len() as u64)
+        {
             return Err(Status::OutsideWindow);
         }
-        self.floor = floor;
+        self.ack_watermark = ack_watermark;
         match self.record(head.id) {
             None => Ok(None),
             Some(record) if record.arguments != arguments() => Err(Status::Conflict),

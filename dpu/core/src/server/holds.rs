@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use slab::Slab;
 
-use crate::cache::dram::{Dram, Slot, State};
+use crate::cache::dram::{BlockState, Dram, Slot};
 use crate::hash_index::HashIndex;
 use crate::{ShardConfig, TenantId};
 
@@ -87,7 +87,7 @@ impl Holds {
             let hold = self.table.remove(position);
             self.index.remove(self.hasher.hash_one(ticket), position);
             self.counts[hold.tenant] -= 1;
-            if dram[hold.slot].state != State::Committed {
+            if dram[hold.slot].state != BlockState::Committed {
                 dram.discard(hold.slot);
             }
             dram.unpin(hold.slot);

@@ -6,15 +6,15 @@ use kvdock_proto::{Item, MAX_ITEMS, Op, RequestHead};
 
 use crate::cache::dram::{Dram, ExtentId, Slot};
 use crate::server::meter::Meter;
-use crate::server::session::Link;
+use crate::server::session::Attachment;
 use crate::{LinkMode, TenantId};
 
-/// The pool grows by so many exchanges.
+/// The pool grows by so many requests.
 const BATCH: usize = 32;
 
 /// Names a request in progress, until its last action has been carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ExchangeId(usize);
+pub struct InFlightId(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -39,20 +39,20 @@ pub(crate) enum Recording {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Origin {
     pub head: RequestHead,
-    pub link: Link,
+    pub link: Attachment,
     pub session: u64,
     pub session_position: usize,
     pub tenant: TenantId,
 }
 
 #[derive(Debug)]
-pub(crate) struct Exchange {
+pub(crate) struct InFlight {
     pub origin: Origin,
     pub phase: Phase,
     pub recording: Recording,
     pub deadline: u64,
     /// When it stops waiting, and answers with what it has.
-    pub patience: u64,
+    pub soft_deadline: u64,
     /// The identity's digest and how many notices the outer tiers must have taken, for a wait.
     pub awaits: ([u8; 32], u64),
     /// The request's items, which turn into the reply's.
@@ -76,18 +76,18 @@ pub struct Cursor {
 
 /// Bytes of one block that lie together in the arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
+pub struct ArenaRange {
     /// The block's position in the request.
     pub item: usize,
-    /// The span's position in the block.
+    /// The range's position in the block.
     pub offset: u32,
     pub length: u32,
-    /// The span's position in the arena. `None` for a refused block on a stream: read its bytes
+    /// The range's position in the arena. `None` for a refused block on a stream: read its bytes
     /// and drop them.
     pub arena: Option<u64>,
 }
 
-impl Exchange {
+impl InFlight {
     /// With the most items.
     pub const BYTES: usize =
         size_of::<Self>() + MAX_ITEMS as usize * size_of::<(Item, Option<Slot>, u16)>();
@@ -109,56 +109,56 @@ impl Exchange {
         self.drains_refused() || self.pins.iter().any(Option::is_some)
     }
 
-    pub fn next_span(&self, dram: &Dram, cursor: &mut Cursor, limit: u32) -> Option<Span> {
+    pub fn next_range(&self, dram: &Dram, cursor: &mut Cursor, limit: u32) -> Option<ArenaRange> {
         let moves = |item: usize| self.pins[item].is_some() || self.drains_refused();
         while cursor.offset == self.items.get(cursor.item)?.length || !moves(cursor.item) {
             *cursor = Cursor { item: cursor.item + 1, ..Cursor::default() };
         }
         let Cursor { item, offset, .. } = *cursor;
         let length = (self.items[item].length - offset).min(limit);
-        let mut span = Span { item, offset, length, arena: None };
+        let mut range = ArenaRange { item, offset, length, arena: None };
         if let Some(slot) = self.pins[item] {
             let (extent, within) = cursor.extent.unwrap_or((dram[slot].extents, 0));
             let (bytes, next) = dram.extent(extent);
             let start = bytes.start + u64::from(within);
             let left = u32::try_from(bytes.end - start).unwrap_or(u32::MAX);
-            span = Span { length: length.min(left), arena: Some(start), ..span };
+            range = ArenaRange { length: length.min(left), arena: Some(start), ..range };
             cursor.extent = Some(if length < left { (extent, within + length) } else { (next, 0) });
         }
-        cursor.offset += span.length;
-        Some(span)
+        cursor.offset += range.length;
+        Some(range)
     }
 }
 
 /// A pool that grows to its limit and keeps its buffers, so steady traffic allocates nothing.
 #[derive(Debug)]
-pub(crate) struct Exchanges {
-    pool: Vec<Exchange>,
-    unused: Vec<ExchangeId>,
+pub(crate) struct InFlightRequests {
+    pool: Vec<InFlight>,
+    unused: Vec<InFlightId>,
     limit: usize,
     closings: u64,
     /// By tenant.
     pub meters: Vec<Meter>,
 }
 
-impl Exchanges {
+impl InFlightRequests {
     pub fn new(limit: usize, tenants: usize) -> Self {
         let meters = vec![Meter::default(); tenants];
         let (pool, unused) = (Vec::with_capacity(limit), Vec::with_capacity(limit));
         Self { pool, unused, limit, closings: 0, meters }
     }
 
-    pub fn open(&mut self, origin: Origin, items: &[Item]) -> Option<ExchangeId> {
+    pub fn open(&mut self, origin: Origin, items: &[Item]) -> Option<InFlightId> {
         // A batch at a time, so that a connection's requests soon have all that they will need.
         let missing =
             if self.unused.is_empty() { BATCH.min(self.limit - self.pool.len()) } else { 0 };
-        self.unused.extend((self.pool.len()..self.pool.len() + missing).rev().map(ExchangeId));
-        self.pool.resize_with(self.pool.len() + missing, || Exchange {
+        self.unused.extend((self.pool.len()..self.pool.len() + missing).rev().map(InFlightId));
+        self.pool.resize_with(self.pool.len() + missing, || InFlight {
             origin,
             phase: Phase::Unused,
             recording: Recording::None,
             deadline: 0,
-            patience: 0,
+            soft_deadline: 0,
             awaits: Default::default(),
             items: Vec::with_capacity(MAX_ITEMS.into()),
             pins: Vec::with_capacity(MAX_ITEMS.into()),
@@ -166,21 +166,21 @@ impl Exchanges {
             metered: 0,
         });
         let id = self.unused.pop()?;
-        let exchange = &mut self[id];
-        exchange.origin = origin;
-        exchange.recording = Recording::None;
-        exchange.items.extend_from_slice(items);
-        exchange.pins.resize(items.len(), None);
+        let in_flight = &mut self[id];
+        in_flight.origin = origin;
+        in_flight.recording = Recording::None;
+        in_flight.items.extend_from_slice(items);
+        in_flight.pins.resize(items.len(), None);
         Some(id)
     }
 
-    pub fn close(&mut self, id: ExchangeId) {
-        let exchange = &mut self.pool[id.0];
-        self.meters[exchange.origin.tenant].in_flight -= std::mem::take(&mut exchange.metered);
-        exchange.phase = Phase::Unused;
-        exchange.on_flash.clear();
-        exchange.items.clear();
-        exchange.pins.clear();
+    pub fn close(&mut self, id: InFlightId) {
+        let in_flight = &mut self.pool[id.0];
+        self.meters[in_flight.origin.tenant].in_flight -= std::mem::take(&mut in_flight.metered);
+        in_flight.phase = Phase::Unused;
+        in_flight.on_flash.clear();
+        in_flight.items.clear();
+        in_flight.pins.clear();
         self.unused.push(id);
         self.closings += 1;
     }
@@ -190,21 +190,21 @@ impl Exchanges {
     }
 
     /// Every id, in use or not.
-    pub fn ids(&self) -> impl Iterator<Item = ExchangeId> + use<> {
-        (0..self.pool.len()).map(ExchangeId)
+    pub fn ids(&self) -> impl Iterator<Item = InFlightId> + use<> {
+        (0..self.pool.len()).map(InFlightId)
     }
 }
 
-impl Index<ExchangeId> for Exchanges {
-    type Output = Exchange;
+impl Index<InFlightId> for InFlightRequests {
+    type Output = InFlight;
 
-    fn index(&self, id: ExchangeId) -> &Exchange {
+    fn index(&self, id: InFlightId) -> &InFlight {
         &self.pool[id.0]
     }
 }
 
-impl IndexMut<ExchangeId> for Exchanges {
-    fn index_mut(&mut self, id: ExchangeId) -> &mut Exchange {
+impl IndexMut<InFlightId> for InFlightRequests {
+    fn index_mut(&mut self, id: InFlightId) -> &mut InFlight {
         &mut self.pool[id.0]
     }
 }

@@ -10,10 +10,10 @@ mod requests;
 pub(crate) mod session;
 mod sessions;
 mod stats;
+mod storage;
 pub mod stream;
 pub(crate) mod tenant;
 mod tenants;
-mod tiers;
 mod transfers;
 mod waits;
 
@@ -31,29 +31,29 @@ pub use self::transfers::TransferEnd;
 use crate::cache::Cache;
 use crate::counters::Counters;
 use crate::server::holds::Holds;
-use crate::server::in_flight::{Exchanges, Phase};
+use crate::server::in_flight::{InFlightRequests, Phase};
 use crate::server::session::Session;
-use crate::{ExchangeId, LinkId, Memory, ShardConfig};
+use crate::{InFlightId, LinkId, Memory, ShardConfig};
 
 /// The most that one reading of the clock moves time on, so that a jump expires nothing.
 const MAX_CLOCK_STEP_MS: u64 = 1000;
 
 /// Something that the driver must do for a link. It must do so even if the link is gone, since
-/// each exchange keeps its pins until the driver reports back.
+/// each request keeps its pins until the driver reports back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// The exchange waits for a slower tier. Another action follows later, unless the session
+    /// The request waits for a slower tier. Another action follows later, unless the session
     /// leaves the link first.
-    Wait(ExchangeId),
-    /// Fill the exchange's spans from the host, then call [`Shard::handle_transfer_end`].
-    Receive(ExchangeId),
-    /// Move the exchange's spans to the host, then call [`Shard::handle_transfer_end`]. On a
+    Wait(InFlightId),
+    /// Fill the request's ranges from the host, then call [`Shard::handle_transfer_end`].
+    Receive(InFlightId),
+    /// Move the request's ranges to the host, then call [`Shard::handle_transfer_end`]. On a
     /// streamed link [`Shard::reply`] goes in front of them, and no `Reply` action follows.
-    Send(ExchangeId),
+    Send(InFlightId),
     /// Call [`Shard::handle_recheck`].
-    Recheck(ExchangeId),
+    Recheck(InFlightId),
     /// Send [`Shard::reply`], then call [`Shard::handle_replied`].
-    Reply(ExchangeId),
+    Reply(InFlightId),
     /// End the link, and report each of its transfers once that can no longer touch the arena.
     Close(RefusalCode),
 }
@@ -70,8 +70,8 @@ pub struct Shard {
     cache: Cache,
     holds: Holds,
     sessions: Slab<Session>,
-    exchanges: Exchanges,
-    waiting: Vec<ExchangeId>,
+    requests: InFlightRequests,
+    waiting: Vec<InFlightId>,
     /// Requests that wait for memory, in their order of arrival.
     held_back: Vec<HeldBack>,
     counters: Vec<Counters>,
@@ -92,14 +92,14 @@ impl Shard {
             cache: Cache::new(&config),
             holds: Holds::new(&config),
             sessions: Slab::new(),
-            exchanges: Exchanges::new(config.max_exchanges, config.tenants.len()),
+            requests: InFlightRequests::new(config.max_in_flight, config.tenants.len()),
             routes: None,
             is_member: true,
             denials: Vec::new(),
             waiting: Vec::new(),
             held_back: Vec::new(),
             counters: vec![Counters::default(); config.tenants.len()],
-            actions: VecDeque::with_capacity(config.max_exchanges),
+            actions: VecDeque::with_capacity(config.max_in_flight),
             attachments: 0,
             now: 0,
             last_reading: None,
@@ -144,7 +144,7 @@ impl Shard {
 
     /// It differs whenever a request that was turned back may have become able to go on.
     pub(crate) fn changes(&self) -> u64 {
-        self.cache.dram.unpins() + self.exchanges.closings() + self.cache.cold.acknowledged()
+        self.cache.dram.unpins() + self.requests.closings() + self.cache.cold.acknowledged()
     }
 
     pub(crate) fn now(&self) -> u64 {
@@ -153,10 +153,10 @@ impl Shard {
 
     fn sweep(&mut self) {
         let now = self.now;
-        for id in self.exchanges.ids() {
-            let exchange = &self.exchanges[id];
-            if exchange.phase == Phase::Transferring && exchange.deadline < now {
-                self.drop_link(exchange.origin.session_position, Some(RefusalCode::TimedOut));
+        for id in self.requests.ids() {
+            let in_flight = &self.requests[id];
+            if in_flight.phase == Phase::Transferring && in_flight.deadline < now {
+                self.drop_link(in_flight.origin.session_position, Some(RefusalCode::TimedOut));
             }
         }
         self.holds.end_where(&mut self.cache.dram, |hold| {

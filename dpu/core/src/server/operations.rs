@@ -2,7 +2,7 @@
 
 use kvdock_proto::{Item, Op, Status};
 
-use crate::cache::dram::{Slot, State};
+use crate::cache::dram::{BlockState, Slot};
 use crate::cache::{Cache, Chain, Located, Miss};
 use crate::namespaces::NamespaceId;
 use crate::server::holds::{Hold, HoldKind, Holds};
@@ -94,11 +94,11 @@ impl Operation<'_> {
     fn claim_reserved(&mut self, item: &Item) -> Result<Slot, Status> {
         let slot = self.held(item, HoldKind::Reservation)?;
         match self.cache.dram[slot].state {
-            State::Evicting => Err(Status::Cancelled),
-            State::Reserved if self.cache.dram[slot].length != item.length => {
+            BlockState::Evicting => Err(Status::Cancelled),
+            BlockState::Reserved if self.cache.dram[slot].length != item.length => {
                 Err(Status::WrongLength)
             }
-            State::Reserved => {
+            BlockState::Reserved => {
                 self.cache.dram.pin(slot);
                 Ok(slot)
             }
@@ -109,12 +109,12 @@ impl Operation<'_> {
     fn commit(&mut self, item: &Item) -> Result<(), Status> {
         let slot = self.held(item, HoldKind::Reservation)?;
         let outcome = match self.cache.dram[slot].state {
-            State::Written => {
+            BlockState::Written => {
                 let position = self.cache.follow(slot, item.depth, self.chain);
                 self.cache.commit(slot, position);
                 Ok(())
             }
-            State::Evicting => Err(Status::Cancelled),
+            BlockState::Evicting => Err(Status::Cancelled),
             _ => return Err(Status::NotWritten),
         };
         self.holds.end(item.generation, &mut self.cache.dram);

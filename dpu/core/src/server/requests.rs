@@ -7,9 +7,9 @@ use kvdock_proto::{FrameError, Item, Message, Op, ReplyHead, RequestHead, Status
 
 use super::operations::Operation;
 use super::{Action, Shard};
-use crate::cache::dram::State;
+use crate::cache::dram::BlockState;
 use crate::server::in_flight::{Origin, Phase, Recording};
-use crate::{ExchangeId, SessionHandle, TenantId};
+use crate::{InFlightId, SessionHandle, TenantId};
 
 /// Why a request was not taken in. It changed nothing and gets no reply.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,7 +31,7 @@ impl Shard {
         handle: SessionHandle,
         head: RequestHead,
         items: &[Item],
-    ) -> Result<ExchangeId, Rejected> {
+    ) -> Result<InFlightId, Rejected> {
         let (session, link) = self.session(handle).ok_or(Rejected::Detached)?;
         let limits = session.limits;
         FrameError::check_limit("the item count", items.len() as u64, limits.max_items.into())?;
@@ -42,25 +42,25 @@ impl Shard {
         let origin = Origin { head, link, session, session_position, tenant };
         let moves_bytes = matches!(head.op, Op::Put | Op::Get | Op::Recheck);
         let lengths = items.iter().take_while(|_| moves_bytes).map(|item| u64::from(item.length));
-        let (meter, limits) = (&self.exchanges.meters[tenant], &self.config.tenants[tenant]);
+        let (meter, limits) = (&self.requests.meters[tenant], &self.config.tenants[tenant]);
         if let Some(ready_at) = meter.wait(limits, lengths.sum(), self.now) {
             return Err(Rejected::Throttled(ready_at - self.now));
         }
         if self.holds_back(&origin, items) {
             return Err(Rejected::Backpressure);
         }
-        let id = self.exchanges.open(origin, items).ok_or(Rejected::Backpressure)?;
+        let id = self.requests.open(origin, items).ok_or(Rejected::Backpressure)?;
         self.cache.note_request(tenant);
         self.counters[tenant].received += items.len() as u64;
         if let Err(status) = self.run(id, items) {
-            self.exchanges[id].items.iter_mut().for_each(|item| item.status = status);
+            self.requests[id].items.iter_mut().for_each(|item| item.status = status);
             if status == Status::Denied {
                 self.note_denial(session_position, head.op);
             }
         }
-        let bytes = if moves_bytes { self.exchanges[id].transfer_bytes() } else { 0 };
-        self.exchanges[id].metered = bytes;
-        self.exchanges.meters[tenant].charge(
+        let bytes = if moves_bytes { self.requests[id].transfer_bytes() } else { 0 };
+        self.requests[id].metered = bytes;
+        self.requests.meters[tenant].charge(
             &self.config.tenants[tenant],
             items.len(),
             bytes,
@@ -68,8 +68,8 @@ impl Shard {
         );
 
         let times = [head.budget_ms, head.budget_ms / 2].map(|ms| self.deadline_after(ms));
-        let exchange = &mut self.exchanges[id];
-        [exchange.deadline, exchange.patience] = times;
+        let in_flight = &mut self.requests[id];
+        [in_flight.deadline, in_flight.soft_deadline] = times;
         self.wait_or_proceed(id);
         Ok(id)
     }
@@ -93,49 +93,49 @@ impl Shard {
             return false;
         };
         let mut slots = items.iter().filter_map(|item| dram.find(namespace, &item.key));
-        slots.any(|slot| dram[slot].state == State::Writing)
+        slots.any(|slot| dram[slot].state == BlockState::Writing)
     }
 
     pub(crate) fn tenant_of(&self, handle: SessionHandle) -> Option<TenantId> {
         Some(self.session(handle)?.0.tenant)
     }
 
-    /// Asks for the exchange's transfer if it has one, and else for its reply.
-    pub(super) fn proceed(&mut self, id: ExchangeId) {
-        let exchange = &mut self.exchanges[id];
-        if exchange.needs_transfer() {
-            exchange.phase = Phase::Transferring;
-            let action = match exchange.origin.head.op {
+    /// Asks for the request's transfer if it has one, and else for its reply.
+    pub(super) fn proceed(&mut self, id: InFlightId) {
+        let in_flight = &mut self.requests[id];
+        if in_flight.needs_transfer() {
+            in_flight.phase = Phase::Transferring;
+            let action = match in_flight.origin.head.op {
                 Op::Put => Action::Receive(id),
                 Op::Get => Action::Send(id),
                 _ => Action::Recheck(id),
             };
-            self.actions.push_back((exchange.origin.link.id, action));
+            self.actions.push_back((in_flight.origin.link.id, action));
         } else {
             self.answer(id);
         }
     }
 
-    /// The exchange's reply.
-    pub fn reply(&self, id: ExchangeId) -> Message<'_> {
-        let exchange = &self.exchanges[id];
-        let Origin { head: RequestHead { id, op, epoch, .. }, session, .. } = exchange.origin;
+    /// The request's reply.
+    pub fn reply(&self, id: InFlightId) -> Message<'_> {
+        let in_flight = &self.requests[id];
+        let Origin { head: RequestHead { id, op, epoch, .. }, session, .. } = in_flight.origin;
         let head = ReplyHead { incarnation: self.config.incarnation, epoch, session, id, op };
-        Message::Reply(head, &exchange.items)
+        Message::Reply(head, &in_flight.items)
     }
 
-    /// The reply was copied out or dropped, which ends the exchange.
-    pub fn handle_replied(&mut self, id: ExchangeId) {
-        if self.exchanges[id].phase == Phase::Answered {
-            self.exchanges.close(id);
+    /// The reply was copied out or dropped, which ends the request.
+    pub fn handle_replied(&mut self, id: InFlightId) {
+        if self.requests[id].phase == Phase::Answered {
+            self.requests.close(id);
         }
     }
 
     /// Runs or replays the request. An error is the status of every item.
-    fn run(&mut self, id: ExchangeId, items: &[Item]) -> Result<(), Status> {
-        let Origin { head, session_position, .. } = self.exchanges[id].origin;
+    fn run(&mut self, id: InFlightId, items: &[Item]) -> Result<(), Status> {
+        let Origin { head, session_position, .. } = self.requests[id].origin;
         let lapses_at = self.deadline_after(head.lease_ms);
-        let (exchange, session) = (&mut self.exchanges[id], &mut self.sessions[session_position]);
+        let (in_flight, session) = (&mut self.requests[id], &mut self.sessions[session_position]);
         if head.epoch != self.config.epoch || !self.is_member {
             return Err(Status::WrongEpoch);
         }
@@ -146,9 +146,9 @@ impl Shard {
         let identity = *self.cache.dram.namespaces.digest(namespace);
         let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
 
-        if let Some(record) = session.replay.check(&head, arguments)? {
-            exchange.recording = Recording::Repeat;
-            for ((item, &status), n) in exchange.items.iter_mut().zip(&record.statuses).zip(0..) {
+        if let Some(record) = session.dedup.check(&head, arguments)? {
+            in_flight.recording = Recording::Repeat;
+            for ((item, &status), n) in in_flight.items.iter_mut().zip(&record.statuses).zip(0..) {
                 item.status = status;
                 if status == Status::Ok && takes_ticket(&head, item) {
                     item.generation = record.first_ticket + n;
@@ -163,8 +163,8 @@ impl Shard {
             self.config.generations.start = last.ok_or(Status::Exhausted)? + 1;
         }
         if head.is_mutation() {
-            exchange.recording = Recording::First;
-            session.replay.begin(head.id, arguments(), first_ticket);
+            in_flight.recording = Recording::First;
+            session.dedup.begin(head.id, arguments(), first_ticket);
         }
         if items.len() > 1 {
             self.cache.dram.warm(namespace, items);
@@ -174,7 +174,7 @@ impl Shard {
             cache: &mut self.cache,
             chain: &mut session.chain,
             holds: &mut self.holds,
-            origin: exchange.origin,
+            origin: in_flight.origin,
             namespace,
             lapses_at,
             next_generation: self.config.generations.start,
@@ -182,7 +182,7 @@ impl Shard {
             reply_budget: session.limits.max_payload,
             is_on_flash: false,
         };
-        for ((item, pin), n) in exchange.items.iter_mut().zip(&mut exchange.pins).zip(0u16..) {
+        for ((item, pin), n) in in_flight.items.iter_mut().zip(&mut in_flight.pins).zip(0u16..) {
             let outcome = if item.key.shard(self.config.shards) == self.config.shard {
                 operation.apply(item, first_ticket.saturating_add(n.into()))
             } else {
@@ -193,33 +193,37 @@ impl Shard {
                 Err(status) => (status, None),
             };
             if std::mem::take(&mut operation.is_on_flash) {
-                exchange.on_flash.push(n);
+                in_flight.on_flash.push(n);
             }
         }
-        exchange.awaits = (identity, self.cache.cold.forgotten());
+        in_flight.awaits = (identity, self.cache.cold.invalidations());
         Ok(())
     }
 
     /// Makes the items' statuses final, and asks for the reply to be sent.
-    pub(super) fn answer(&mut self, id: ExchangeId) {
+    pub(super) fn answer(&mut self, id: InFlightId) {
         self.count(id);
-        let exchange = &mut self.exchanges[id];
-        let Origin { head, link, session_position, .. } = exchange.origin;
-        if exchange.recording == Recording::First {
-            self.sessions[session_position].replay.finish(head.id, &exchange.items);
+        let in_flight = &mut self.requests[id];
+        let Origin { head, link, session_position, .. } = in_flight.origin;
+        if in_flight.recording == Recording::First {
+            self.sessions[session_position].dedup.finish(head.id, &in_flight.items);
         }
-        exchange.phase = Phase::Answered;
+        in_flight.phase = Phase::Answered;
         self.actions.push_back((link.id, Action::Reply(id)));
     }
 
-    pub(super) fn count(&mut self, id: ExchangeId) {
-        let exchange = &self.exchanges[id];
-        let counters = &mut self.counters[exchange.origin.tenant];
-        if exchange.recording == Recording::Repeat {
-            counters.replayed += exchange.items.len() as u64;
+    pub(super) fn count(&mut self, id: InFlightId) {
+        let in_flight = &self.requests[id];
+        let counters = &mut self.counters[in_flight.origin.tenant];
+        if in_flight.recording == Recording::Repeat {
+            counters.replayed += in_flight.items.len() as u64;
         } else {
-            counters.count_outcomes(exchange.origin.head.op, &exchange.items);
-            counters.count_flash_hits(exchange.origin.head.op, &exchange.items, &exchange.on_flash);
+            counters.count_outcomes(in_flight.origin.head.op, &in_flight.items);
+            counters.count_flash_hits(
+                in_flight.origin.head.op,
+                &in_flight.items,
+                &in_flight.on_flash,
+            );
         }
     }
 }
@@ -234,7 +238,7 @@ fn takes_ticket(head: &RequestHead, item: &Item) -> bool {
     }
 }
 
-/// Leaves out what rightly differs on a repeat: the floor, the budget and the namespace's slot.
+/// Leaves out what rightly differs on a repeat: the ack watermark, the budget and the namespace's slot.
 fn hash_arguments(seed: u64, identity: &[u8; 32], head: &RequestHead, items: &[Item]) -> u64 {
     let mut hasher = FixedState::with_seed(seed).build_hasher();
     (identity, head.op, head.lease_ms, head.flag, items.len()).hash(&mut hasher);

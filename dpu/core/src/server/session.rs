@@ -4,7 +4,7 @@ use kvdock_proto::{CredentialId, Limits, NAMESPACE_SLOTS, Op, Status};
 
 use crate::cache::Chain;
 use crate::namespaces::{NamespaceId, Namespaces};
-use crate::server::dedup::ReplayWindow;
+use crate::server::dedup::DedupWindow;
 use crate::{Rights, TenantId};
 
 /// The driver's name for a connection.
@@ -29,7 +29,7 @@ pub struct SessionHandle {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Link {
+pub(crate) struct Attachment {
     pub id: LinkId,
     pub mode: LinkMode,
     pub attachment: u64,
@@ -43,10 +43,10 @@ pub(crate) struct Session {
     pub was_denied: [bool; Op::ALL.len()],
     pub tenant: TenantId,
     pub limits: Limits,
-    pub link: Option<Link>,
+    pub link: Option<Attachment>,
     /// When the session ends if it has no link.
     pub lapses_at: u64,
-    pub replay: ReplayWindow,
+    pub dedup: DedupWindow,
     pub chain: Chain,
     /// A registration has no reply, so its failure is kept for the requests that rely on it.
     bindings: [Result<NamespaceId, Status>; NAMESPACE_SLOTS as usize],
@@ -68,7 +68,7 @@ impl Session {
             limits,
             link: None,
             lapses_at: 0,
-            replay: ReplayWindow::new(limits.window),
+            dedup: DedupWindow::new(limits.window),
             chain: Chain::default(),
             bindings: [Err(Status::UnknownNamespace); NAMESPACE_SLOTS as usize],
         }

@@ -7,7 +7,7 @@ use kvdock_proto::{Message, Routes, Status, Welcome};
 
 use super::{Action, Shard};
 use crate::server::in_flight::Phase;
-use crate::server::session::{Link, Session};
+use crate::server::session::{Attachment, Session};
 use crate::{LinkId, LinkMode, Rights, SessionHandle, TenantId};
 
 const SESSIONS_PER_CONNECTION: u64 = 2;
@@ -32,7 +32,7 @@ impl Shard {
         self.detach(position, Some(RefusalCode::Superseded));
         self.attachments += 1;
         let session = &mut self.sessions[position];
-        session.link = Some(Link { id, mode, attachment: self.attachments });
+        session.link = Some(Attachment { id, mode, attachment: self.attachments });
         let welcome = Welcome {
             incarnation: self.config.incarnation,
             epoch: self.config.epoch,
@@ -118,7 +118,7 @@ impl Shard {
         Some(Message::Routes { session, id, routes })
     }
 
-    pub(super) fn session(&self, handle: SessionHandle) -> Option<(&Session, Link)> {
+    pub(super) fn session(&self, handle: SessionHandle) -> Option<(&Session, Attachment)> {
         let session = self.sessions.get(handle.position)?;
         Some((session, session.link.filter(|link| link.attachment == handle.attachment)?))
     }
@@ -156,10 +156,10 @@ impl Shard {
             self.actions.push_back((link.id, Action::Close(cause)));
         }
         self.held_back.retain(|held| held.session_position != position);
-        for id in self.exchanges.ids() {
-            let exchange = &self.exchanges[id];
-            match exchange.phase {
-                _ if exchange.origin.session_position != position => {}
+        for id in self.requests.ids() {
+            let in_flight = &self.requests[id];
+            match in_flight.phase {
+                _ if in_flight.origin.session_position != position => {}
                 Phase::Transferring => self.quarantine(id),
                 Phase::Waiting => self.drop_waiting(id),
                 _ => {}
@@ -183,7 +183,7 @@ impl Shard {
     /// Whether it waits for a resume with nothing to resume.
     fn is_empty(&self, session: &Session) -> bool {
         session.link.is_none()
-            && !session.replay.has_live_records()
+            && !session.dedup.has_live_records()
             && !self.holds.any_of(session.id)
     }
 

@@ -4,7 +4,7 @@ use kvdock_proto::Message;
 
 use super::Shard;
 use crate::cache::dram::Account;
-use crate::server::in_flight::{Exchange, Phase};
+use crate::server::in_flight::{InFlight, Phase};
 use crate::{SessionHandle, TenantId};
 
 /// What a tenant has in a shard.
@@ -32,16 +32,18 @@ impl Shard {
     /// The tenant's gauges and counters, by name.
     pub fn stats(&self, tenant: TenantId) -> Vec<(String, u64)> {
         let account = self.cache.dram.account(tenant);
-        let exchanges = |phase| {
-            let all = self.exchanges.ids().map(|id| &self.exchanges[id]);
-            all.filter(move |exchange| exchange.phase == phase && exchange.origin.tenant == tenant)
+        let requests = |phase| {
+            let all = self.requests.ids().map(|id| &self.requests[id]);
+            all.filter(move |in_flight| {
+                in_flight.phase == phase && in_flight.origin.tenant == tenant
+            })
         };
-        let pinned_bytes = |exchange: &Exchange| -> u64 {
+        let pinned_bytes = |in_flight: &InFlight| -> u64 {
             let charge = |&slot| self.cache.dram.charge(self.cache.dram[slot].length);
-            exchange.pins.iter().flatten().map(charge).sum()
+            in_flight.pins.iter().flatten().map(charge).sum()
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.tenant == tenant);
-        let moving = exchanges(Phase::Transferring).chain(exchanges(Phase::Waiting));
+        let moving = requests(Phase::Transferring).chain(requests(Phase::Waiting));
         let gauges = [
             ("blocks", account.blocks),
             ("block_bytes", account.block_bytes),
@@ -49,8 +51,8 @@ impl Shard {
             ("capacity_bytes", account.share.cap),
             ("guaranteed_bytes", account.share.guaranteed),
             ("pinned_bytes", account.pinned()),
-            ("quarantined_bytes", exchanges(Phase::Quarantined).map(pinned_bytes).sum()),
-            ("items_moving", moving.map(|exchange| exchange.items.len() as u64).sum()),
+            ("quarantined_bytes", requests(Phase::Quarantined).map(pinned_bytes).sum()),
+            ("items_moving", moving.map(|in_flight| in_flight.items.len() as u64).sum()),
             ("holds", self.holds.count(tenant) as u64),
             (
                 "connections",

@@ -52,10 +52,10 @@ pub struct TenantConfig {
     pub connections: Option<u64>,
     pub bytes_per_s: Option<u64>,
     pub bytes_in_flight: Option<u64>,
-    /// A purge replaces this, or a model's. Blocks are filed under their identity and both marks,
+    /// A purge replaces this, or a model's. Blocks are filed under their identity and both salts,
     /// so no tier can give back one from before, whatever it was doing at the time.
-    pub mark: u64,
-    pub model_marks: BTreeMap<String, u64>,
+    pub salt: u64,
+    pub model_salts: BTreeMap<String, u64>,
 }
 
 impl TenantConfig {
@@ -69,8 +69,8 @@ impl TenantConfig {
             connections: None,
             bytes_per_s: None,
             bytes_in_flight: None,
-            mark: 0,
-            model_marks: BTreeMap::new(),
+            salt: 0,
+            model_salts: BTreeMap::new(),
         }
     }
 
@@ -80,10 +80,10 @@ impl TenantConfig {
 
     /// What blocks are filed under, given their identity's weights and digest.
     pub(crate) fn file_under(&self, weights: &str, mut digest: [u8; 32]) -> [u8; 32] {
-        let mark = self.mark ^ self.model_marks.get(weights).unwrap_or(&0);
+        let salt = self.salt ^ self.model_salts.get(weights).unwrap_or(&0);
         digest
             .iter_mut()
-            .zip(mark.to_le_bytes().iter().cycle())
+            .zip(salt.to_le_bytes().iter().cycle())
             .for_each(|(byte, salt)| *byte ^= salt);
         digest
     }

@@ -39,10 +39,10 @@ impl Shard {
             self.retire_credential(credential.id);
         }
         if old.bytes_per_s != new.bytes_per_s {
-            self.exchanges.meters[id].forgive();
+            self.requests.meters[id].forgive();
         }
         self.cache.set_share(id, new.guaranteed, new.cap);
-        let (is_all, is_some) = (old.mark != new.mark, old.model_marks != new.model_marks);
+        let (is_all, is_some) = (old.salt != new.salt, old.model_salts != new.model_salts);
         self.config.tenants[id] = new;
         if is_all || is_some {
             self.purge(id, is_all);
@@ -67,7 +67,7 @@ impl Shard {
     ) -> u64 {
         let identity = self.config.tenants[tenant].file_under(weights, identity);
         self.cache.invalidate(Address { tenant, identity, key }, self.config.generations.start);
-        self.cache.cold.forgotten()
+        self.cache.cold.invalidations()
     }
 
     pub fn has_recorded(&self, invalidation: u64) -> bool {
@@ -109,14 +109,14 @@ impl Shard {
         let id = self.config.tenants.len();
         self.config.tenants.push(tenant.clone());
         self.counters.push(Default::default());
-        self.exchanges.meters.push(Default::default());
+        self.requests.meters.push(Default::default());
         self.holds.add_tenant();
         self.cache.add_tenant(tenant);
         self.cache.cold.add_tenant(id);
         id
     }
 
-    /// The marks have put the old blocks out of reach already. This gives their room back.
+    /// The salts have put the old blocks out of reach already. This gives their room back.
     fn purge(&mut self, id: TenantId, is_all: bool) {
         let tenant = &self.config.tenants[id];
         let stale = self.cache.dram.namespaces.outdated((id, tenant), is_all);

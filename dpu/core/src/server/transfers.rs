@@ -3,11 +3,11 @@
 use kvdock_proto::{Checksummer, Item, Op, Status};
 
 use super::Shard;
-use crate::cache::dram::State;
+use crate::cache::dram::BlockState;
 use crate::server::in_flight::{Origin, Phase, Recording};
-use crate::{Cursor, ExchangeId, LinkMode, Memory, Span};
+use crate::{ArenaRange, Cursor, InFlightId, LinkMode, Memory};
 
-/// How a transfer ended. Either way, nothing will touch its spans again.
+/// How a transfer ended. Either way, nothing will touch its ranges again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransferEnd {
     Complete,
@@ -15,20 +15,25 @@ pub enum TransferEnd {
 }
 
 impl Shard {
-    /// The transfer's next span, of at most `limit` bytes. Moves `cursor` past it.
-    pub fn next_span(&self, id: ExchangeId, cursor: &mut Cursor, limit: u32) -> Option<Span> {
-        self.exchanges[id].next_span(&self.cache.dram, cursor, limit)
+    /// The transfer's next range, of at most `limit` bytes. Moves `cursor` past it.
+    pub fn next_range(
+        &self,
+        id: InFlightId,
+        cursor: &mut Cursor,
+        limit: u32,
+    ) -> Option<ArenaRange> {
+        self.requests[id].next_range(&self.cache.dram, cursor, limit)
     }
 
-    /// The item that a span belongs to. Its `place` says where the host has the block.
-    pub fn item(&self, id: ExchangeId, span: &Span) -> &Item {
-        &self.exchanges[id].items[span.item]
+    /// The item that a range belongs to. Its `place` says where the host has the block.
+    pub fn item(&self, id: InFlightId, range: &ArenaRange) -> &Item {
+        &self.requests[id].items[range.item]
     }
 
     /// The driver knows that the transfer is over. A timeout is not such knowledge.
-    pub fn handle_transfer_end(&mut self, id: ExchangeId, end: TransferEnd) {
-        let Origin { head, link, .. } = self.exchanges[id].origin;
-        match self.exchanges[id].phase {
+    pub fn handle_transfer_end(&mut self, id: InFlightId, end: TransferEnd) {
+        let Origin { head, link, .. } = self.requests[id].origin;
+        match self.requests[id].phase {
             Phase::Transferring => {
                 match end {
                     TransferEnd::Complete => self.finish_items(id),
@@ -39,14 +44,14 @@ impl Shard {
                 }
                 if head.op == Op::Get && link.mode == LinkMode::Streamed {
                     self.count(id);
-                    self.exchanges.close(id);
+                    self.requests.close(id);
                 } else {
                     self.answer(id);
                 }
             }
             Phase::Quarantined => {
                 self.unpin_all(id);
-                self.exchanges.close(id);
+                self.requests.close(id);
             }
             Phase::Unused | Phase::Waiting | Phase::Answered => {
                 debug_assert!(false, "no such transfer")
@@ -54,23 +59,23 @@ impl Shard {
         }
     }
 
-    /// Drops the exchange's blocks that fail their checksum, from flash too.
-    pub fn handle_recheck(&mut self, id: ExchangeId, memory: &impl Memory) {
-        let exchange = &mut self.exchanges[id];
+    /// Drops the request's blocks that fail their checksum, from flash too.
+    pub fn handle_recheck(&mut self, id: InFlightId, memory: &impl Memory) {
+        let in_flight = &mut self.requests[id];
         let mut cursor = Cursor::default();
-        for position in 0..exchange.items.len() {
-            let Some(slot) = exchange.pins[position] else { continue };
-            let Item { key, length, checksum, .. } = exchange.items[position];
+        for position in 0..in_flight.items.len() {
+            let Some(slot) = in_flight.pins[position] else { continue };
+            let Item { key, length, checksum, .. } = in_flight.items[position];
             let (mut found, mut left) = (Checksummer::new(&key, length), length);
             while left > 0
-                && let Some(Span { arena: Some(start), length, .. }) =
-                    exchange.next_span(&self.cache.dram, &mut cursor, left)
+                && let Some(ArenaRange { arena: Some(start), length, .. }) =
+                    in_flight.next_range(&self.cache.dram, &mut cursor, left)
             {
                 found.update(memory.bytes(start..start + u64::from(length)));
                 left -= length;
             }
             if found.finish() != checksum {
-                exchange.items[position].status = Status::Corrupt;
+                in_flight.items[position].status = Status::Corrupt;
                 self.cache.discard(slot);
             }
         }
@@ -79,27 +84,29 @@ impl Shard {
 
     /// Gives up on a transfer whose link is gone. Its keys can be written again at once, but its
     /// bytes stay pinned, and charged, until the driver reports its end.
-    pub(super) fn quarantine(&mut self, id: ExchangeId) {
+    pub(super) fn quarantine(&mut self, id: InFlightId) {
         self.abort_items(id);
         self.count(id);
-        let exchange = &mut self.exchanges[id];
-        exchange.phase = Phase::Quarantined;
-        if exchange.recording == Recording::First {
-            self.sessions[exchange.origin.session_position].replay.abandon(exchange.origin.head.id);
+        let in_flight = &mut self.requests[id];
+        in_flight.phase = Phase::Quarantined;
+        if in_flight.recording == Recording::First {
+            self.sessions[in_flight.origin.session_position]
+                .dedup
+                .abandon(in_flight.origin.head.id);
         }
     }
 
     /// Commits what was stored, and counts what was loaded as a hit.
-    fn finish_items(&mut self, id: ExchangeId) {
-        let exchange = &mut self.exchanges[id];
-        let Origin { head, session_position, .. } = exchange.origin;
+    fn finish_items(&mut self, id: InFlightId) {
+        let in_flight = &mut self.requests[id];
+        let Origin { head, session_position, .. } = in_flight.origin;
         let (cache, chain) = (&mut self.cache, &mut self.sessions[session_position].chain);
-        for (item, pin) in exchange.items.iter_mut().zip(&exchange.pins) {
+        for (item, pin) in in_flight.items.iter_mut().zip(&in_flight.pins) {
             let Some(slot) = *pin else { continue };
             let position = cache.follow(slot, item.depth, chain);
             match (head.op, cache.dram[slot].state) {
-                (Op::Get, State::Committed) => cache.hit(slot, position),
-                (Op::Put, State::Writing) => {
+                (Op::Get, BlockState::Committed) => cache.hit(slot, position),
+                (Op::Put, BlockState::Writing) => {
                     cache.dram.finish_write(slot);
                     if !head.defers_commit() {
                         cache.commit(slot, position);
@@ -116,19 +123,19 @@ impl Shard {
         }
     }
 
-    pub(super) fn abort_items(&mut self, id: ExchangeId) {
-        let exchange = &mut self.exchanges[id];
-        for (item, pin) in exchange.items.iter_mut().zip(&exchange.pins) {
+    pub(super) fn abort_items(&mut self, id: InFlightId) {
+        let in_flight = &mut self.requests[id];
+        for (item, pin) in in_flight.items.iter_mut().zip(&in_flight.pins) {
             let Some(slot) = *pin else { continue };
             item.status = Status::Aborted;
-            if exchange.origin.head.op == Op::Put {
+            if in_flight.origin.head.op == Op::Put {
                 self.cache.dram.discard(slot);
                 self.holds.end(item.generation, &mut self.cache.dram);
             }
         }
     }
 
-    pub(super) fn unpin_all(&mut self, id: ExchangeId) {
-        self.exchanges[id].pins.iter().flatten().for_each(|&slot| self.cache.dram.unpin(slot));
+    pub(super) fn unpin_all(&mut self, id: InFlightId) {
+        self.requests[id].pins.iter().flatten().for_each(|&slot| self.cache.dram.unpin(slot));
     }
 }

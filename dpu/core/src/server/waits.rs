@@ -3,27 +3,27 @@
 use kvdock_proto::{Op, Status};
 
 use super::{Action, Shard};
-use crate::cache::dram::State;
+use crate::cache::dram::BlockState;
 use crate::server::in_flight::{Phase, Recording};
-use crate::{Address, ExchangeId};
+use crate::{Address, InFlightId};
 
 impl Shard {
-    pub(super) fn wait_or_proceed(&mut self, id: ExchangeId) {
+    pub(super) fn wait_or_proceed(&mut self, id: InFlightId) {
         if self.must_wait(id) {
-            self.exchanges[id].phase = Phase::Waiting;
+            self.requests[id].phase = Phase::Waiting;
             self.waiting.push(id);
-            self.actions.push_back((self.exchanges[id].origin.link.id, Action::Wait(id)));
+            self.actions.push_back((self.requests[id].origin.link.id, Action::Wait(id)));
         } else {
             self.proceed(id);
         }
     }
 
-    /// Lets each exchange go on whose wait is over, or has been too long.
+    /// Lets each request go on whose wait is over, or has been too long.
     pub(super) fn review_waits(&mut self) {
         let mut waiting = std::mem::take(&mut self.waiting);
         waiting.retain(|&id| {
             let must_wait = self.must_wait(id);
-            if must_wait && self.now <= self.exchanges[id].patience {
+            if must_wait && self.now <= self.requests[id].soft_deadline {
                 return true;
             }
             self.end_wait(id, !must_wait);
@@ -33,50 +33,50 @@ impl Shard {
         self.waiting = waiting;
     }
 
-    /// Ends a waiting exchange whose link is gone. The driver has nothing of it.
-    pub(super) fn drop_waiting(&mut self, id: ExchangeId) {
+    /// Ends a waiting request whose link is gone. The driver has nothing of it.
+    pub(super) fn drop_waiting(&mut self, id: InFlightId) {
         self.waiting.retain(|&other| other != id);
         self.end_wait(id, false);
         self.abort_items(id);
         self.unpin_all(id);
         self.count(id);
-        let exchange = &self.exchanges[id];
-        if exchange.recording == Recording::First {
-            let replay = &mut self.sessions[exchange.origin.session_position].replay;
-            replay.finish(exchange.origin.head.id, &exchange.items);
+        let in_flight = &self.requests[id];
+        if in_flight.recording == Recording::First {
+            let dedup = &mut self.sessions[in_flight.origin.session_position].dedup;
+            dedup.finish(in_flight.origin.head.id, &in_flight.items);
         }
-        self.exchanges.close(id);
+        self.requests.close(id);
     }
 
-    fn must_wait(&mut self, id: ExchangeId) -> bool {
-        let exchange = &self.exchanges[id];
-        if exchange.origin.head.op != Op::Invalidate {
+    fn must_wait(&mut self, id: InFlightId) -> bool {
+        let in_flight = &self.requests[id];
+        if in_flight.origin.head.op != Op::Invalidate {
             // Reads end roughly in order, so the last is the likeliest to be missing.
-            let mut pins = exchange.pins.iter().rev().flatten();
+            let mut pins = in_flight.pins.iter().rev().flatten();
             return self.cache.flash().is_some()
-                && pins.any(|&at| self.cache.dram[at].state == State::Fetching);
+                && pins.any(|&at| self.cache.dram[at].state == BlockState::Fetching);
         }
-        if exchange.recording != Recording::First {
+        if in_flight.recording != Recording::First {
             return false;
         }
-        let ((identity, forgotten), tenant) = (exchange.awaits, exchange.origin.tenant);
-        let mut is_durable = self.cache.cold.acknowledged() >= forgotten;
-        for item in &exchange.items {
-            is_durable &= self.cache.bury(&Address { tenant, identity, key: item.key });
+        let ((identity, invalidations), tenant) = (in_flight.awaits, in_flight.origin.tenant);
+        let mut is_durable = self.cache.cold.acknowledged() >= invalidations;
+        for item in &in_flight.items {
+            is_durable &= self.cache.write_tombstone(&Address { tenant, identity, key: item.key });
         }
         !is_durable
     }
 
     /// What has not come, or has gone meanwhile, is a miss.
-    fn end_wait(&mut self, id: ExchangeId, is_over: bool) {
-        let exchange = &mut self.exchanges[id];
-        let is_lost = exchange.origin.head.op == Op::Invalidate && !is_over;
-        for (item, pin) in exchange.items.iter_mut().zip(&mut exchange.pins) {
+    fn end_wait(&mut self, id: InFlightId, is_over: bool) {
+        let in_flight = &mut self.requests[id];
+        let is_lost = in_flight.origin.head.op == Op::Invalidate && !is_over;
+        for (item, pin) in in_flight.items.iter_mut().zip(&mut in_flight.pins) {
             if is_lost && matches!(item.status, Status::Ok | Status::Absent) {
                 item.status = Status::NotDurable;
             }
             if let Some(slot) =
-                pin.take_if(|&mut slot| self.cache.dram[slot].state != State::Committed)
+                pin.take_if(|&mut slot| self.cache.dram[slot].state != BlockState::Committed)
             {
                 item.status = Status::Absent;
                 self.cache.dram.unpin(slot);

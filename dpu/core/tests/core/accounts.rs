@@ -92,7 +92,7 @@ fn a_session_with_a_lease_is_not_dropped_for_room_and_takes_only_its_own_holds_a
     let (mut rig, mut holder) = Rig::with_host(ShardConfig { max_sessions: 2, ..config(8) });
     rig.fill(&mut holder, 0..1);
     rig.lease(&mut holder, &block(0), 5000);
-    // This moves the floor past every record.
+    // This moves the ack watermark past every record.
     rig.run(&mut holder, Op::Lookup, &block(0));
     let idle = rig.connect(0);
     [holder, idle].into_iter().for_each(|host| rig.shard.handle_link_down(host.handle, None));
@@ -102,7 +102,7 @@ fn a_session_with_a_lease_is_not_dropped_for_room_and_takes_only_its_own_holds_a
 }
 
 #[test]
-fn a_block_in_several_extents_moves_whole_in_spans_of_any_length() {
+fn a_block_in_several_extents_moves_whole_in_ranges_of_any_length() {
     let (mut rig, mut host) = Rig::with_host(config(8));
     rig.fill(&mut host, 0..8);
     [1, 3, 6].into_iter().for_each(|name| _ = rig.run(&mut host, Op::Invalidate, &block(name)));
@@ -110,14 +110,14 @@ fn a_block_in_several_extents_moves_whole_in_spans_of_any_length() {
     assert_eq!(rig.status(&mut host, Op::Put, &split), Status::Ok);
     assert_eq!(rig.stat(0, "evictions"), 0);
     let reading = rig.begin(&mut host, Op::Get, &[blank(&split)]);
-    assert_eq!(rig.spans(&reading).len(), 3);
+    assert_eq!(rig.ranges(&reading).len(), 3);
     for limit in [1000, 2048, PAGE, 5000] {
         let (mut cursor, mut bytes) = (Cursor::default(), Vec::<u8>::new());
-        while let Some(span) = rig.shard.next_span(reading.exchange(), &mut cursor, limit) {
-            assert!((1..=limit).contains(&span.length) && span.offset as usize == bytes.len());
-            assert_eq!(rig.shard.item(reading.exchange(), &span).key, split.item.key);
-            let start = usize::try_from(span.arena.unwrap()).unwrap();
-            bytes.extend(&rig.arena[start..][..span.length as usize]);
+        while let Some(range) = rig.shard.next_range(reading.in_flight(), &mut cursor, limit) {
+            assert!((1..=limit).contains(&range.length) && range.offset as usize == bytes.len());
+            assert_eq!(rig.shard.item(reading.in_flight(), &range).key, split.item.key);
+            let start = usize::try_from(range.arena.unwrap()).unwrap();
+            bytes.extend(&rig.arena[start..][..range.length as usize]);
         }
         assert!(bytes == split.bytes);
     }

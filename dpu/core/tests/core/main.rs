@@ -1,4 +1,5 @@
 mod accounts;
+mod backing;
 mod disks;
 mod extents;
 mod flash;
@@ -6,7 +7,6 @@ mod memory;
 mod migration;
 mod model;
 mod operations;
-mod outer;
 mod policy;
 mod promises;
 mod restart;

@@ -32,7 +32,7 @@ impl Churn {
             match action {
                 Action::Receive(id) | Action::Send(id) => {
                     let mut cursor = Cursor::default();
-                    while shard.next_span(id, &mut cursor, u32::MAX).is_some() {
+                    while shard.next_range(id, &mut cursor, u32::MAX).is_some() {
                         extents += 1;
                     }
                     shard.handle_transfer_end(id, TransferEnd::Complete);

@@ -101,10 +101,10 @@ fn replay_records_live() {
 
     // Neither a full window, a lost link nor a clock that jumps takes the record away.
     for _ in 1..host.welcome.limits.window {
-        let head = RequestHead { floor: put.id, ..host.head(Op::Invalidate) };
+        let head = RequestHead { ack_watermark: put.id, ..host.head(Op::Invalidate) };
         assert_eq!(statuses(&rig.send(&host, head, &[block(2)])), [Status::Absent]);
     }
-    let beyond = RequestHead { floor: put.id, ..host.head(Op::Put) };
+    let beyond = RequestHead { ack_watermark: put.id, ..host.head(Op::Put) };
     assert_eq!(statuses(&rig.send(&host, beyond, &[block(3)])), [Status::OutsideWindow]);
     rig.shard.handle_link_down(host.handle, None);
     rig.shard.handle_time(u64::MAX / 2);
@@ -198,7 +198,7 @@ fn writers_that_stall_leave_room_for_others() {
     for name in 100..104 {
         let mut staller = rig.connect(0);
         let put = rig.begin(&mut staller, Op::Put, &[block_version(name, 16 * PAGE, 0)]);
-        assert_eq!(rig.spans(&put).is_empty(), name > 100);
+        assert_eq!(rig.ranges(&put).is_empty(), name > 100);
     }
     rig.fill(&mut host, 8..10);
     assert_eq!(rig.stat(0, "blocks"), 10);
@@ -273,7 +273,7 @@ fn faults_add_up() {
 fn bounded() {
     let (mut rig, mut host) = Rig::with_host(ShardConfig {
         max_sessions: 1,
-        max_exchanges: 2,
+        max_in_flight: 2,
         holds_per_tenant: 1,
         ..config(4)
     });

@@ -266,7 +266,7 @@ fn an_invalidation_and_a_purge_that_come_during_a_start_hold() {
     (disks.rig, disks.host) = Rig::with_host(disks.config.clone());
     let identity = CacheIdentity::opaque("a", "model").digest();
     disks.rig.shard.invalidate(0, ("model", identity), key(3));
-    disks.rig.shard.set_tenant(TenantConfig { mark: 1, ..disks.config.tenants[1].clone() });
+    disks.rig.shard.set_tenant(TenantConfig { salt: 1, ..disks.config.tenants[1].clone() });
     disks.settle();
     assert_eq!([0, 1].map(|tenant| disks.rig.stat(tenant, "flash_blocks")), [9, 0]);
 }

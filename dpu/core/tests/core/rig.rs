@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use kvdock_core::{Action, Cursor, ExchangeId, LinkId, LinkMode, MemoryPlan, SessionHandle};
-use kvdock_core::{Rejected, Shard, ShardConfig, Span, TenantConfig, TransferEnd};
+use kvdock_core::{Action, Cursor, InFlightId, LinkId, LinkMode, MemoryPlan, SessionHandle};
+use kvdock_core::{ArenaRange, Rejected, Shard, ShardConfig, TenantConfig, TransferEnd};
 use kvdock_proto::{BlockKey, CacheIdentity, Checksummer, CredentialId, Hello, Item, Limits};
 use kvdock_proto::{Message, Op, Refusal, RefusalCode, RequestHead, Resume, Status, Token};
 use kvdock_proto::{VERSION, Welcome};
@@ -75,7 +75,7 @@ impl Host {
         let lease_ms = if op == Op::Reserve { 5000 } else { 0 };
         let (id, epoch) = (self.next_id, self.welcome.epoch);
         let (budget_ms, namespace, flag) = (2000, 0, false);
-        RequestHead { id, floor: id, epoch, budget_ms, lease_ms, namespace, op, flag }
+        RequestHead { id, ack_watermark: id, epoch, budget_ms, lease_ms, namespace, op, flag }
     }
 }
 
@@ -87,7 +87,7 @@ pub struct Started {
 }
 
 impl Started {
-    pub fn exchange(&self) -> ExchangeId {
+    pub fn in_flight(&self) -> InFlightId {
         match self.action {
             Action::Receive(id)
             | Action::Send(id)
@@ -188,18 +188,18 @@ impl Rig {
         self.start(host, head, blocks)
     }
 
-    pub fn spans(&self, started: &Started) -> Vec<Span> {
+    pub fn ranges(&self, started: &Started) -> Vec<ArenaRange> {
         let mut cursor = Cursor::default();
-        let next = || self.shard.next_span(started.exchange(), &mut cursor, u32::MAX);
+        let next = || self.shard.next_range(started.in_flight(), &mut cursor, u32::MAX);
         std::iter::from_fn(next).collect()
     }
 
     /// Does the copying, as a DMA engine would whether or not anyone still waits for it.
     pub fn move_bytes(&mut self, started: &mut Started) {
-        for span in self.spans(started) {
-            let start = span.arena.unwrap();
-            let node = &mut self.arena[as_usize(start..start + u64::from(span.length))];
-            let host = &mut started.blocks[span.item].bytes[span.offset as usize..][..node.len()];
+        for range in self.ranges(started) {
+            let start = range.arena.unwrap();
+            let node = &mut self.arena[as_usize(start..start + u64::from(range.length))];
+            let host = &mut started.blocks[range.item].bytes[range.offset as usize..][..node.len()];
             match started.action {
                 Action::Receive(_) => node.copy_from_slice(host),
                 _ => host.copy_from_slice(node),
@@ -209,7 +209,7 @@ impl Rig {
 
     /// Ends the request. Gives the reply's items with the host's buffers, unless no reply comes.
     pub fn end(&mut self, mut started: Started, end: TransferEnd) -> Option<Vec<Block>> {
-        let id = started.exchange();
+        let id = started.in_flight();
         match started.action {
             Action::Reply(_) => {}
             Action::Recheck(_) => {

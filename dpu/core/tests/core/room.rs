@@ -23,7 +23,8 @@ fn pages(name: u64, count: u32) -> Block {
 /// The first page of each extent that a new block gets.
 fn placed(rig: &mut Rig, host: &mut Host, block: Block) -> Vec<u64> {
     let put = rig.begin(host, Op::Put, &[block]);
-    let starts = rig.spans(&put).iter().map(|span| span.arena.unwrap() / u64::from(PAGE)).collect();
+    let starts =
+        rig.ranges(&put).iter().map(|range| range.arena.unwrap() / u64::from(PAGE)).collect();
     rig.finish(put);
     starts
 }

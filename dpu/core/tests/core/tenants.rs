@@ -178,8 +178,8 @@ fn a_purge_takes_its_model_or_its_tenant_and_no_more() {
         hosts.iter_mut().for_each(|host| rig.fill(host, 0..2));
         let unfinished = rig.begin(&mut hosts[0], Op::Put, &[block(2)]);
         change(&mut rig, |tenant| match is_all {
-            true => tenant.mark = 5,
-            false => tenant.model_marks = [(identity("one").weights, 5)].into(),
+            true => tenant.salt = 5,
+            false => tenant.model_salts = [(identity("one").weights, 5)].into(),
         });
         assert_eq!(hosts.map(|host| rig.closed(&host)), [None; 3]);
         rig.finish(unfinished);
@@ -205,8 +205,8 @@ fn a_purged_block_never_comes_back_from_flash() {
         }
         let tenant = &mut disks.config.tenants[0];
         match seed % 2 {
-            0 => tenant.mark = rng.u64(1..),
-            _ => tenant.model_marks = [(identity("model").weights, rng.u64(1..))].into(),
+            0 => tenant.salt = rng.u64(1..),
+            _ => tenant.model_salts = [(identity("model").weights, rng.u64(1..))].into(),
         }
         if seed % 3 == 0 {
             disks.restart();

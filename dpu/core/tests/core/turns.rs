@@ -21,7 +21,7 @@ fn a_purge_hides_its_blocks_at_once_and_frees_them_in_slices() {
     let mut disks = Disks::new(with_flash(4096, &[12_000]));
     disks.fill(0..5000);
     disks.pass(100);
-    disks.rig.shard.set_tenant(TenantConfig { mark: 1, ..disks.config.tenants[0].clone() });
+    disks.rig.shard.set_tenant(TenantConfig { salt: 1, ..disks.config.tenants[0].clone() });
     assert_eq!(disks.rig.status(&mut disks.host, Op::Lookup, &small(4999)), Status::Absent);
     assert_eq!(disks.rig.status(&mut disks.host, Op::Put, &small(0)), Status::Ok);
     let left = by_turn(&mut disks.rig, "flash_blocks");

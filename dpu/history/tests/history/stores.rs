@@ -62,13 +62,13 @@ fn a_stamp_is_vouched_for_exactly_where_it_lies_in_the_past() {
 }
 
 #[test]
-fn an_heir_takes_a_bucket_only_if_that_has_all_of_the_last_run_and_its_marks() {
+fn an_heir_takes_a_bucket_only_if_that_has_all_of_the_last_run_and_its_salts() {
     let (mut heir, last) = (History::new(2), node().1);
     heir.start_over(Some(last));
-    heir.bequest = Some(Bequest { bucket: "s3".into(), marks: Some(7) });
+    heir.bequest = Some(Bequest { bucket: "s3".into(), salts: Some(7) });
     heir.begin_run(20);
     let judge =
-        |stamp, is_complete, marks| heir.judge_bucket("s3", Some((stamp, is_complete, marks)));
+        |stamp, is_complete, salts| heir.judge_bucket("s3", Some((stamp, is_complete, salts)));
     assert_eq!(judge(last, true, Some(7)), Ok(0));
     let behind = Stamp { position: last.position - 1, ..last };
     let doubts =

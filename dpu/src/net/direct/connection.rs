@@ -6,8 +6,8 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use kvdock_core::LinkId;
-use kvdock_core::stream::{DirectEnd, StreamServer, Stretch};
-use kvdock_links::{Direction, NodeEnd, Task, Tether, Wants};
+use kvdock_core::stream::{DirectEnd, DmaSegment, StreamServer};
+use kvdock_links::{ControlSocket, Direction, NodeEnd, Task, Wants};
 use kvdock_proto::Registration;
 
 use crate::net::peer::Caller;
@@ -28,7 +28,7 @@ pub(super) enum Turn {
 #[derive(Debug)]
 pub(super) struct Connection {
     pub end: Box<dyn NodeEnd>,
-    pub tether: Arc<Tether>,
+    pub control_socket: Arc<ControlSocket>,
     pub caller: Caller,
 }
 
@@ -51,7 +51,7 @@ impl Connection {
                 return Turn::Stopping;
             }
             // Its frames may still end in a goodbye, but its memory is no longer to be used.
-            let step = match wants.copy && self.tether.is_cut() {
+            let step = match wants.copy && self.control_socket.is_cut() {
                 true => Err(ErrorKind::ConnectionAborted.into()),
                 false => server.step_direct(
                     id,
@@ -62,7 +62,9 @@ impl Connection {
             latencies.observe(server);
             match step {
                 Ok(bytes) => *left = left.saturating_sub(bytes.max(LEAST_BYTES)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock && !self.tether.is_cut() => {
+                Err(error)
+                    if error.kind() == ErrorKind::WouldBlock && !self.control_socket.is_cut() =>
+                {
                     let has_news = self.end.arm(Wants { read: wants.read, write: wants.write });
                     return if has_news { Turn::Unfinished } else { Turn::Waiting };
                 }
@@ -84,8 +86,8 @@ impl Connection {
     }
 
     fn has_host_left(&self) -> bool {
-        self.tether.listen();
-        self.tether.is_cut()
+        self.control_socket.listen();
+        self.control_socket.is_cut()
     }
 }
 
@@ -110,7 +112,10 @@ impl DirectEnd for OverArena<'_> {
         self.end.register(region)
     }
 
-    fn copy(&mut self, Stretch { is_to_host, arena, slot, offset }: Stretch) -> io::Result<usize> {
+    fn copy(
+        &mut self,
+        DmaSegment { is_to_host, arena, slot, offset }: DmaSegment,
+    ) -> io::Result<usize> {
         let direction = if is_to_host { Direction::ToHost } else { Direction::FromHost };
         let range = arena.start..arena.end.min(arena.start + self.most.max(LEAST_BYTES) as u64);
         let task = Task { direction, arena: self.arena.raw(range), slot, offset };

@@ -15,17 +15,17 @@ use crate::shard::arena::Arena;
 #[derive(Clone, Debug)]
 pub(crate) struct Hardware {
     settings: LinkSettings,
-    rails: Vec<rdma::Rail>,
+    device_ports: Vec<rdma::DevicePort>,
     /// The offer that names the Unix socket.
     shm: Option<Vec<u8>>,
 }
 
 impl Hardware {
     pub fn open(settings: &LinkSettings, shm: Option<Vec<u8>>) -> anyhow::Result<Self> {
-        let mut hardware = Self { settings: settings.clone(), rails: Vec::new(), shm };
+        let mut hardware = Self { settings: settings.clone(), device_ports: Vec::new(), shm };
         if settings.tried.contains(&Link::Rdma) {
-            match rdma::Devices::default().rails(&settings.rdma, settings.traffic_class) {
-                Ok(rails) => hardware.rails = rails,
+            match rdma::Devices::default().device_ports(&settings.rdma, settings.traffic_class) {
+                Ok(device_ports) => hardware.device_ports = device_ports,
                 Err(error) if settings.required.contains(&Link::Rdma) => {
                     return Err(failure(Link::Rdma, &error));
                 }
@@ -48,9 +48,9 @@ impl Hardware {
         if let Some(offer) = self.shm.clone() {
             keep(Link::Shm, Ok(Box::new(shm::Port { offer })));
         }
-        if !self.rails.is_empty() {
+        if !self.device_ports.is_empty() {
             // SAFETY: the caller's promise.
-            let port = unsafe { rdma::Port::new(&self.rails, arena.mapping()) };
+            let port = unsafe { rdma::Port::new(&self.device_ports, arena.mapping()) };
             keep(Link::Rdma, port.map(|port| Box::new(port) as _));
         }
         if let Some(settings) = &self.settings.doca {
@@ -66,7 +66,7 @@ impl Hardware {
         let offer = |link| move |details| Endpoint { link, details };
         let mut offers: Vec<_> = self.shm.clone().map(offer(Link::Shm)).into_iter().collect();
         offers.extend(self.settings.doca.iter().map(|_| Vec::new()).map(offer(Link::Doca)));
-        offers.extend(rdma::offers(&self.rails).into_iter().map(offer(Link::Rdma)));
+        offers.extend(rdma::offers(&self.device_ports).into_iter().map(offer(Link::Rdma)));
         for (link, error) in failed {
             if self.settings.required.contains(link) {
                 return Err(failure(*link, error));
@@ -77,7 +77,9 @@ impl Hardware {
             }
         }
         if offers.iter().any(|offer| offer.link == Link::Rdma) {
-            self.rails.iter().for_each(|rail| tracing::info!("RDMA on {rail}"));
+            self.device_ports
+                .iter()
+                .for_each(|device_port| tracing::info!("RDMA on {device_port}"));
         }
         Ok(offers)
     }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use kvdock_core::stream::{Closed, StreamServer};
 use kvdock_core::{LinkId, LinkMode, Shard};
-use kvdock_links::{NodeEnd, NodePort, Tether};
+use kvdock_links::{ControlSocket, NodeEnd, NodePort};
 use kvdock_proto::handshake::Authenticated;
 use kvdock_proto::{Endpoint, Link, Message, Refusal, RefusalCode};
 use rustix::buffer::spare_capacity;
@@ -24,7 +24,7 @@ use rustix::io::Errno;
 use self::connection::{Connection, Turn};
 pub(crate) use self::hardware::Hardware;
 use crate::control::audit::Reporter;
-use crate::net::graceful_close::Lingering;
+use crate::net::graceful_close::GracefulClose;
 use crate::net::peer::{Caller, Peer, frame};
 use crate::shard::turns::{Links, Serving};
 
@@ -52,7 +52,7 @@ pub(crate) struct Directs {
     runnable: Runnable,
     /// Those that wait for their device to let go, and when they were last asked.
     stopping: (Vec<LinkId>, Instant),
-    pub lingering: Lingering,
+    pub closing: GracefulClose,
     reporter: Reporter,
 }
 
@@ -88,7 +88,7 @@ impl Directs {
             events: Vec::with_capacity(EVENTS_PER_WAIT),
             runnable: Runnable { order: VecDeque::new(), is_in: vec![false; max_links] },
             stopping: (Vec::new(), Instant::now()),
-            lingering: Lingering::default(),
+            closing: GracefulClose::default(),
             reporter,
         })
     }
@@ -134,11 +134,11 @@ impl Directs {
                 Some(Some(Attached::Direct(connection))) if data % 2 == 1 => {
                     connection.end.acknowledge()
                 }
-                Some(Some(Attached::Direct(Connection { tether, .. })))
-                    if !tether.listen() && tether.is_cut() =>
+                Some(Some(Attached::Direct(Connection { control_socket, .. })))
+                    if !control_socket.listen() && control_socket.is_cut() =>
                 {
                     // It would stay readable.
-                    let _ = epoll::delete(&self.epoll, &**tether);
+                    let _ = epoll::delete(&self.epoll, &**control_socket);
                 }
                 Some(Some(_)) => {}
                 _ => continue,
@@ -207,67 +207,70 @@ impl Directs {
         attach: &Endpoint,
         server: &mut StreamServer,
     ) {
-        let (caller, tether) = (peer.caller, Arc::new(Tether::new(peer.socket)));
+        let (caller, control_socket) = (peer.caller, Arc::new(ControlSocket::new(peer.socket)));
         let id = match server.admit(host, LinkMode::NodeInitiated) {
             Ok(id) => id,
-            Err(refusal) => return self.part(&caller, &tether, Some(refusal)),
+            Err(refusal) => return self.part(&caller, &control_socket, Some(refusal)),
         };
-        let (end, details) = match self.accept(id, &tether, attach) {
+        let (end, details) = match self.accept(id, &control_socket, attach) {
             Ok(accepted) => accepted,
             Err(error) => {
                 server.handle_link_failure(id, error.to_string());
-                return self.part(&caller, &tether, server.close(id).refusal);
+                return self.part(&caller, &control_socket, server.close(id).refusal);
             }
         };
         tracing::debug!("{caller} connected over {}", attach.link);
         let watch = |fd: BorrowedFd<'_>, which| {
             epoll::add(&self.epoll, fd, EventData::new_u64(2 * id.0 as u64 + which), EventFlags::IN)
         };
-        let watched = watch(tether.as_fd(), 0).and(end.signal().map_or(Ok(()), |fd| watch(fd, 1)));
+        let watched =
+            watch(control_socket.as_fd(), 0).and(end.signal().map_or(Ok(()), |fd| watch(fd, 1)));
         if let Err(error) = watched {
             server.handle_link_failure(id, error.to_string());
-        } else if !tether.say(&frame(&Message::Attach(Endpoint { link: attach.link, details }))) {
+        } else if !control_socket
+            .say(&frame(&Message::Attach(Endpoint { link: attach.link, details })))
+        {
             server.handle_hang_up(id);
         }
-        self.connections[id.0] = Some(Attached::Direct(Connection { end, tether, caller }));
+        self.connections[id.0] = Some(Attached::Direct(Connection { end, control_socket, caller }));
         self.runnable.push(id);
     }
 
     fn accept(
         &mut self,
         id: LinkId,
-        tether: &Arc<Tether>,
+        control_socket: &Arc<ControlSocket>,
         attach: &Endpoint,
     ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
         let port = self.ports.iter_mut().find(|(link, _)| *link == attach.link);
         let (_, port) = port.ok_or_else(|| io::Error::other("the node does not offer it"))?;
-        port.accept(id.0, tether, &attach.details)
+        port.accept(id.0, control_socket, &attach.details)
     }
 
     fn close(&mut self, id: LinkId, server: &mut StreamServer) {
         match self.connections[id.0].take() {
-            Some(Attached::Direct(Connection { end, tether, caller })) => {
+            Some(Attached::Direct(Connection { end, control_socket, caller })) => {
                 drop(end);
                 let Closed { refusal, can_tell_host } = server.close(id);
                 // After that one a host sends its unanswered writes again, as if none had happened.
                 let is_safe = |own: &Refusal| can_tell_host || own.code != RefusalCode::EpochEnded;
-                self.part(&caller, &tether, refusal.filter(is_safe));
+                self.part(&caller, &control_socket, refusal.filter(is_safe));
             }
             Some(Attached::Secure(peer)) => {
                 let closed = server.close(id);
                 let _ = epoll::delete(&self.epoll, &peer.socket);
                 self.reporter.log_end(&peer.caller, closed.refusal.as_ref());
-                self.lingering.part(peer, closed);
+                self.closing.part(peer, closed);
             }
             None => {}
         }
     }
 
-    /// A host takes the end of its tether as proof that no copy is in flight.
-    fn part(&mut self, caller: &Caller, tether: &Tether, refusal: Option<Refusal>) {
+    /// A host takes the end of its control socket as proof that no copy is in flight.
+    fn part(&mut self, caller: &Caller, control_socket: &ControlSocket, refusal: Option<Refusal>) {
         self.reporter.log_end(caller, refusal.as_ref());
         if let Some(refusal) = refusal {
-            tether.say(&frame(&Message::Refusal(refusal)));
+            control_socket.say(&frame(&Message::Refusal(refusal)));
         }
     }
 }

@@ -26,7 +26,7 @@ use self::transfer::Transfer;
 use self::uring::Uring;
 use crate::config::Io;
 use crate::control::audit::Reporter;
-use crate::net::graceful_close::Lingering;
+use crate::net::graceful_close::GracefulClose;
 use crate::net::peer::Peer;
 use crate::shard::doorbell::Doorbell;
 use crate::shard::turns::{LEAST_BYTES, Links, Serving};
@@ -50,7 +50,7 @@ pub(crate) struct Sockets {
     pub no_uring: Option<io::Error>,
     sink_start: u64,
     links: Vec<Option<Link>>,
-    pub lingering: Lingering,
+    pub closing: GracefulClose,
     /// Their tenants have used up this round.
     deferred: VecDeque<LinkId>,
     completions: Vec<Completion>,
@@ -80,7 +80,7 @@ impl Sockets {
             no_uring,
             sink_start,
             links: std::iter::repeat_with(|| None).take(max_links).collect(),
-            lingering: Lingering::default(),
+            closing: GracefulClose::default(),
             deferred: VecDeque::with_capacity(max_links),
             completions: Vec::with_capacity(2 * max_links),
             reporter,
@@ -186,7 +186,7 @@ impl Sockets {
         if let Some(Link { peer, .. }) = self.links[id.0].take_if(is_idle) {
             let closed = server.close(id);
             self.reporter.log_end(&peer.caller, closed.refusal.as_ref());
-            self.lingering.part(peer, closed);
+            self.closing.part(peer, closed);
         } else if let Some(link) = self.links[id.0].as_mut().filter(|link| !link.is_stopping) {
             // The transfers end, and their completions lead back here.
             link.is_stopping = true;

@@ -20,7 +20,7 @@ pub(crate) use self::stamps::{Stamps, note};
 use crate::control::audit::{Event, Reporter};
 use crate::milliseconds;
 use crate::shard::doorbell::Doorbell;
-use crate::storage::history::{Ledger, flash_name};
+use crate::storage::device_history::{DeviceHistory, flash_name};
 use crate::storage::s3::S3;
 
 const CHANNEL_LEN: usize = 16_384;
@@ -28,44 +28,44 @@ const TICK: Duration = Duration::from_millis(100);
 /// The labels lag behind the journal by at most about so long, or so many entries.
 const LABEL_LAG: (Duration, u64) = (Duration::from_secs(5), 16_384);
 
-/// The node's purge marks have changed. With the state's serial, and who waits for the stores.
-pub(crate) type NewMarks = (Bytes, u64, oneshot::Sender<()>);
+/// The node's purge salts have changed. With the state's serial, and who waits for the stores.
+pub(crate) type NewSalts = (Bytes, u64, oneshot::Sender<()>);
 
 /// All that the thread starts from.
 #[derive(Debug)]
 pub(crate) struct Recorder {
-    ledger: Arc<Ledger>,
+    device_history: Arc<DeviceHistory>,
     stamps: Option<Stamps>,
     cold: Option<(ColdConfig, S3, Past)>,
     /// `None` if the fleet keeps them.
-    marks: Option<Bytes>,
+    salts: Option<Bytes>,
     incoming: bounded::Receiver<Incoming>,
-    new_marks: bounded::UnboundedReceiver<NewMarks>,
+    new_salts: bounded::UnboundedReceiver<NewSalts>,
     shards: Vec<Option<(mpsc::Sender<ToShard>, Doorbell)>>,
 }
 
 impl Recorder {
     pub fn new(
-        ledger: Arc<Ledger>,
+        device_history: Arc<DeviceHistory>,
         (stamps, cold): (Option<Stamps>, Option<(ColdConfig, S3, Past)>),
-        marks: Option<Bytes>,
+        salts: Option<Bytes>,
         doorbells: &[Doorbell],
-    ) -> (Self, Vec<ShardPort>, bounded::UnboundedSender<NewMarks>) {
-        let ((up, incoming), (sender, new_marks)) =
+    ) -> (Self, Vec<ShardPort>, bounded::UnboundedSender<NewSalts>) {
+        let ((up, incoming), (sender, new_salts)) =
             (bounded::channel(CHANNEL_LEN), bounded::unbounded_channel());
         let channel = |(shard, doorbell): (u16, &Doorbell)| {
             let (port, down) = ShardPort::new(shard, up.clone());
             (Some((down, doorbell.clone())), port)
         };
         let (shards, ports) = (0..).zip(doorbells).map(channel).unzip();
-        (Self { ledger, stamps, cold, marks, incoming, new_marks, shards }, ports, sender)
+        (Self { device_history, stamps, cold, salts, incoming, new_salts, shards }, ports, sender)
     }
 
     /// Once the shards have caught their devices up, and before any host is let in.
     pub fn begin(&mut self, is_flash_empty: bool) -> anyhow::Result<()> {
         self.cold.iter_mut().filter(|_| !is_flash_empty).for_each(|cold| cold.0.warm_bytes = 0);
-        let stamp = self.ledger.history().stamp();
-        self.stamps.iter().try_for_each(|stamps| stamps.write(stamp, self.marks.as_deref()))
+        let stamp = self.device_history.history().stamp();
+        self.stamps.iter().try_for_each(|stamps| stamps.write(stamp, self.salts.as_deref()))
     }
 
     /// Returns once every shard has gone, and the bucket has all or `drain_timeout` has passed.
@@ -76,8 +76,8 @@ impl Recorder {
         };
         let bucket = self.cold.as_ref().map(|(.., past)| past.name.clone()).unwrap_or_default();
         let archive = self.cold.take().map(|(config, s3, past)| Archive::new(config, s3, past));
-        archive.iter().for_each(|archive| archive.set_marks(self.marks.clone()));
-        let stamp = self.ledger.history().stamp();
+        archive.iter().for_each(|archive| archive.set_salts(self.salts.clone()));
+        let stamp = self.device_history.history().stamp();
         let mut running = Running {
             counts: vec![(0, 0); self.shards.len()],
             own: self,
@@ -106,7 +106,7 @@ struct Running {
     unwritten: Vec<Invalidation>,
     /// Each shard's invalidations: how many have come, and how many it knows are durable.
     counts: Vec<(u64, u64)>,
-    /// For new marks: the position that the labels must reach, and who waits.
+    /// For new salts: the position that the labels must reach, and who waits.
     waiting: Vec<(u64, oneshot::Sender<()>)>,
     /// The position that the labels have, and since when.
     labelled: (u64, Instant),
@@ -131,10 +131,10 @@ impl Running {
             self.acknowledge();
             self.send_messages(&leaving);
             if labelling.is_empty() && self.are_labels_due(stopped.is_some()) {
-                let (stamps, stamp, marks) =
-                    (self.own.stamps.clone(), self.stamp, self.own.marks.clone());
+                let (stamps, stamp, salts) =
+                    (self.own.stamps.clone(), self.stamp, self.own.salts.clone());
                 labelling.push(tokio::task::spawn_blocking(move || {
-                    (stamp, stamps.iter().try_for_each(|own| own.write(stamp, marks.as_deref())))
+                    (stamp, stamps.iter().try_for_each(|own| own.write(stamp, salts.as_deref())))
                 }));
             }
             if let Some(stopped) = stopped.filter(|_| labelling.is_empty()) {
@@ -153,7 +153,7 @@ impl Running {
                         stopped = Some(Instant::now());
                     }
                 }
-                Some(marks) = self.own.new_marks.recv() => self.take_marks(marks),
+                Some(salts) = self.own.new_salts.recv() => self.take_salts(salts),
                 Some(Ok((stamp, written))) = labelling.next() => {
                     self.labelled = (stamp.position, Instant::now());
                     written.unwrap_or_else(|error| self.reporter.warnings.warn(format_args!("{error:#}")));
@@ -181,13 +181,13 @@ impl Running {
         leaving
     }
 
-    /// An entry that voids nothing moves the position on, which tells these marks from the last.
-    fn take_marks(&mut self, (marks, serial, reply): NewMarks) {
+    /// An entry that voids nothing moves the position on, which tells these salts from the last.
+    fn take_salts(&mut self, (salts, serial, reply): NewSalts) {
         self.unwritten.push(Invalidation { tenant: String::new(), block: None, before: 0 });
         self.waiting.push((self.stamp.position + self.unwritten.len() as u64, reply));
-        self.own.marks = Some(marks);
-        self.archive.iter().for_each(|archive| archive.set_marks(self.own.marks.clone()));
-        if let Err(error) = self.own.ledger.update(|saved| saved.serial = serial) {
+        self.own.salts = Some(salts);
+        self.archive.iter().for_each(|archive| archive.set_salts(self.own.salts.clone()));
+        if let Err(error) = self.own.device_history.update(|saved| saved.serial = serial) {
             self.reporter.warnings.warn(format_args!("{error:#}"));
         }
     }
@@ -196,23 +196,23 @@ impl Running {
         while let Some(report) = self.archive.as_ref().and_then(Archive::poll_report) {
             self.tell(report)?;
         }
-        let (ledger, bucket) = (&self.own.ledger, &self.bucket);
+        let (device_history, bucket) = (&self.own.device_history, &self.bucket);
         if !self.unwritten.is_empty() {
-            self.stamp.position = ledger.append(&self.unwritten)?;
+            self.stamp.position = device_history.append(&self.unwritten)?;
             self.unwritten.clear();
             self.archive.iter().for_each(|archive| archive.set_position(self.stamp.position));
             let in_use = self.own.stamps.iter().flat_map(|stamps| &stamps.in_use);
             let is_away = |name: &&String| {
                 *name != bucket && in_use.clone().all(|used| flash_name(&used.label) != **name)
             };
-            for name in ledger.trim()?.iter().filter(is_away) {
+            for name in device_history.trim()?.iter().filter(is_away) {
                 self.reporter.emptied(&format!("{name}, which is away,"), Doubt::TooFarBehind);
             }
         }
         if let Some(Stamp { position, .. }) = self.archive.as_ref().and_then(Archive::stamp)
             && self.bucket_position != Some(position)
         {
-            ledger.update(|saved| {
+            device_history.update(|saved| {
                 saved.history.stores.remove(bucket);
                 saved.history.note(bucket, position);
                 saved.history.bequest = None;
@@ -241,7 +241,7 @@ impl Running {
                      prefix of its own in cold.url, or delete those objects, and restart it"
                 );
                 self.reporter.tell(Event::BucketLost);
-                self.own.ledger.update(|saved| saved.history.renounce(bucket))?;
+                self.own.device_history.update(|saved| saved.history.renounce(bucket))?;
             }
         }
         Ok(())

@@ -7,21 +7,21 @@ use kvdock_core::flash::{Label, PAGE};
 use kvdock_history::{Stamp, Store};
 
 use crate::shard::storage_io::UsedDevice;
+use crate::storage::device_history::{DeviceHistory, flash_name};
 use crate::storage::flash::{Blocking, Devices, describe, write_label};
-use crate::storage::history::{Ledger, flash_name};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Stamps {
     pub devices: Devices,
     pub in_use: Vec<UsedDevice>,
-    pub ledger: Arc<Ledger>,
+    pub device_history: Arc<DeviceHistory>,
 }
 
 impl Stamps {
     /// It waits for the devices. Each has applied all of the journal that is there so far.
-    pub fn write(&self, stamp: Stamp, marks: Option<&[u8]>) -> anyhow::Result<()> {
+    pub fn write(&self, stamp: Stamp, salts: Option<&[u8]>) -> anyhow::Result<()> {
         let mut io = Blocking::new(&self.devices, PAGE).context("cannot start flash I/O")?;
-        let (note, stores) = (note(stamp, marks), self.ledger.history().stores);
+        let (note, stores) = (note(stamp, salts), self.device_history.history().stores);
         let mut stamped = Vec::new();
         for UsedDevice { device, path, label } in &self.in_use {
             let name = flash_name(label);
@@ -32,14 +32,14 @@ impl Stamps {
                 }
             }
         }
-        self.ledger.update(|saved| {
+        self.device_history.update(|saved| {
             stamped.iter().for_each(|name| saved.history.note(name, stamp.position))
         })
     }
 }
 
-/// Marks that do not fit are left out. Such a device is then of use only with its data directory.
-pub(crate) fn note(stamp: Stamp, marks: Option<&[u8]>) -> Vec<u8> {
-    let marks = marks.filter(|marks| Stamp::LEN + marks.len() <= Label::NOTE_LEN);
-    [&stamp.encode(), marks.unwrap_or_default()].concat()
+/// Salts that do not fit are left out. Such a device is then of use only with its data directory.
+pub(crate) fn note(stamp: Stamp, salts: Option<&[u8]>) -> Vec<u8> {
+    let salts = salts.filter(|salts| Stamp::LEN + salts.len() <= Label::NOTE_LEN);
+    [&stamp.encode(), salts.unwrap_or_default()].concat()
 }

@@ -148,7 +148,7 @@ fn home<'a>(table: &'a Table, block: &BlockId) -> Option<&'a String> {
     let mut healthy = table.clone();
     healthy.members.iter_mut().for_each(|member| member.is_down = false);
     Placement::new(&healthy.routes())
-        .owner(block.anchor(), |_| true)
+        .owner(block.placement_key(), |_| true)
         .map(|at| &table.members[at].name)
 }
 

@@ -57,7 +57,7 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
             return purge::model(control, tenant, model.trim());
         }
         Command::Purge { tenant, model: None } => {
-            (tenant, "is purged", TenantChange::Purge { model: None, ids: Vec::new(), mark: 0 })
+            (tenant, "is purged", TenantChange::Purge { model: None, ids: Vec::new(), salt: 0 })
         }
     };
     let behind = apply(control, tenant, change)?;

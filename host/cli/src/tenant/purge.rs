@@ -29,7 +29,7 @@ pub fn model(control: &Control, tenant: &str, model: &str) -> anyhow::Result<Out
     // It is made in any case, since a store may hold blocks that no running node has seen used.
     let mut behind = Vec::new();
     for ids in matched.chunks(IDS_AT_ONCE).chain(matched.is_empty().then_some(&[][..])) {
-        let change = TenantChange::Purge { model: Some(model.into()), ids: ids.into(), mark: 0 };
+        let change = TenantChange::Purge { model: Some(model.into()), ids: ids.into(), salt: 0 };
         behind = apply(control, tenant, change)?;
     }
     if matched.is_empty() {

@@ -1,4 +1,4 @@
-mod steward;
+mod reconciler;
 mod stored;
 mod table;
 mod tenants;

@@ -10,11 +10,11 @@ const V1: &str = include_str!("state-v1.json");
 #[test]
 fn the_state_matches_its_published_form() {
     let mut state = State { fleet: 9, serial: 3, ..fleet("ab") };
-    state.table.members.iter_mut().for_each(|member| member.mark = 10);
+    state.table.members.iter_mut().for_each(|member| member.salt = 10);
     state.change_table(&TableChange::Drain(names("b")), &reports("ab"), 0).unwrap();
     let limits = Limits { cap: Some(4096), ..Limits::default() };
     state.change_tenant(DEFAULT_TENANT, &TenantChange::Set { limits }, &operator(), 0).unwrap();
-    state.tenants.get_mut(DEFAULT_TENANT).unwrap().model_marks.insert("m".into(), u64::MAX);
+    state.tenants.get_mut(DEFAULT_TENANT).unwrap().model_salts.insert("m".into(), u64::MAX);
     assert_eq!(String::from_utf8(state.encode()).unwrap(), V1.replace([' ', '\n'], ""));
     assert_eq!(State::decode(V1.as_bytes()), Ok(state));
 }
@@ -31,7 +31,7 @@ fn another_version_or_damage_is_refused_and_no_secret_is_quoted() {
 fn with_a_run_and_a_deferral() -> State {
     let mut state = State::decode(V1.as_bytes()).unwrap();
     let run = Run { history: 1, id: 2, position: 3, start: 4, has_stopped: true, ..Run::default() };
-    state.record_run("a", run).tenant_marks.insert("acme".into(), 5);
+    state.record_run("a", run).tenant_salts.insert("acme".into(), 5);
     let (identity, keys) = (CacheIdentity::opaque("acme", "m"), vec![BlockKey([7; 32])]);
     state.defer(&Deferral { identity, node: "b".into(), keys }, 0).unwrap();
     state
@@ -50,7 +50,7 @@ fn a_state_of_any_size_is_paged_and_a_purge_changes_few_pages() {
     let mut state = fleet("ab");
     let purge = |state: &mut State, number: u64| {
         let (model, ids) = (Some(format!("model {number}")), Vec::new());
-        let change = TenantChange::Purge { model, ids, mark: u64::MAX - number };
+        let change = TenantChange::Purge { model, ids, salt: u64::MAX - number };
         state.change_tenant(DEFAULT_TENANT, &change, &operator(), 0).unwrap();
     };
     (0..10_000).for_each(|number| purge(&mut state, number));
@@ -66,16 +66,16 @@ fn a_state_of_any_size_is_paged_and_a_purge_changes_few_pages() {
 #[test]
 fn too_many_deferrals_cost_only_the_tenant_with_the_most_on_that_node() {
     let mut state = with_a_run_and_a_deferral();
-    let marks = |state: &State| {
+    let salts = |state: &State| {
         [("a", DEFAULT_TENANT), ("b", "acme"), ("b", DEFAULT_TENANT)]
-            .map(|(node, tenant)| state.mark(node, tenant))
+            .map(|(node, tenant)| state.salt(node, tenant))
     };
-    let before = marks(&state);
+    let before = salts(&state);
     let (identity, keys) =
         (CacheIdentity::opaque(DEFAULT_TENANT, "m"), vec![BlockKey([1; 32]); 1020]);
     let deferral = Deferral { identity, node: "b".into(), keys };
     let losers: Vec<_> = (0..128).map(|_| state.defer(&deferral, 77).unwrap()).collect();
     assert_eq!(losers.iter().position(Option::is_some), Some(127));
     assert_eq!(losers[127], Some(("b".into(), DEFAULT_TENANT.into())));
-    assert_eq!((marks(&state), state.missed.len()), ([before[0], before[1], before[2] ^ 77], 1));
+    assert_eq!((salts(&state), state.missed.len()), ([before[0], before[1], before[2] ^ 77], 1));
 }

@@ -12,8 +12,8 @@ fn publish(state: &mut State) {
     state.pending = None;
 }
 
-fn make(state: &mut State, change: TableChange, mark: u64) {
-    state.change_table(&change, &reports("abcd"), mark).unwrap();
+fn make(state: &mut State, change: TableChange, salt: u64) {
+    state.change_table(&change, &reports("abcd"), salt).unwrap();
     publish(state);
 }
 
@@ -48,14 +48,14 @@ fn a_change_that_is_refused_leaves_the_state() {
 
 #[test]
 fn a_node_keeps_its_blocks_through_a_drain_and_not_through_a_removal() {
-    let mark = |state: &State| state.mark("a", DEFAULT_TENANT);
+    let salt = |state: &State| state.salt("a", DEFAULT_TENANT);
     for (leave, keeps) in [(Drain(names("a")), true), (Remove(names("a")), false)] {
         for come_back in [Add(names("a")), Rollback(2)] {
             let mut state = fleet("ab");
             make(&mut state, leave.clone(), 11);
             make(&mut state, come_back, 12);
             assert_eq!((state.table.epoch, serving(&state).len()), (3, 2));
-            assert_eq!(mark(&state) == mark(&fleet("ab")), keeps);
+            assert_eq!(salt(&state) == salt(&fleet("ab")), keeps);
         }
     }
 }

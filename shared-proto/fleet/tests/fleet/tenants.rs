@@ -36,8 +36,8 @@ fn rotate(old_expires: u64, expires: Option<u64>) -> TenantChange {
     Rotate { credential: None, old_expires, expires, nonce: [2; 32] }
 }
 
-fn purge(model: Option<&str>, mark: u64) -> TenantChange {
-    Purge { model: model.map(Into::into), ids: Vec::new(), mark }
+fn purge(model: Option<&str>, salt: u64) -> TenantChange {
+    Purge { model: model.map(Into::into), ids: Vec::new(), salt }
 }
 
 #[test]
@@ -105,28 +105,28 @@ fn changes_that_make_no_sense_are_refused() {
 }
 
 #[test]
-fn a_name_that_is_used_again_has_another_mark() {
+fn a_name_that_is_used_again_has_another_salt() {
     let mut state = with_acme();
     make(&mut state, &Retire { credential: None });
     make(&mut state, &add(grant(), 2));
     assert!(state.credential(&token(1), NOW).is_none());
-    assert_ne!(state.tenants["acme"].mark, with_acme().tenants["acme"].mark);
+    assert_ne!(state.tenants["acme"].salt, with_acme().tenants["acme"].salt);
 }
 
 /// Each purge is made twice.
 #[test]
-fn a_model_never_has_an_earlier_mark_again() {
+fn a_model_never_has_an_earlier_salt_again() {
     let (mut state, mut rng) = (with_acme(), fastrand::Rng::with_seed(0));
-    state.tenants.get_mut("acme").unwrap().mark = 0;
-    let mark_of = |state: &State, model: &str| {
+    state.tenants.get_mut("acme").unwrap().salt = 0;
+    let salt_of = |state: &State, model: &str| {
         let tenant = &state.tenants["acme"];
-        tenant.mark ^ tenant.model_marks.get(&model_ids(model)[1]).unwrap_or(&0)
+        tenant.salt ^ tenant.model_salts.get(&model_ids(model)[1]).unwrap_or(&0)
     };
     let mut seen = BTreeSet::from([0]);
     for model in (0..400).map(|number| format!("model {number}")) {
         let purge = purge(Some(&model), rng.u64(..));
         (0..2).for_each(|_| make(&mut state, &purge));
-        assert!(seen.insert(mark_of(&state, &model)), "{model}");
+        assert!(seen.insert(salt_of(&state, &model)), "{model}");
     }
-    assert_eq!(mark_of(&state, "never purged"), 0);
+    assert_eq!(salt_of(&state, "never purged"), 0);
 }

@@ -12,13 +12,16 @@ use super::engine::{Engine, Event, RETRY, State};
 use super::memory::Map;
 use super::stream::{Sender, Stream};
 use super::wire::{self, Answer, Ticket};
-use crate::{End, Fence, HostEnd, Region, Tether, Wants};
+use crate::{ControlSocket, End, Fence, HostEnd, Region, Wants};
 
 /// `device` is a PCI address. Without one it takes the first device that can do the job.
-pub fn dial(device: Option<&str>, tether: &Arc<Tether>) -> io::Result<(Box<dyn HostEnd>, Vec<u8>)> {
+pub fn dial(
+    device: Option<&str>,
+    control_socket: &Arc<ControlSocket>,
+) -> io::Result<(Box<dyn HostEnd>, Vec<u8>)> {
     let device = Device::open(device, Role::Host)?;
     let (limits, engine) = (Limits::of(&device)?, Rc::new(Engine::new()?));
-    let host = Host { line: None, engine, device, limits, tether: tether.clone() };
+    let host = Host { line: None, engine, device, limits, control_socket: control_socket.clone() };
     Ok((Box::new(host), wire::details(limits.message)))
 }
 
@@ -28,7 +31,7 @@ struct Host {
     engine: Rc<Engine>,
     device: Arc<Device>,
     limits: Limits,
-    tether: Arc<Tether>,
+    control_socket: Arc<ControlSocket>,
 }
 
 // SAFETY: DOCA's objects are tied to no thread, and every holder of the engine is in here.
@@ -153,8 +156,8 @@ impl HostEnd for Host {
 
     /// The exports outlive the link, so only the node can say that its copies have ended.
     fn revoke(self: Box<Self>) -> Option<Fence> {
-        let tether = self.tether.clone();
+        let control_socket = self.control_socket.clone();
         drop(self);
-        Some(Box::new(move || tether.has_peer_left()))
+        Some(Box::new(move || control_socket.has_peer_left()))
     }
 }

@@ -10,13 +10,13 @@ use super::copies::Copies;
 use super::device::Representor;
 use super::dma::Dma;
 use super::engine::{Engine, Event, RETRY, State};
-use super::lobby::Lobby;
+use super::pending_connections::PendingConnections;
 use super::random;
 use super::stream::{Sender, Stream};
 use super::wire::{self, Answer, Ticket};
 
 #[derive(Debug)]
-struct Link {
+struct Connection {
     id: usize,
     ticket: Ticket,
     /// Set for as long as the connection is valid.
@@ -26,7 +26,7 @@ struct Link {
     is_closing: bool,
 }
 
-impl Link {
+impl Connection {
     fn can_write(&self, server: &Channel) -> bool {
         self.peer.is_some() && self.stream.can_write() && server.pause().is_none()
     }
@@ -40,8 +40,8 @@ pub(super) struct Hub {
     engine: Rc<Engine>,
     name: CString,
     message: u32,
-    lobby: Lobby,
-    links: HashMap<u64, Link>,
+    pending_connections: PendingConnections,
+    links: HashMap<u64, Connection>,
     last_key: u64,
     /// Links that wait for room, to write or to pay credits.
     stalled: BTreeSet<u64>,
@@ -55,8 +55,19 @@ impl Hub {
         let name = CString::new(format!("kvdock-{:016x}", u64::from_le_bytes(random()?)))?;
         let server = Channel::server(&engine, representor, &name)?;
         server.context.start("start a Comch server")?;
-        let (lobby, links, stalled, news) = Default::default();
-        Ok(Self { copies, server, engine, name, message, lobby, links, last_key: 0, stalled, news })
+        let (pending_connections, links, stalled, news) = Default::default();
+        Ok(Self {
+            copies,
+            server,
+            engine,
+            name,
+            message,
+            pending_connections,
+            links,
+            last_key: 0,
+            stalled,
+            news,
+        })
     }
 
     /// Gives the new link's key, and the answer for its host.
@@ -68,16 +79,17 @@ impl Hub {
             return Err(io::Error::other("the Comch server is restarting; connect again"));
         }
         self.last_key += 1;
-        self.lobby.expect(ticket, self.last_key);
+        self.pending_connections.expect(ticket, self.last_key);
         let stream = Stream::new(message);
-        let link = Link { id, ticket, peer: None, stream, wants_room: false, is_closing: false };
+        let link =
+            Connection { id, ticket, peer: None, stream, wants_room: false, is_closing: false };
         self.links.insert(self.last_key, link);
         Ok((self.last_key, Answer { message, ticket, server: self.name.clone() }))
     }
 
     pub fn close(&mut self, key: u64) {
         if let Some(link) = self.links.remove(&key) {
-            self.lobby.dismiss(&link.ticket, link.peer);
+            self.pending_connections.dismiss(&link.ticket, link.peer);
             self.pump();
         }
     }
@@ -135,10 +147,10 @@ impl Hub {
         self.copies.submit(&mut self.news);
         if self.server.context.state() == State::Running {
             // SAFETY: it has heard every event, and is replaced whenever the server is not running.
-            return unsafe { self.lobby.sweep(&self.server) };
+            return unsafe { self.pending_connections.sweep(&self.server) };
         }
         // Its connections go with it. The next host to come starts it again.
-        self.lobby = Lobby::default();
+        self.pending_connections = PendingConnections::default();
         let error = io::Error::new(ErrorKind::ConnectionAborted, "the Comch server has stopped");
         for (&key, link) in &mut self.links {
             link.peer = None;
@@ -163,24 +175,28 @@ impl Hub {
         if ids.is_empty() {
             let is_stopping = self.server.context.state() == State::Stopping;
             let retry = (is_stopping || self.copies.needs_retry()).then_some(RETRY);
-            self.engine
-                .arm([retry, self.server.pause(), self.lobby.nap()].into_iter().flatten().min());
+            self.engine.arm(
+                [retry, self.server.pause(), self.pending_connections.nap()]
+                    .into_iter()
+                    .flatten()
+                    .min(),
+            );
         }
         ids
     }
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Connected(peer) => self.lobby.connected(peer),
+            Event::Connected(peer) => self.pending_connections.connected(peer),
             Event::Disconnected(peer) => {
-                let key = self.lobby.disconnected(peer);
+                let key = self.pending_connections.disconnected(peer);
                 self.tell(key, |link| {
                     link.peer = None;
                     let cause = "the host has left Comch";
                     link.stream.fail(&io::Error::new(ErrorKind::ConnectionReset, cause))
                 });
             }
-            Event::Message(peer, message) => match self.lobby.link_of(peer) {
+            Event::Message(peer, message) => match self.pending_connections.link_of(peer) {
                 Some(key) => self.tell(Some(key), |link| {
                     let could_read = link.stream.can_read();
                     let was_well = link.stream.check().is_ok();
@@ -189,7 +205,7 @@ impl Hub {
                         && (link.stream.can_read() != could_read || link.stream.check().is_err())
                 }),
                 None => {
-                    let key = self.lobby.admit(peer, &message);
+                    let key = self.pending_connections.admit(peer, &message);
                     self.tell(key, |link| link.peer.replace(peer).is_none());
                 }
             },
@@ -203,12 +219,12 @@ impl Hub {
     }
 
     /// Changes a link, if it is still open. `change` says whether that is news.
-    fn tell(&mut self, key: Option<u64>, change: impl FnOnce(&mut Link) -> bool) {
+    fn tell(&mut self, key: Option<u64>, change: impl FnOnce(&mut Connection) -> bool) {
         self.news.extend(key.filter(|key| self.links.get_mut(key).is_some_and(change)));
     }
 }
 
-fn open_link(links: &mut HashMap<u64, Link>, key: u64) -> &mut Link {
+fn open_link(links: &mut HashMap<u64, Connection>, key: u64) -> &mut Connection {
     links.get_mut(&key).expect("a link is closed only when its end is dropped")
 }
 

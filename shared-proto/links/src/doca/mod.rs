@@ -1,5 +1,5 @@
 //! DOCA, for the host on the DPU's own PCIe. Comch carries the frames and DOCA DMA the payloads.
-//! The tether is the TCP connection on which the host proved its token.
+//! The control socket is the TCP connection on which the host proved its token.
 //!
 //! This driver has run only against the test double in `kvdock-doca-sys`, and not on a card.
 
@@ -10,9 +10,9 @@ mod dma;
 mod engine;
 mod host;
 mod hub;
-mod lobby;
 mod memory;
 mod node;
+mod pending_connections;
 mod stream;
 mod wire;
 

@@ -17,7 +17,7 @@ use super::engine::Engine;
 use super::hub::Hub;
 use super::memory::{Map, Spot};
 use super::{Settings, wire};
-use crate::{Direction, End, NodeEnd, NodePort, Task, Tether, Wants, invalid};
+use crate::{ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
 
 const TIME_TO_DRAIN: Duration = Duration::from_millis(500);
 
@@ -44,7 +44,7 @@ impl NodePort for Port {
     fn accept(
         &mut self,
         id: usize,
-        tether: &Arc<Tether>,
+        control_socket: &Arc<ControlSocket>,
         details: &[u8],
     ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
         let (key, answer) = self.hub.borrow_mut().open(id, details)?;
@@ -55,7 +55,7 @@ impl NodePort for Port {
             regions: HashMap::new(),
             tally: Tally::new(key),
             stopped_at: None,
-            _tether: tether.clone(),
+            _control_socket: control_socket.clone(),
         };
         Ok((Box::new(node), answer.encode()))
     }
@@ -94,7 +94,7 @@ struct Node {
     tally: Rc<Tally>,
     stopped_at: Option<Instant>,
     /// Its closing lifts the host's fence, so it stays open for as long as this could copy.
-    _tether: Arc<Tether>,
+    _control_socket: Arc<ControlSocket>,
 }
 
 impl Node {

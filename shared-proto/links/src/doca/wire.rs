@@ -5,7 +5,7 @@ use std::io;
 
 use crate::invalid;
 
-/// A client's first message. It ties the connection to the tether that it was given on.
+/// A client's first message. It ties the connection to the control socket that it was given on.
 pub(super) type Ticket = [u8; 16];
 
 /// The host's details: its longest message.

@@ -8,7 +8,7 @@ use crate::invalid;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Address {
     /// Which of the node's ports the link uses.
-    pub rail: u8,
+    pub device_port: u8,
     pub is_ethernet: bool,
     /// As libibverbs codes it.
     pub mtu: u8,
@@ -23,14 +23,15 @@ pub(super) struct Address {
 
 impl Address {
     pub fn encode(&self) -> Vec<u8> {
-        let small = [self.rail, self.is_ethernet.into(), self.mtu, self.traffic_class, self.reads];
+        let small =
+            [self.device_port, self.is_ethernet.into(), self.mtu, self.traffic_class, self.reads];
         let large =
             [self.largest_message, self.queue_pair, self.first_packet].map(u32::to_le_bytes);
         [&small[..], &self.gid, &self.lid.to_le_bytes(), large.as_flattened()].concat()
     }
 
     pub fn decode(mut bytes: &[u8]) -> io::Result<Self> {
-        let [rail, is_ethernet, mtu, traffic_class, reads] = take(&mut bytes)?;
+        let [device_port, is_ethernet, mtu, traffic_class, reads] = take(&mut bytes)?;
         let (gid, lid) = (take(&mut bytes)?, u16::from_le_bytes(take(&mut bytes)?));
         let mut word = || take(&mut bytes).map(u32::from_le_bytes);
         let (largest_message, queue_pair, first_packet) = (word()?, word()?, word()?);
@@ -39,7 +40,7 @@ impl Address {
         }
         let is_ethernet = is_ethernet != 0;
         Ok(Self {
-            rail,
+            device_port,
             is_ethernet,
             mtu,
             traffic_class,
@@ -101,7 +102,10 @@ mod tests {
     fn the_layouts_are_those_of_version_1() {
         let bytes: Vec<u8> = (1..=35).collect();
         let address = Address::decode(&bytes).unwrap();
-        assert_eq!((address.rail, address.mtu, address.traffic_class, address.reads), (1, 3, 4, 5));
+        assert_eq!(
+            (address.device_port, address.mtu, address.traffic_class, address.reads),
+            (1, 3, 4, 5)
+        );
         assert_eq!(
             (address.gid[0], address.lid, address.largest_message),
             (6, 0x1716, 0x1b1a_1918)

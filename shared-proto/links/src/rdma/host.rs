@@ -18,18 +18,20 @@ end_over_stream!(Host);
 impl Devices {
     /// Opens an end on whichever of the `chosen` ports is nearest to the one on offer.
     pub fn dial(&self, chosen: &[String], offer: &[u8]) -> io::Result<(Box<dyn HostEnd>, Vec<u8>)> {
-        let (offer, mut rails) = (Address::decode(offer)?, self.rails(chosen, 0)?);
-        rails.retain(|rail| rail.address.is_ethernet == offer.is_ethernet);
+        let (offer, mut device_ports) = (Address::decode(offer)?, self.device_ports(chosen, 0)?);
+        device_ports.retain(|device_port| device_port.address.is_ethernet == offer.is_ethernet);
         // Ports on one subnet differ only by chance, so they take turns with the node's.
         let subnet_bits = if offer.is_ethernet { 120 } else { 64 };
-        let turn = usize::from(offer.rail) % rails.len().max(1);
-        rails.rotate_left(turn);
-        let rail =
-            rails.iter().rev().max_by_key(|rail| rail.address.nearness(&offer).min(subnet_bits));
-        let rail =
-            rail.ok_or_else(|| io::Error::other("one side has RoCE, the other InfiniBand"))?;
-        let stream = Stream::new(rail, true)?;
-        let details = Address { rail: offer.rail, ..stream.queue.address }.encode();
+        let turn = usize::from(offer.device_port) % device_ports.len().max(1);
+        device_ports.rotate_left(turn);
+        let device_port = device_ports
+            .iter()
+            .rev()
+            .max_by_key(|device_port| device_port.address.nearness(&offer).min(subnet_bits));
+        let device_port = device_port
+            .ok_or_else(|| io::Error::other("one side has RoCE, the other InfiniBand"))?;
+        let stream = Stream::new(device_port, true)?;
+        let details = Address { device_port: offer.device_port, ..stream.queue.address }.encode();
         Ok((Box::new(Host { stream }), details))
     }
 }
@@ -42,7 +44,7 @@ impl HostEnd for Host {
     }
 
     fn share(&mut self, region: &Region) -> io::Result<Vec<u8>> {
-        let device = &self.stream.queue.rail.device;
+        let device = &self.stream.queue.device_port.device;
         // The registration keeps the device alive, so its address names nothing else.
         region.key_on(&format!("rdma {:p}", Arc::as_ptr(device)), |memory| {
             // SAFETY: the region drops the registration before the memory.

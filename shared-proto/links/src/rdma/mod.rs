@@ -3,19 +3,19 @@
 
 mod address;
 mod device;
+mod device_port;
 mod host;
 mod memory;
 mod node;
 mod queue;
-mod rail;
 mod stream;
 
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
+pub use self::device_port::{DevicePort, Devices};
 pub use self::node::{Port, offers};
-pub use self::rail::{Devices, Rail};
 
 /// For the calls that return an error number.
 fn check(what: &str, code: c_int) -> io::Result<()> {

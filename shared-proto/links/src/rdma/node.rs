@@ -7,40 +7,46 @@ use std::time::{Duration, Instant};
 
 use kvdock_proto::Registration;
 
-use super::Rail;
+use super::DevicePort;
 use super::address::{Address, Keys};
 use super::memory::{Reach, Registered};
 use super::queue::{Local, Verb};
 use super::stream::{Stream, end_over_stream};
-use crate::{Direction, NodeEnd, NodePort, Task, Tether, invalid};
+use crate::{ControlSocket, Direction, NodeEnd, NodePort, Task, invalid};
 
 /// How long a last reply gets to arrive.
 const LINGER: Duration = Duration::from_millis(500);
 /// After so long with no flush, destroying the queue pair is the proof that its work has ended.
 const FLUSH: Duration = Duration::from_secs(3);
 
-/// One for each rail.
-pub fn offers(rails: &[Rail]) -> Vec<Vec<u8>> {
-    (0..).zip(rails).map(|(at, rail)| Address { rail: at, ..rail.address }.encode()).collect()
+/// One for each device port.
+pub fn offers(device_ports: &[DevicePort]) -> Vec<Vec<u8>> {
+    (0..)
+        .zip(device_ports)
+        .map(|(at, device_port)| Address { device_port: at, ..device_port.address }.encode())
+        .collect()
 }
 
-/// Each rail, and the arena on its device.
+/// Each device port, and the arena on its device.
 #[derive(Debug)]
-pub struct Port(Vec<(Rail, Rc<Registered>)>);
+pub struct Port(Vec<(DevicePort, Rc<Registered>)>);
 
 impl Port {
     /// # Safety
     /// The arena outlives the port.
-    pub unsafe fn new(rails: &[Rail], arena: *mut [u8]) -> io::Result<Self> {
+    pub unsafe fn new(device_ports: &[DevicePort], arena: *mut [u8]) -> io::Result<Self> {
         let mut port = Self(Vec::new());
-        for rail in rails {
-            let known = port.0.iter().find(|(_, memory)| Arc::ptr_eq(&memory.device, &rail.device));
+        for device_port in device_ports {
+            let known =
+                port.0.iter().find(|(_, memory)| Arc::ptr_eq(&memory.device, &device_port.device));
             let memory = match known {
                 Some((_, memory)) => memory.clone(),
                 // SAFETY: the caller's promise.
-                None => Rc::new(unsafe { Registered::new(&rail.device, arena, Reach::Local) }?),
+                None => {
+                    Rc::new(unsafe { Registered::new(&device_port.device, arena, Reach::Local) }?)
+                }
             };
-            port.0.push((rail.clone(), memory));
+            port.0.push((device_port.clone(), memory));
         }
         Ok(port)
     }
@@ -50,16 +56,18 @@ impl NodePort for Port {
     fn accept(
         &mut self,
         _: usize,
-        _: &Arc<Tether>,
+        _: &Arc<ControlSocket>,
         details: &[u8],
     ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
         let host = Address::decode(details)?;
-        let (rail, arena) =
-            self.0.get(usize::from(host.rail)).ok_or_else(|| invalid("no such RDMA port"))?;
-        let stream = Stream::new(rail, false)?;
-        stream.queue.connect(&host, rail.address.traffic_class)?;
-        let answer = Address { rail: host.rail, ..stream.queue.address }.encode();
-        let largest_message = host.largest_message.min(rail.address.largest_message);
+        let (device_port, arena) = self
+            .0
+            .get(usize::from(host.device_port))
+            .ok_or_else(|| invalid("no such RDMA port"))?;
+        let stream = Stream::new(device_port, false)?;
+        stream.queue.connect(&host, device_port.address.traffic_class)?;
+        let answer = Address { device_port: host.device_port, ..stream.queue.address }.encode();
+        let largest_message = host.largest_message.min(device_port.address.largest_message);
         let (arena, regions) = (arena.clone(), Vec::new());
         Ok((Box::new(Node { stream, arena, regions, largest_message, stopped: None }), answer))
     }

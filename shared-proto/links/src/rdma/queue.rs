@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rdma_mummy_sys::{ibv_qp_attr_mask as Mask, *};
 
 use super::address::Address;
-use super::{Rail, blank, check, made};
+use super::{DevicePort, blank, check, made};
 
 /// 4.096 µs times two to this power: a quarter of a second.
 const ACK_TIMEOUT: u8 = 16;
@@ -40,7 +40,7 @@ pub(super) struct Queue {
     pair: Option<NonNull<ibv_qp>>,
     completions: Option<NonNull<ibv_cq>>,
     channel: NonNull<ibv_comp_channel>,
-    pub rail: Rail,
+    pub device_port: DevicePort,
     pub address: Address,
     /// Work that waits for the next post.
     batch: Vec<(u64, Verb, Local)>,
@@ -52,18 +52,24 @@ unsafe impl Send for Queue {}
 
 impl Queue {
     /// Its peer may read and write the memory that it has keys to only if `is_host`.
-    pub fn new(rail: &Rail, (sends, receives): (u32, u32), is_host: bool) -> io::Result<Self> {
-        let (context, domain) = (rail.device.context.as_ptr(), rail.device.domain.as_ptr());
+    pub fn new(
+        device_port: &DevicePort,
+        (sends, receives): (u32, u32),
+        is_host: bool,
+    ) -> io::Result<Self> {
+        let (context, domain) =
+            (device_port.device.context.as_ptr(), device_port.device.domain.as_ptr());
         // SAFETY: the device is open, the structs are the library's, and each object is kept
         // for `drop` as soon as it is made.
         unsafe {
             let channel = made("make a completion channel", ibv_create_comp_channel(context))?;
-            let (rail, address, batch) = (rail.clone(), rail.address, Vec::new());
+            let (device_port, address, batch) =
+                (device_port.clone(), device_port.address, Vec::new());
             let mut queue = Self {
                 pair: None,
                 completions: None,
                 channel,
-                rail,
+                device_port,
                 address,
                 batch,
                 is_armed: false,
@@ -90,7 +96,7 @@ impl Queue {
             let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
             queue.enter(ibv_qp_state::IBV_QPS_INIT, fields, |set| {
                 (set.port_num, set.qp_access_flags) =
-                    (queue.rail.port, if is_host { remote.0 } else { 0 });
+                    (queue.device_port.port, if is_host { remote.0 } else { 0 });
             })?;
             Ok(queue)
         }
@@ -107,8 +113,9 @@ impl Queue {
             set.min_rnr_timer = NOT_READY_PAUSE;
             let path = &mut set.ah_attr;
             (path.port_num, path.dlid, path.is_global) =
-                (self.rail.port, peer.lid, own.is_ethernet.into());
-            (path.grh.dgid, path.grh.sgid_index) = (ibv_gid { raw: peer.gid }, self.rail.gid_index);
+                (self.device_port.port, peer.lid, own.is_ethernet.into());
+            (path.grh.dgid, path.grh.sgid_index) =
+                (ibv_gid { raw: peer.gid }, self.device_port.gid_index);
             (path.grh.hop_limit, path.grh.traffic_class) = (64, traffic_class);
         })?;
         let fields = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;

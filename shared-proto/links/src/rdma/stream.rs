@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 
-use super::Rail;
+use super::DevicePort;
 use super::memory::{Reach, Registered};
 use super::queue::{Local, Queue, Verb};
 use crate::mapping::Mapping;
@@ -35,17 +35,18 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub fn new(rail: &Rail, is_host: bool) -> io::Result<Self> {
+    pub fn new(device_port: &DevicePort, is_host: bool) -> io::Result<Self> {
         let most_copies = if is_host {
             0
         } else {
-            rail.device.limits.queue.saturating_sub(SENDS).clamp(1, MOST_COPIES)
+            device_port.device.limits.queue.saturating_sub(SENDS).clamp(1, MOST_COPIES)
         };
         let (buffers, _) = Mapping::create(((RECEIVES + SENDS) * MESSAGE_LEN) as usize)?;
         // SAFETY: the stream drops the registration before the buffers.
-        let registered = unsafe { Registered::new(&rail.device, buffers.bytes(), Reach::Local) }?;
+        let registered =
+            unsafe { Registered::new(&device_port.device, buffers.bytes(), Reach::Local) }?;
         let stream = Self {
-            queue: Queue::new(rail, (SENDS + most_copies, RECEIVES), is_host)?,
+            queue: Queue::new(device_port, (SENDS + most_copies, RECEIVES), is_host)?,
             registered,
             buffers,
             received: VecDeque::new(),
@@ -105,7 +106,8 @@ impl Stream {
     }
 
     pub fn check(&self) -> io::Result<()> {
-        let failed = |why| io::Error::other(format!("RDMA on {} failed: {why}", self.queue.rail));
+        let failed =
+            |why| io::Error::other(format!("RDMA on {} failed: {why}", self.queue.device_port));
         self.failure.as_ref().map_or(Ok(()), |why| Err(failed(why)))
     }
 
@@ -148,7 +150,7 @@ impl End for Stream {
         while let Some((buffer, from, to)) = self.received.pop_front() {
             let count = (to - from).min((into.len() - filled).try_into().unwrap_or(u32::MAX));
             let start = self.buffer(buffer)?.0.wrapping_add(from as usize);
-            // SAFETY: the device is done with the buffer, and both stretches are within bounds.
+            // SAFETY: the device is done with the buffer, and both ranges are within bounds.
             unsafe { start.copy_to_nonoverlapping(into[filled..].as_mut_ptr(), count as usize) };
             filled += count as usize;
             if from + count < to {

@@ -6,21 +6,21 @@ use std::sync::Arc;
 
 use super::rings::{self, Rings, Side};
 use crate::mapping::Mapping;
-use crate::{End, Fence, HostEnd, Region, Tether, Wants};
+use crate::{ControlSocket, End, Fence, HostEnd, Region, Wants};
 
 #[derive(Debug)]
 struct Host {
     rings: Rings,
     /// The rings, until the node has been given them.
     file: Option<OwnedFd>,
-    tether: Arc<Tether>,
+    control_socket: Arc<ControlSocket>,
 }
 
 /// The details for the node are its own offer.
-pub fn dial(tether: &Arc<Tether>) -> io::Result<Box<dyn HostEnd>> {
+pub fn dial(control_socket: &Arc<ControlSocket>) -> io::Result<Box<dyn HostEnd>> {
     let (mapping, file) = Mapping::create(rings::LEN)?;
-    let rings = Rings::new(mapping, tether.clone(), Side::Host);
-    Ok(Box::new(Host { rings, file: Some(file), tether: tether.clone() }))
+    let rings = Rings::new(mapping, control_socket.clone(), Side::Host);
+    Ok(Box::new(Host { rings, file: Some(file), control_socket: control_socket.clone() }))
 }
 
 impl End for Host {
@@ -39,16 +39,17 @@ impl End for Host {
 
 impl HostEnd for Host {
     fn connect(&mut self, _: &[u8]) -> io::Result<()> {
-        self.file.take().map_or(Ok(()), |file| self.tether.send_file(file.as_fd()))
+        self.file.take().map_or(Ok(()), |file| self.control_socket.send_file(file.as_fd()))
     }
 
     fn share(&mut self, region: &Region) -> io::Result<Vec<u8>> {
-        self.tether.send_file(region.as_fd()).map(|()| Vec::new())
+        self.control_socket.send_file(region.as_fd()).map(|()| Vec::new())
     }
 
     fn revoke(self: Box<Self>) -> Option<Fence> {
         self.rings.set_flag(true);
-        let is_quiet = move || !self.rings.is_other_flag_set() || self.tether.has_peer_left();
+        let is_quiet =
+            move || !self.rings.is_other_flag_set() || self.control_socket.has_peer_left();
         if is_quiet() { None } else { Some(Box::new(is_quiet)) }
     }
 }

@@ -1,4 +1,4 @@
-//! Shared memory, for a node on the host's own machine. The tether is a Unix socket, over which
+//! Shared memory, for a node on the host's own machine. The control socket is a Unix socket, over which
 //! the host passes a memfd for the rings and one for each region.
 
 mod host;

@@ -8,7 +8,7 @@ use kvdock_proto::Registration;
 
 use super::rings::{self, Rings, Side};
 use crate::mapping::Mapping;
-use crate::{Direction, End, NodeEnd, NodePort, Task, Tether, Wants, invalid};
+use crate::{ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
 
 /// A host that revokes its regions waits for no more than this.
 const BYTES_PER_COPY: usize = 256 << 10;
@@ -27,14 +27,15 @@ impl NodePort for Port {
     fn accept(
         &mut self,
         _: usize,
-        tether: &Arc<Tether>,
+        control_socket: &Arc<ControlSocket>,
         details: &[u8],
     ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
         if details != self.offer {
             return Err(invalid("on the host's machine, that socket is another node's"));
         }
-        let (tether, regions, _allowance) = (tether.clone(), Vec::new(), Allowance::take()?);
-        Ok((Box::new(Node { tether, rings: None, regions, _allowance }), Vec::new()))
+        let (control_socket, regions, _allowance) =
+            (control_socket.clone(), Vec::new(), Allowance::take()?);
+        Ok((Box::new(Node { control_socket, rings: None, regions, _allowance }), Vec::new()))
     }
 }
 
@@ -69,7 +70,7 @@ impl Drop for Slot {
 
 #[derive(Debug)]
 struct Node {
-    tether: Arc<Tether>,
+    control_socket: Arc<ControlSocket>,
     rings: Option<Rings>,
     regions: Vec<Slot>,
     _allowance: Allowance,
@@ -79,10 +80,10 @@ impl Node {
     /// The first descriptor that the host sends.
     fn rings(&mut self) -> io::Result<&mut Rings> {
         if self.rings.is_none()
-            && let Some(file) = self.tether.take_file()?
+            && let Some(file) = self.control_socket.take_file()?
         {
             let mapping = Mapping::accept(file, rings::LEN as u64)?;
-            self.rings = Some(Rings::new(mapping, self.tether.clone(), Side::Node));
+            self.rings = Some(Rings::new(mapping, self.control_socket.clone(), Side::Node));
         }
         self.rings.as_mut().ok_or(ErrorKind::WouldBlock.into())
     }
@@ -100,14 +101,15 @@ impl End for Node {
     fn arm(&mut self, wants: Wants) -> bool {
         match &self.rings {
             Some(rings) => rings.arm(wants),
-            None => self.tether.has_file(),
+            None => self.control_socket.has_file(),
         }
     }
 }
 
 impl NodeEnd for Node {
     fn register(&mut self, region: &Registration) -> io::Result<()> {
-        let file = self.tether.take_file()?.ok_or_else(|| invalid("a region has no memfd"))?;
+        let file =
+            self.control_socket.take_file()?.ok_or_else(|| invalid("a region has no memfd"))?;
         let slot = usize::from(region.slot);
         self.regions.resize_with(self.regions.len().max(slot + 1), Slot::default);
         self.regions[slot] =

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::mapping::Mapping;
-use crate::{Tether, Wants, invalid};
+use crate::{ControlSocket, Wants, invalid};
 
 const RING_LEN: u32 = 64 << 10;
 const WORDS_LEN: usize = 4096;
@@ -40,7 +40,7 @@ enum Word {
 #[derive(Debug)]
 pub(super) struct Rings {
     mapping: Mapping,
-    tether: Arc<Tether>,
+    control_socket: Arc<ControlSocket>,
     own: Side,
     other: Side,
     written: u32,
@@ -49,16 +49,16 @@ pub(super) struct Rings {
 
 impl Rings {
     /// The mapping has [`LEN`] bytes.
-    pub fn new(mapping: Mapping, tether: Arc<Tether>, own: Side) -> Self {
+    pub fn new(mapping: Mapping, control_socket: Arc<ControlSocket>, own: Side) -> Self {
         assert_eq!(mapping.bytes().len(), LEN);
         let other = if own == Side::Host { Side::Node } else { Side::Host };
-        Self { mapping, tether, own, other, written: 0, read: 0 }
+        Self { mapping, control_socket, own, other, written: 0, read: 0 }
     }
 
     pub fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let count = some_of(self.unread()?, into.len())?;
-        self.stretches(self.other, self.read, count, |ring, at, length| {
-            // SAFETY: both stretches are within their memory, and `into` is not shared.
+        self.ranges(self.other, self.read, count, |ring, at, length| {
+            // SAFETY: both ranges are within their memory, and `into` is not shared.
             unsafe { ring.copy_to_nonoverlapping(into[at..].as_mut_ptr(), length) }
         });
         self.read = self.read.wrapping_add(count);
@@ -68,8 +68,8 @@ impl Rings {
 
     pub fn write(&mut self, from: &[u8]) -> io::Result<usize> {
         let count = some_of(self.room()?, from.len())?;
-        self.stretches(self.own, self.written, count, |ring, at, length| {
-            // SAFETY: both stretches are within their memory, and `from` is not shared.
+        self.ranges(self.own, self.written, count, |ring, at, length| {
+            // SAFETY: both ranges are within their memory, and `from` is not shared.
             unsafe { ring.copy_from_nonoverlapping(from[at..].as_ptr(), length) }
         });
         self.written = self.written.wrapping_add(count);
@@ -111,12 +111,12 @@ impl Rings {
         self.word(self.own, word).store(count, SeqCst);
         let waits = self.word(self.other, Word::Waits);
         if waits.load(SeqCst) & news != 0 && waits.swap(0, SeqCst) != 0 {
-            self.tether.ring();
+            self.control_socket.ring();
         }
     }
 
     /// Visits `count` bytes of a side's ring, which may wrap, with how many have come before.
-    fn stretches(
+    fn ranges(
         &self,
         side: Side,
         from: u32,

@@ -5,6 +5,6 @@ fn open(arena: *mut [u8]) -> (Box<dyn NodePort>, Dial) {
     // SAFETY: the rig drops its arena last.
     #[allow(unsafe_code)]
     let port = unsafe { doca::Port::new(&settings, arena) }.unwrap();
-    (Box::new(port), Box::new(|tether| doca::dial(None, tether).unwrap()))
+    (Box::new(port), Box::new(|control_socket| doca::dial(None, control_socket).unwrap()))
 }
 conforms!(open);

@@ -31,7 +31,7 @@ mod shm {
 
     conforms!(|_| (
         Box::new(shm::Port { offer: vec![] }),
-        Box::new(|tether| (shm::dial(tether).unwrap(), vec![]))
+        Box::new(|control_socket| (shm::dial(control_socket).unwrap(), vec![]))
     ));
 }
 
@@ -43,10 +43,10 @@ mod rdma {
     #[allow(unsafe_code)]
     fn open(arena: *mut [u8]) -> (Box<dyn NodePort>, crate::rig::Dial) {
         let [node, host] = [3 << 20, 2 << 20].map(rdma::Devices::with_largest_region);
-        let rails = node.rails(&[], 0).unwrap();
-        let offer = rdma::offers(&rails).remove(0);
+        let device_ports = node.device_ports(&[], 0).unwrap();
+        let offer = rdma::offers(&device_ports).remove(0);
         // SAFETY: the rig drops its port before its arena.
-        let port = unsafe { rdma::Port::new(&rails, arena) }.unwrap();
+        let port = unsafe { rdma::Port::new(&device_ports, arena) }.unwrap();
         (Box::new(port), Box::new(move |_| host.dial(&[], &offer).unwrap()))
     }
 

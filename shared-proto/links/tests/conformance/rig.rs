@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_links::{Direction, HostEnd, NodeEnd, NodePort, Region, Task, Tether, Wants};
+use kvdock_links::{ControlSocket, Direction, HostEnd, NodeEnd, NodePort, Region, Task, Wants};
 use kvdock_proto::Registration;
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const READ: Wants = Wants { read: true, write: false };
 const WRITE: Wants = Wants { read: false, write: true };
 
-pub type Dial = Box<dyn Fn(&Arc<Tether>) -> (Box<dyn HostEnd>, Vec<u8>)>;
+pub type Dial = Box<dyn Fn(&Arc<ControlSocket>) -> (Box<dyn HostEnd>, Vec<u8>)>;
 
 pub struct Rig {
     port: Box<dyn NodePort>,
@@ -30,7 +30,7 @@ pub struct Pair {
     pub host: Option<Box<dyn HostEnd>>,
     node: Box<dyn NodeEnd>,
     /// The host's and the node's.
-    tethers: [Arc<Tether>; 2],
+    control_sockets: [Arc<ControlSocket>; 2],
 }
 
 #[allow(clippy::mut_from_ref)] // The tests use one slice of a region at a time.
@@ -55,12 +55,12 @@ impl Rig {
     /// A link on which the node has spoken first, as it does with its welcome.
     pub fn link(&mut self) -> Pair {
         let sockets: [UnixStream; 2] = UnixStream::pair().unwrap().into();
-        let tethers = sockets.map(|socket| Arc::new(Tether::new(socket.into())));
-        let (mut host, details) = (self.dial)(&tethers[0]);
+        let control_sockets = sockets.map(|socket| Arc::new(ControlSocket::new(socket.into())));
+        let (mut host, details) = (self.dial)(&control_sockets[0]);
         self.links += 1;
-        let (node, answer) = self.port.accept(self.links, &tethers[1], &details).unwrap();
+        let (node, answer) = self.port.accept(self.links, &control_sockets[1], &details).unwrap();
         host.connect(&answer).unwrap();
-        let mut pair = Pair { host: Some(host), node, tethers };
+        let mut pair = Pair { host: Some(host), node, control_sockets };
         assert_eq!(self.carry(&mut pair, Direction::ToHost, b"welcome", 100), b"welcome");
         pair
     }
@@ -119,7 +119,7 @@ impl Rig {
         Ok(true)
     }
 
-    /// Stops the node's end, and closes its tether.
+    /// Stops the node's end, and closes its control socket.
     pub fn stop(&mut self, mut pair: Pair) {
         let started = Instant::now();
         while !pair.node.stop() {
@@ -137,8 +137,10 @@ impl Rig {
             return true;
         }
         let host = pair.host.as_ref().and_then(|host| host.signal());
-        let tethers = pair.tethers.each_ref().map(|tether| Some(tether.as_fd()));
-        let all = [host, pair.node.signal(), tethers[0], tethers[1], self.port.signal()];
+        let control_sockets =
+            pair.control_sockets.each_ref().map(|control_socket| Some(control_socket.as_fd()));
+        let all =
+            [host, pair.node.signal(), control_sockets[0], control_sockets[1], self.port.signal()];
         let watch = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
         let mut polled: Vec<_> = all.into_iter().flatten().map(watch).collect();
         let count = poll(&mut polled, Some(&timeout.try_into().unwrap())).unwrap();
@@ -148,7 +150,7 @@ impl Rig {
         if ready[1] {
             pair.node.acknowledge();
         }
-        let _ = pair.tethers.each_ref().map(|tether| tether.listen());
+        let _ = pair.control_sockets.each_ref().map(|control_socket| control_socket.listen());
         count > 0
     }
 }

@@ -108,7 +108,7 @@ impl Dram {
 
     fn evict(&mut self, slot: Slot) {
         self.account_of(slot).evictions += 1;
-        self.policy.evict(self.blocks[slot].history_name(), self.blocks[slot].standing);
+        self.policy.evict(self.blocks[slot].history_name(), self.blocks[slot].access_record);
         self.discard(slot);
     }
 }

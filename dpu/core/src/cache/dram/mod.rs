@@ -15,7 +15,7 @@ use slab::Slab;
 
 use self::extents::Extents;
 pub(crate) use self::extents::{ExtentId, UNIT};
-use super::policy::{Policy, Recency, Share, Standing};
+use super::policy::{AccessRecord, Policy, Recency, Share};
 use crate::hash_index::HashIndex;
 use crate::namespaces::{NamespaceId, Namespaces};
 use crate::{Memory, NONE, ShardConfig, TenantId};
@@ -37,7 +37,7 @@ pub(crate) const TABLE_BYTES_PER_MIN_CHARGE: u64 = size_of::<Block>() as u64
 pub(crate) type Slot = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum State {
+pub(crate) enum BlockState {
     Reserved,
     Writing,
     /// Whole, and waiting for its commit.
@@ -58,21 +58,21 @@ pub(crate) struct Block {
     pub extents: ExtentId,
     pub namespace: NamespaceId,
     pub tenant: u16,
-    pub state: State,
+    pub state: BlockState,
     /// Its first hit is the one that brought it from flash, and so is no reuse.
     pub is_fetched: bool,
-    standing: Standing,
+    access_record: AccessRecord,
     pins: u64,
 }
 
 impl Block {
     pub fn is_reused(&self) -> bool {
-        self.standing.reuses > 0
+        self.access_record.reuses > 0
     }
 
     /// Whether it is a hit, if need be after a wait.
     pub fn is_visible(&self) -> bool {
-        matches!(self.state, State::Committed | State::Fetching)
+        matches!(self.state, BlockState::Committed | BlockState::Fetching)
     }
 
     fn history_name(&self) -> u64 {
@@ -263,9 +263,9 @@ impl Dram {
             extents,
             namespace,
             tenant: tenant.try_into().unwrap_or(u16::MAX),
-            state: State::Reserved,
+            state: BlockState::Reserved,
             is_fetched: false,
-            standing: Standing::default(),
+            access_record: AccessRecord::default(),
             pins: 1,
         });
         self.index.insert(self.hash(namespace, &item.key), slot);
@@ -274,34 +274,34 @@ impl Dram {
     }
 
     pub(super) fn start_fetch(&mut self, slot: Slot) {
-        self.advance(slot, State::Reserved, State::Fetching).is_fetched = true;
+        self.advance(slot, BlockState::Reserved, BlockState::Fetching).is_fetched = true;
     }
 
     pub(super) fn finish_fetch(&mut self, slot: Slot, checksum: Checksum) {
-        self.advance(slot, State::Fetching, State::Written).checksum = checksum;
+        self.advance(slot, BlockState::Fetching, BlockState::Written).checksum = checksum;
     }
 
     /// A committed block is wanted again. The caller holds a pin.
     pub(super) fn count_use(&mut self, slot: Slot) {
-        let Block { standing, length, .. } = self.blocks[slot];
+        let Block { access_record, length, .. } = self.blocks[slot];
         if !std::mem::take(&mut self.blocks[slot].is_fetched) {
-            self.blocks[slot].standing = self.policy.reuse(standing, self.charge(length));
+            self.blocks[slot].access_record = self.policy.reuse(access_record, self.charge(length));
         }
     }
 
     pub fn start_write(&mut self, slot: Slot, checksum: Checksum) {
-        self.advance(slot, State::Reserved, State::Writing).checksum = checksum;
+        self.advance(slot, BlockState::Reserved, BlockState::Writing).checksum = checksum;
     }
 
     pub fn finish_write(&mut self, slot: Slot) {
-        self.advance(slot, State::Writing, State::Written);
+        self.advance(slot, BlockState::Writing, BlockState::Written);
     }
 
     /// Makes a written block visible. The caller still holds a pin.
     pub(super) fn commit(&mut self, slot: Slot) {
-        let length = self.advance(slot, State::Written, State::Committed).length;
+        let length = self.advance(slot, BlockState::Written, BlockState::Committed).length;
         let name = self.blocks[slot].history_name();
-        self.blocks[slot].standing = self.policy.admit(name, self.charge(length));
+        self.blocks[slot].access_record = self.policy.admit(name, self.charge(length));
         let account = self.account_of(slot);
         account.blocks += 1;
         account.block_bytes += u64::from(length);
@@ -326,12 +326,12 @@ impl Dram {
     pub(super) fn unpin_after(&mut self, slot: Slot, after: Option<(Slot, u64)>) {
         self.blocks[slot].pins -= 1;
         self.unpins += 1;
-        let Block { pins, state, tenant, length, standing, .. } = self.blocks[slot];
+        let Block { pins, state, tenant, length, access_record, .. } = self.blocks[slot];
         if pins > 0 {
             return;
         }
         let (tenant, charge) = (usize::from(tenant), self.charge(length));
-        if state == State::Committed {
+        if state == BlockState::Committed {
             let is_listed = |&(other, generation): &(Slot, u64)| {
                 let block = self.blocks.get(other).filter(|_| other != slot);
                 block.is_some_and(|own| {
@@ -340,8 +340,9 @@ impl Dram {
             };
             let before = after.filter(is_listed).map(|(other, _)| other);
             // A block that was held for long is in use until now.
-            let tick = before.map_or(self.policy.tick(), |other| self.recency.standing(other).tick);
-            self.recency.insert(tenant, slot, Standing { tick, ..standing }, before);
+            let tick =
+                before.map_or(self.policy.tick(), |other| self.recency.access_record(other).tick);
+            self.recency.insert(tenant, slot, AccessRecord { tick, ..access_record }, before);
             self.accounts[tenant].evictable += charge;
         } else {
             self.unlink(slot);
@@ -360,19 +361,19 @@ impl Dram {
     }
 
     fn unlink(&mut self, slot: Slot) {
-        let state = std::mem::replace(&mut self.blocks[slot].state, State::Evicting);
+        let state = std::mem::replace(&mut self.blocks[slot].state, BlockState::Evicting);
         let Block { namespace, key, length, .. } = self.blocks[slot];
-        if state != State::Evicting {
+        if state != BlockState::Evicting {
             self.index.remove(self.hash(namespace, &key), slot);
         }
-        if state == State::Committed {
+        if state == BlockState::Committed {
             let account = self.account_of(slot);
             account.blocks -= 1;
             account.block_bytes -= u64::from(length);
         }
     }
 
-    fn advance(&mut self, slot: Slot, from: State, to: State) -> &mut Block {
+    fn advance(&mut self, slot: Slot, from: BlockState, to: BlockState) -> &mut Block {
         let block = &mut self.blocks[slot];
         debug_assert!(block.state == from && block.pins > 0);
         block.state = to;

@@ -3,7 +3,7 @@
 use kvdock_proto::{BlockKey, CacheIdentity, Checksum};
 use sha2::{Digest, Sha256};
 
-use crate::cache::policy::Standing;
+use crate::cache::policy::AccessRecord;
 
 /// The unit of every read and write.
 pub const PAGE: u64 = PAGE_LEN as u64;
@@ -179,7 +179,7 @@ pub(super) struct Record {
     pub seal: u64,
     pub location: Location,
     pub length: u32,
-    pub standing: Standing,
+    pub access_record: AccessRecord,
 }
 
 impl Record {
@@ -190,16 +190,16 @@ impl Record {
             let (generation, seal) = (fields.u64(), fields.u64());
             let (location, length) = (Location::unpack(fields.take())?, fields.u32());
             let (tick, [reuses]) = (fields.u32(), fields.take());
-            let standing = Standing { tick, reuses };
-            Some(Self { fingerprint, tenant, generation, seal, location, length, standing })
+            let access_record = AccessRecord { tick, reuses };
+            Some(Self { fingerprint, tenant, generation, seal, location, length, access_record })
         })
     }
 
     fn encode(&self, bytes: &mut [u8]) {
         let numbers = [self.generation, self.seal].map(u64::to_le_bytes);
-        let small = [self.length, self.standing.tick].map(u32::to_le_bytes);
+        let small = [self.length, self.access_record.tick].map(u32::to_le_bytes);
         let (numbers, small) = (numbers.as_flattened(), small.as_flattened());
-        let (location, reuses) = (self.location.pack(), [self.standing.reuses]);
+        let (location, reuses) = (self.location.pack(), [self.access_record.reuses]);
         fill(bytes, &[&self.fingerprint, &self.tenant, numbers, &location, small, &reuses]);
     }
 }

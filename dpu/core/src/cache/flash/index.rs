@@ -11,7 +11,7 @@ use super::names::{Name, Names};
 use super::staging::{Staging, TableIo};
 use super::table::{Entry, Life};
 use super::zone::{Health, Zone};
-use crate::cache::policy::{Candidate, Policy, Recency, Standing, pick_victim};
+use crate::cache::policy::{AccessRecord, Candidate, Policy, Recency, pick_victim};
 use crate::{Memory, ShardConfig, narrow};
 
 #[derive(Debug)]
@@ -93,8 +93,8 @@ impl Index {
     /// block that it comes `after` in its chain.
     pub fn insert(&mut self, zone: usize, block: Entry, after: Option<Name>) -> usize {
         let slot = self.zones[zone].table.insert(block, &mut self.names);
-        let standing = self.policy.admit(block.name.for_history(), self.weight(block.length));
-        self.enlist(slot, standing, after);
+        let access_record = self.policy.admit(block.name.for_history(), self.weight(block.length));
+        self.enlist(slot, access_record, after);
         self.count(slot, |holding, weight, _| holding.weight += weight);
         slot
     }
@@ -112,9 +112,10 @@ impl Index {
 
     pub fn count_use(&mut self, slot: usize, after: Option<Name>) {
         let (zone, &Entry { name, length, .. }) = (self.zone_of(slot), self.entry(slot));
-        let standing = self.policy.reuse(self.recency.standing(slot), self.weight(length));
+        let access_record =
+            self.policy.reuse(self.recency.access_record(slot), self.weight(length));
         self.recency.remove(name.account.into(), slot);
-        self.enlist(slot, standing, after);
+        self.enlist(slot, access_record, after);
         self.zones[zone].table.mark(slot, Need::Recency);
     }
 
@@ -147,7 +148,7 @@ impl Index {
             let Zone { table, health, .. } = &mut self.zones[zone];
             let entry = table[slot];
             if entry.name == name && *health != Health::Retired {
-                is_pending |= matches!(entry.life, Life::Dead | Life::Burying);
+                is_pending |= matches!(entry.life, Life::Dead | Life::WritingTombstone);
                 is_news |= entry.life == Life::Dead && table.mark(slot, Need::Urgent);
             }
         }
@@ -175,7 +176,7 @@ impl Index {
             let Record { fingerprint, generation, seal, location, length, .. } = record;
             (!self.missed.voids(&record)).then_some(())?;
             let name = Name { account: self.accounts.open(record.tenant)?, fingerprint };
-            self.recency.set_standing(slot, record.standing);
+            self.recency.set_access_record(slot, record.access_record);
             Some(Entry::new(name, generation, seal, length).at(location))
         })
     }
@@ -187,15 +188,15 @@ impl Index {
         // A chain's blocks have one tick, and its tail was stored last.
         blocks.sort_unstable_by_key(|&slot| {
             let slot = slot as usize;
-            (self.recency.standing(slot).tick, Reverse(self.entry(slot).generation))
+            (self.recency.access_record(slot).tick, Reverse(self.entry(slot).generation))
         });
         if let Some(&newest) = blocks.last() {
-            self.policy.resume_after(self.recency.standing(newest as usize).tick);
+            self.policy.resume_after(self.recency.access_record(newest as usize).tick);
         }
         for slot in blocks.iter().map(|&slot| slot as usize) {
             let weight = self.weight(self.entry(slot).length);
-            let standing = self.policy.readmit(self.recency.standing(slot), weight);
-            self.enlist(slot, standing, None);
+            let access_record = self.policy.readmit(self.recency.access_record(slot), weight);
+            self.enlist(slot, access_record, None);
             self.count(slot, |holding, weight, _| holding.weight += weight);
             self.count_served(slot);
         }
@@ -222,8 +223,8 @@ impl Index {
             let &Entry { name: Name { account, fingerprint }, generation, seal, length, .. } =
                 entry;
             let (tenant, location) = (self.accounts[account].tag, entry.location()?);
-            let standing = self.recency.standing(slot);
-            Some(Record { fingerprint, tenant, generation, seal, location, length, standing })
+            let access_record = self.recency.access_record(slot);
+            Some(Record { fingerprint, tenant, generation, seal, location, length, access_record })
         })
     }
 
@@ -237,18 +238,18 @@ impl Index {
         if self.zones[self.zone_of(slot)].is_in_use() {
             self.accounts[name.account].counters.evictions += 1;
         }
-        self.policy.evict(name.for_history(), self.recency.standing(slot));
+        self.policy.evict(name.for_history(), self.recency.access_record(slot));
         self.kill(slot);
     }
 
-    fn enlist(&mut self, slot: usize, mut standing: Standing, after: Option<Name>) {
+    fn enlist(&mut self, slot: usize, mut access_record: AccessRecord, after: Option<Name>) {
         let &Entry { name, length, .. } = self.entry(slot);
         let before = after.filter(|&after| after != name).and_then(|after| self.find_held(after));
         if let Some(before) = before {
-            let tick = self.recency.standing(before).tick;
-            standing = self.policy.backdate(standing, tick, self.weight(length));
+            let tick = self.recency.access_record(before).tick;
+            access_record = self.policy.backdate(access_record, tick, self.weight(length));
         }
-        self.recency.insert(name.account.into(), slot, standing, before);
+        self.recency.insert(name.account.into(), slot, access_record, before);
     }
 
     fn count_served(&mut self, slot: usize) {

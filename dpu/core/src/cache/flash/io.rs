@@ -59,7 +59,7 @@ impl Load {
     }
 }
 
-/// A stretch of the device, and the blocks that it is read or written for.
+/// A range of the device, and the blocks that it is read or written for.
 #[derive(Debug)]
 pub(super) struct Part {
     pub offset: u64,
@@ -236,7 +236,7 @@ impl Scheduler {
     }
 }
 
-/// Pairs stretches of a device with pieces of memory, which are as long in all.
+/// Pairs ranges of a device with pieces of memory, which are as long in all.
 pub(super) fn cut_into_parts(
     on_device: impl Iterator<Item = Range<u64>>,
     in_memory: &[Range<u64>],

@@ -1,7 +1,7 @@
 //! Turns the two logs that each shard had in version 1 into zones. No block moves.
 //!
 //! A log and a zone have the same layout, so each summary page becomes the table page in its place,
-//! and the anchor becomes the superblock. Every page says which version it is. The first copy is
+//! and the superblock is rewritten. Every page says which version it is. The first copy is
 //! written before the second, and the superblock last, so after a crash the work just goes on.
 
 use std::io;
@@ -13,7 +13,7 @@ use super::format::{ENTRIES_PER_PAGE, Fields, Label, Location, PAGE, PAGE_LEN, P
 use super::format::{SUPERBLOCK, Superblock, entries, fingerprint, has_crc, seal};
 use super::geometry::Geometry;
 use super::recover::agreed_superblock;
-use crate::cache::policy::{Standing, TICKS_PER_CAPACITY};
+use crate::cache::policy::{AccessRecord, TICKS_PER_CAPACITY};
 
 const TRAILER_LEN: usize = 128;
 const SERIALS_PER_PAGE: u64 = ENTRIES_PER_PAGE as u64;
@@ -34,12 +34,12 @@ pub trait Device {
 /// that no earlier release opens it half done.
 pub fn migrate(device: &mut impl Device, label: &Label) -> io::Result<()> {
     for geometry in zones(label) {
-        if let Head::Anchor(anchor) = read_head(device, &geometry)? {
-            let numbers: Vec<u64> = anchor.pages().collect();
+        if let Head::SuperblockV1(superblock_v1) = read_head(device, &geometry)? {
+            let numbers: Vec<u64> = superblock_v1.pages().collect();
             for batch in numbers.chunks(BATCH) {
-                convert(device, &geometry, &anchor, batch)?;
+                convert(device, &geometry, &superblock_v1, batch)?;
             }
-            let (Range { start, end }, mut page) = (anchor.pages(), [0; PAGE_LEN]);
+            let (Range { start, end }, mut page) = (superblock_v1.pages(), [0; PAGE_LEN]);
             let superblock = Superblock { first: start % geometry.table_pages, pages: end - start };
             geometry.page_name(SUPERBLOCK).encode_superblock(superblock, &mut page);
             write_copies(device, &geometry, &[(SUPERBLOCK, page)])?;
@@ -53,7 +53,9 @@ pub fn table_pages_in_use(device: &mut impl Device, label: &Label) -> io::Result
     zones(label).try_fold(0, |most, geometry| {
         Ok(most.max(match read_head(device, &geometry)? {
             Head::Superblock(superblock) => superblock.pages,
-            Head::Anchor(anchor) => anchor.pages().end - anchor.pages().start,
+            Head::SuperblockV1(superblock_v1) => {
+                superblock_v1.pages().end - superblock_v1.pages().start
+            }
             Head::Blank => 0,
         }))
     })
@@ -61,17 +63,17 @@ pub fn table_pages_in_use(device: &mut impl Device, label: &Label) -> io::Result
 
 enum Head {
     Superblock(Superblock),
-    Anchor(Anchor),
+    SuperblockV1(SuperblockV1),
     Blank,
 }
 
 /// Which of a log's summaries count, and which of its bytes. Both numbers grew for ever.
-struct Anchor {
+struct SuperblockV1 {
     serials: Range<u64>,
     positions: Range<u64>,
 }
 
-impl Anchor {
+impl SuperblockV1 {
     fn pages(&self) -> Range<u64> {
         self.serials.start / SERIALS_PER_PAGE..self.serials.end.div_ceil(SERIALS_PER_PAGE)
     }
@@ -96,12 +98,12 @@ impl Summary {
     }
 
     /// The record's pages in a ring of so many, if it lies there whole.
-    fn pages(&self, anchor: &Anchor, ring: u64) -> Option<Range<u64>> {
+    fn pages(&self, superblock_v1: &SuperblockV1, ring: u64) -> Option<Range<u64>> {
         let count = (u64::from(self.length) + TRAILER_LEN as u64).div_ceil(PAGE);
         let first = self.position / PAGE % ring;
-        let lies_in_log = anchor.positions.contains(&self.position)
+        let lies_in_log = superblock_v1.positions.contains(&self.position)
             && self.position.is_multiple_of(PAGE)
-            && self.position + count * PAGE <= anchor.positions.end;
+            && self.position + count * PAGE <= superblock_v1.positions.end;
         (lies_in_log && first + count <= ring).then_some(first..first + count)
     }
 
@@ -122,7 +124,7 @@ impl Summary {
             seal: seal((&identity, &key), generation, length, checksum),
             location: Location::Whole(first),
             length,
-            standing: Standing { tick, reuses: self.reuses },
+            access_record: AccessRecord { tick, reuses: self.reuses },
         })
     }
 }
@@ -169,24 +171,25 @@ fn read_head(device: &mut impl Device, geometry: &Geometry) -> io::Result<Head> 
     }
     let decode = |body| {
         let mut fields = Fields(body);
-        Anchor { serials: fields.u64()..fields.u64(), positions: fields.u64()..fields.u64() }
+        SuperblockV1 { serials: fields.u64()..fields.u64(), positions: fields.u64()..fields.u64() }
     };
     let fits = |range: &Range<u64>, most| {
         range.start <= range.end && range.end - range.start <= most && range.end < 1 << 63
     };
-    let anchors = open(old_name(geometry, SUPERBLOCK)).into_iter().flatten().map(decode);
-    let anchors = anchors.filter(|anchor| {
-        fits(&anchor.serials, (geometry.table_pages - 1) * SERIALS_PER_PAGE)
-            && fits(&anchor.positions, geometry.data_pages * PAGE)
+    let superblocks_v1 = open(old_name(geometry, SUPERBLOCK)).into_iter().flatten().map(decode);
+    let superblocks_v1 = superblocks_v1.filter(|superblock_v1| {
+        fits(&superblock_v1.serials, (geometry.table_pages - 1) * SERIALS_PER_PAGE)
+            && fits(&superblock_v1.positions, geometry.data_pages * PAGE)
     });
-    let latest = anchors.max_by_key(|anchor| (anchor.serials.end, anchor.serials.start));
-    Ok(latest.map_or(Head::Blank, Head::Anchor))
+    let latest = superblocks_v1
+        .max_by_key(|superblock_v1| (superblock_v1.serials.end, superblock_v1.serials.start));
+    Ok(latest.map_or(Head::Blank, Head::SuperblockV1))
 }
 
 fn convert(
     device: &mut impl Device,
     geometry: &Geometry,
-    anchor: &Anchor,
+    superblock_v1: &SuperblockV1,
     numbers: &[u64],
 ) -> io::Result<()> {
     let (ring, mut converted) = (geometry.data_pages, Vec::new());
@@ -206,7 +209,9 @@ fn convert(
             })??;
             Some((
                 summary,
-                summary.pages(anchor, ring).filter(|_| anchor.serials.contains(&serial))?,
+                summary
+                    .pages(superblock_v1, ring)
+                    .filter(|_| superblock_v1.serials.contains(&serial))?,
             ))
         };
         let serials = number * SERIALS_PER_PAGE..(number + 1) * SERIALS_PER_PAGE;
@@ -216,7 +221,8 @@ fn convert(
         let records = summaries.into_iter().map(|found| {
             let (summary, pages) = found?;
             // A record is as old as the log has gone on since.
-            let age = (anchor.positions.end - summary.position) / PAGE * TICKS_PER_CAPACITY / ring;
+            let age =
+                (superblock_v1.positions.end - summary.position) / PAGE * TICKS_PER_CAPACITY / ring;
             let tick = (TICKS_PER_CAPACITY - age).try_into().unwrap_or(0);
             summary.to_record(pages.start, tick, &trailers.next()??)
         });

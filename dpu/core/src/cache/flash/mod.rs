@@ -241,7 +241,7 @@ impl Flash {
     }
 
     /// Hastens the tombstones of a block that was killed. True once all are durable.
-    pub fn bury(&mut self, name: Name) -> bool {
+    pub fn write_tombstone(&mut self, name: Name) -> bool {
         let (is_pending, is_news) = self.index.hasten_tombstones(name);
         self.has_news |= is_news;
         // What a device that failed at the start holds is unknown.

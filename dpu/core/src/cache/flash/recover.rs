@@ -119,7 +119,7 @@ fn take_page(
     for slot in table.slots_of_page(page) {
         let versions = records.iter_mut().flatten().map(|copy| copy.next().flatten());
         let agreed = versions.reduce(|a, b| {
-            a.filter(|a| b.is_some_and(|b| *a == Record { standing: a.standing, ..b }))
+            a.filter(|a| b.is_some_and(|b| *a == Record { access_record: a.access_record, ..b }))
         });
         let entry = agreed.flatten().map(|record| entry_of(slot, record));
         is_clean &= !matches!(entry, Some(None));

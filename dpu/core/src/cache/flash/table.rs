@@ -27,9 +27,9 @@ pub(super) enum Life {
     /// Not served, but a start after a crash could still find it.
     Dead,
     /// The same, with its tombstone on the way to the device.
-    Burying,
+    WritingTombstone,
     /// No start can find it. It waits for I/O on its pages to end.
-    Buried,
+    Tombstoned,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -181,7 +181,7 @@ impl Table {
     pub fn unpin(&mut self, slot: usize) {
         match self.pins.remove(&slot) {
             Some(pins @ 2..) => drop(self.pins.insert(slot, pins - 1)),
-            _ if self[slot].life == Life::Buried => self.release(slot),
+            _ if self[slot].life == Life::Tombstoned => self.release(slot),
             _ => {}
         }
     }
@@ -214,7 +214,7 @@ impl Table {
     pub fn stage(&mut self, slot: usize) -> Option<&Entry> {
         match self[slot].life {
             Life::Written => self.set_life(slot, Life::Listed),
-            Life::Dead => self.set_life(slot, Life::Burying),
+            Life::Dead => self.set_life(slot, Life::WritingTombstone),
             _ => {}
         }
         Some(&self[slot]).filter(|entry| entry.life == Life::Listed)
@@ -223,8 +223,8 @@ impl Table {
     /// Both copies of a page that was staged are durable.
     pub fn mark_durable(&mut self, page: usize, names: &mut Names) {
         for slot in self.slots_of_page(page) {
-            if self[slot].life == Life::Burying {
-                self.bury(slot, names);
+            if self[slot].life == Life::WritingTombstone {
+                self.write_tombstone(slot, names);
             }
         }
     }
@@ -320,15 +320,15 @@ impl Table {
             self.set_life(slot, Life::Dead);
             self.mark(slot, Need::Entries);
         } else {
-            self.bury(slot, names);
+            self.write_tombstone(slot, names);
         }
     }
 
-    fn bury(&mut self, slot: usize, names: &mut Names) {
+    fn write_tombstone(&mut self, slot: usize, names: &mut Names) {
         if self[slot].has_name() {
             names.remove(self[slot].name, slot);
         }
-        self.set_life(slot, Life::Buried);
+        self.set_life(slot, Life::Tombstoned);
         if !self.pins.contains_key(&slot) {
             self.release(slot);
         }

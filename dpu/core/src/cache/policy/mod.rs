@@ -7,28 +7,28 @@
 //!
 //! A node's shards share the clock and the scores, so they rank a chain's blocks alike.
 
-mod contest;
-mod history;
+mod ghost_list;
 mod recency;
+mod shadow_policies;
 mod shares;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::contest::{Contest, EPOCHS_PER_CAPACITY, Scores};
-use self::history::History;
+use self::ghost_list::GhostList;
 pub(crate) use self::recency::Recency;
+use self::shadow_policies::{PERIODS_PER_CAPACITY, Scores, ShadowPolicies};
 pub(crate) use self::shares::{Candidate, Share, pick_victim};
 
 const MOST_REUSES: u8 = 7;
 /// Blocks with as many reuses form a class.
 const CLASSES: usize = MOST_REUSES as usize + 1;
 
-const TICKS_PER_EPOCH: u64 = 256;
+const TICKS_PER_PERIOD: u64 = 256;
 /// The clock moves on so far while the node admits as much as the tier holds.
-pub(crate) const TICKS_PER_CAPACITY: u64 = TICKS_PER_EPOCH * EPOCHS_PER_CAPACITY;
-/// So that blocks which are large for their tier do not each end an epoch.
-const MIN_ADMISSIONS_PER_EPOCH: u64 = 4;
+pub(crate) const TICKS_PER_CAPACITY: u64 = TICKS_PER_PERIOD * PERIODS_PER_CAPACITY;
+/// So that blocks which are large for their tier do not each end an period.
+const MIN_ADMISSIONS_PER_PERIOD: u64 = 4;
 
 /// What a node's shards share about one tier: its clock, and the score of each credit.
 #[derive(Clone, Debug, Default)]
@@ -36,7 +36,7 @@ pub struct Scoreboard(Arc<(AtomicU64, Scores)>);
 
 /// How a block has been used. Time is counted in ticks, and passes as blocks are admitted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Standing {
+pub(crate) struct AccessRecord {
     pub tick: u32,
     pub reuses: u8,
 }
@@ -44,8 +44,8 @@ pub(crate) struct Standing {
 #[derive(Debug)]
 pub(crate) struct Policy {
     scoreboard: Scoreboard,
-    contest: Contest,
-    history: History,
+    shadow_policies: ShadowPolicies,
+    ghost_list: GhostList,
     /// The node's clock, as it was last read.
     now: u64,
     shard_capacity: u64,
@@ -55,14 +55,14 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    pub const BYTES_PER_REMEMBERED: u64 = History::BYTES_PER_BLOCK;
+    pub const BYTES_PER_REMEMBERED: u64 = GhostList::BYTES_PER_BLOCK;
 
     /// For one of `shards` parts of a tier, each of `capacity` bytes. Up to `remembered` evicted
-    /// blocks keep their standing.
+    /// blocks keep their access record.
     pub fn new(capacity: u64, shards: u16, remembered: usize, scoreboard: Scoreboard) -> Self {
         let mut policy = Self {
-            contest: Contest::new(capacity, &scoreboard.0.1),
-            history: History::new(remembered),
+            shadow_policies: ShadowPolicies::new(capacity, &scoreboard.0.1),
+            ghost_list: GhostList::new(remembered),
             scoreboard,
             now: 0,
             shard_capacity: capacity,
@@ -79,14 +79,14 @@ impl Policy {
     }
 
     /// A block enters the tier. `name` is some 64 bits of its key.
-    pub fn admit(&mut self, name: u64, bytes: u64) -> Standing {
-        let most = self.shard_capacity / EPOCHS_PER_CAPACITY / MIN_ADMISSIONS_PER_EPOCH;
+    pub fn admit(&mut self, name: u64, bytes: u64) -> AccessRecord {
+        let most = self.shard_capacity / PERIODS_PER_CAPACITY / MIN_ADMISSIONS_PER_PERIOD;
         self.unposted += bytes.min(most) * TICKS_PER_CAPACITY;
         if self.unposted >= self.node_capacity {
             self.scoreboard.0.0.fetch_add(self.unposted / self.node_capacity, Ordering::Relaxed);
             self.unposted %= self.node_capacity;
         }
-        match self.history.take(name) {
+        match self.ghost_list.take(name) {
             Some(earlier) => self.reuse(earlier, bytes),
             None => {
                 self.read_clock();
@@ -101,56 +101,58 @@ impl Policy {
         self.read_clock();
     }
 
-    /// A start has found a block with this standing.
-    pub fn readmit(&mut self, standing: Standing, bytes: u64) -> Standing {
-        let standing = Standing { reuses: standing.reuses.min(MOST_REUSES), ..standing };
-        self.contest.add(self.epoch_of(standing), standing.reuses, bytes);
-        standing
+    /// A start has found a block with this access record.
+    pub fn readmit(&mut self, access_record: AccessRecord, bytes: u64) -> AccessRecord {
+        let access_record =
+            AccessRecord { reuses: access_record.reuses.min(MOST_REUSES), ..access_record };
+        self.shadow_policies.add(self.period_of(access_record), access_record.reuses, bytes);
+        access_record
     }
 
-    pub fn reuse(&mut self, standing: Standing, bytes: u64) -> Standing {
+    pub fn reuse(&mut self, access_record: AccessRecord, bytes: u64) -> AccessRecord {
         self.read_clock();
-        self.contest.score(self.epoch_of(standing), standing.reuses, bytes);
-        self.contest.remove(self.epoch_of(standing), standing.reuses, bytes);
-        self.enter(standing.reuses + 1, bytes)
+        self.shadow_policies.score(self.period_of(access_record), access_record.reuses, bytes);
+        self.shadow_policies.remove(self.period_of(access_record), access_record.reuses, bytes);
+        self.enter(access_record.reuses + 1, bytes)
     }
 
     /// Moves a block's last use back to `tick`, which is that of the block before it in its chain.
-    pub fn backdate(&mut self, standing: Standing, tick: u32, bytes: u64) -> Standing {
-        self.contest.remove(self.epoch_of(standing), standing.reuses, bytes);
-        self.readmit(Standing { tick, ..standing }, bytes)
+    pub fn backdate(&mut self, access_record: AccessRecord, tick: u32, bytes: u64) -> AccessRecord {
+        self.shadow_policies.remove(self.period_of(access_record), access_record.reuses, bytes);
+        self.readmit(AccessRecord { tick, ..access_record }, bytes)
     }
 
-    pub fn evict(&mut self, name: u64, standing: Standing) {
-        self.history.insert(name, standing);
+    pub fn evict(&mut self, name: u64, access_record: AccessRecord) {
+        self.ghost_list.insert(name, access_record);
     }
 
     pub fn remembers(&self, name: u64) -> bool {
-        self.history.contains(name)
+        self.ghost_list.contains(name)
     }
 
     /// The lowest goes first. Ranks compare only until the next admission or reuse.
-    fn rank(&self, standing: Standing) -> i64 {
-        let credit = self.contest.credit(standing.reuses) * TICKS_PER_EPOCH.cast_signed();
-        credit - i64::from(self.age(standing))
+    fn rank(&self, access_record: AccessRecord) -> i64 {
+        let credit =
+            self.shadow_policies.credit(access_record.reuses) * TICKS_PER_PERIOD.cast_signed();
+        credit - i64::from(self.age(access_record))
     }
 
-    fn enter(&mut self, reuses: u8, bytes: u64) -> Standing {
-        self.readmit(Standing { tick: self.tick(), reuses }, bytes)
+    fn enter(&mut self, reuses: u8, bytes: u64) -> AccessRecord {
+        self.readmit(AccessRecord { tick: self.tick(), reuses }, bytes)
     }
 
     fn read_clock(&mut self) {
         self.now = self.scoreboard.0.0.load(Ordering::Relaxed);
-        if self.now / TICKS_PER_EPOCH != self.contest.epoch() {
-            self.contest.advance_to(self.now / TICKS_PER_EPOCH, &self.scoreboard.0.1);
+        if self.now / TICKS_PER_PERIOD != self.shadow_policies.period() {
+            self.shadow_policies.advance_to(self.now / TICKS_PER_PERIOD, &self.scoreboard.0.1);
         }
     }
 
-    fn age(&self, standing: Standing) -> u32 {
-        self.tick().wrapping_sub(standing.tick)
+    fn age(&self, access_record: AccessRecord) -> u32 {
+        self.tick().wrapping_sub(access_record.tick)
     }
 
-    fn epoch_of(&self, standing: Standing) -> u64 {
-        self.now.saturating_sub(self.age(standing).into()) / TICKS_PER_EPOCH
+    fn period_of(&self, access_record: AccessRecord) -> u64 {
+        self.now.saturating_sub(self.age(access_record).into()) / TICKS_PER_PERIOD
     }
 }

@@ -1,6 +1,6 @@
 //! Each tenant's evictable blocks: one list for each count of reuses, least recently used first.
 
-use super::{CLASSES, Policy, Standing};
+use super::{AccessRecord, CLASSES, Policy};
 use crate::{NONE, TenantId, narrow};
 
 /// An array of zeroes costs no memory until it is written to, which a struct's would.
@@ -38,20 +38,20 @@ impl Recency {
     pub fn least(&self, tenant: TenantId, policy: &Policy) -> Option<(Order, usize)> {
         let oldest = self.lists.get(tenant)?.iter().filter(|list| list.oldest != NONE);
         let rank = |list: &Ends| {
-            let standing = self.standing(list.oldest as usize);
-            ((policy.rank(standing), standing.reuses), list.oldest as usize)
+            let access_record = self.access_record(list.oldest as usize);
+            ((policy.rank(access_record), access_record.reuses), list.oldest as usize)
         };
         oldest.map(rank).min()
     }
 
     #[allow(clippy::cast_possible_truncation)] // It was a byte when it went in.
-    pub fn standing(&self, slot: usize) -> Standing {
-        Standing { tick: self.nodes[slot][TICK], reuses: self.nodes[slot][REUSES] as u8 }
+    pub fn access_record(&self, slot: usize) -> AccessRecord {
+        AccessRecord { tick: self.nodes[slot][TICK], reuses: self.nodes[slot][REUSES] as u8 }
     }
 
-    /// Notes the standing of a slot that is in no list yet.
-    pub fn set_standing(&mut self, slot: usize, standing: Standing) {
-        self.nodes[slot] = [NONE, NONE, standing.tick, standing.reuses.into()];
+    /// Notes the access record of a slot that is in no list yet.
+    pub fn set_access_record(&mut self, slot: usize, access_record: AccessRecord) {
+        self.nodes[slot] = [NONE, NONE, access_record.tick, access_record.reuses.into()];
     }
 
     /// Lists a slot as the most recent of its class, or so that it goes just `before` another slot
@@ -60,12 +60,13 @@ impl Recency {
         &mut self,
         tenant: TenantId,
         slot: usize,
-        standing: Standing,
+        access_record: AccessRecord,
         before: Option<usize>,
     ) {
-        let before = before.filter(|&other| self.standing(other).reuses == standing.reuses);
+        let before =
+            before.filter(|&other| self.access_record(other).reuses == access_record.reuses);
         self.lists.resize(self.lists.len().max(tenant + 1), EMPTY);
-        let list = &mut self.lists[tenant][usize::from(standing.reuses)];
+        let list = &mut self.lists[tenant][usize::from(access_record.reuses)];
         let older = match before {
             Some(other) => std::mem::replace(&mut self.nodes[other][OLDER], narrow(slot)),
             None => std::mem::replace(&mut list.newest, narrow(slot)),
@@ -75,7 +76,7 @@ impl Recency {
             None => list.oldest = narrow(slot),
         }
         self.nodes[slot] =
-            [older, before.map_or(NONE, narrow), standing.tick, standing.reuses.into()];
+            [older, before.map_or(NONE, narrow), access_record.tick, access_record.reuses.into()];
     }
 
     pub fn remove(&mut self, tenant: TenantId, slot: usize) {

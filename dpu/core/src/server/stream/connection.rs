@@ -7,7 +7,7 @@ use kvdock_proto::{HEADER_LEN, MAX_BODY, Message, Op, Refusal};
 
 use super::Flow;
 use super::direct::{Copying, Direct};
-use crate::{Cursor, ExchangeId, SessionHandle, TenantId};
+use crate::{Cursor, InFlightId, SessionHandle, TenantId};
 
 /// The most requests in flight on one connection.
 pub(super) const DEPTH: usize = 32;
@@ -15,7 +15,7 @@ pub(super) const DEPTH: usize = 32;
 /// A payload on the move.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Payload {
-    pub exchange: ExchangeId,
+    pub in_flight: InFlightId,
     pub cursor: Cursor,
     pub left: usize,
 }
@@ -69,14 +69,14 @@ pub(super) enum Stage {
 
 #[derive(Debug)]
 pub(super) struct Request {
-    pub exchange: ExchangeId,
+    pub in_flight: InFlightId,
     pub op: Op,
     /// The most that it can pin.
     pub bytes: u64,
     /// The driver's stamp from when its frame was in.
     pub arrived: Option<u64>,
     /// Where the node copies, the numbers of its places among all of the connection's.
-    pub places: Range<usize>,
+    pub sg_list: Range<usize>,
     pub stage: Stage,
 }
 

@@ -6,9 +6,9 @@ use std::ops::Range;
 use kvdock_proto::{FrameError, Item, Op, Refusal, RefusalCode, Registration};
 
 use super::connection::{Request, Stage};
-use super::places::PlaceQueue;
+use super::sg_list::SgQueue;
 use super::{Flow, StreamServer};
-use crate::{Cursor, LinkId, Memory, Shard, Span, TransferEnd};
+use crate::{ArenaRange, Cursor, LinkId, Memory, Shard, TransferEnd};
 
 /// What mapping a region counts as, since it can take as long as copying so much.
 const REGISTRATION_BYTES: usize = 1 << 20;
@@ -24,16 +24,16 @@ pub trait DirectEnd {
     fn write(&mut self, from: &[u8]) -> io::Result<usize>;
     /// No copy is in flight.
     fn register(&mut self, region: &Registration) -> io::Result<()>;
-    /// Starts on the first bytes of a stretch, and gives how many. Its memory in the arena stays
+    /// Starts on the first bytes of a DMA segment, and gives how many. Its memory in the arena stays
     /// pinned until [`Self::settle`] is true, or the connection is closed.
-    fn copy(&mut self, stretch: Stretch) -> io::Result<usize>;
+    fn copy(&mut self, dma_segment: DmaSegment) -> io::Result<usize>;
     /// Whether every copy that has been started has ended, and succeeded.
     fn settle(&mut self) -> io::Result<bool>;
 }
 
 /// Bytes that lie together both in the arena and in one of the host's regions.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stretch {
+pub struct DmaSegment {
     pub is_to_host: bool,
     pub arena: Range<u64>,
     pub slot: u16,
@@ -45,49 +45,45 @@ pub struct Stretch {
 pub(super) struct Copying {
     cursor: Cursor,
     /// The place that the cursor is in, and how far into it.
-    place: (usize, u32),
+    sg_entry: (usize, u32),
 }
 
 impl Copying {
-    /// Moves the cursor past the next span, and the place to where that span starts.
-    fn next_span(&mut self, shard: &Shard, request: &Request, limit: u32) -> Option<Span> {
-        let span = shard.next_span(request.exchange, &mut self.cursor, limit)?;
-        if span.offset == 0 {
-            self.place =
-                (request.places.start + shard.item(request.exchange, &span).place as usize, 0);
+    /// Moves the cursor past the next range, and the place to where that range starts.
+    fn next_range(&mut self, shard: &Shard, request: &Request, limit: u32) -> Option<ArenaRange> {
+        let range = shard.next_range(request.in_flight, &mut self.cursor, limit)?;
+        if range.offset == 0 {
+            self.sg_entry = (
+                request.sg_list.start + shard.item(request.in_flight, &range).sg_entry as usize,
+                0,
+            );
         }
-        Some(span)
+        Some(range)
     }
 
-    fn next_stretch(
+    fn next_dma_segment(
         mut self,
         shard: &Shard,
         request: &Request,
-        places: &PlaceQueue,
-    ) -> Option<Stretch> {
-        let span = self.next_span(shard, request, u32::MAX)?;
-        let (place, within) = (places[self.place.0], self.place.1);
-        let (start, length) = (span.arena?, span.length.min(place.length - within));
-        Some(Stretch {
+        sg_list: &SgQueue,
+    ) -> Option<DmaSegment> {
+        let range = self.next_range(shard, request, u32::MAX)?;
+        let (sg_entry, within) = (sg_list[self.sg_entry.0], self.sg_entry.1);
+        let (start, length) = (range.arena?, range.length.min(sg_entry.length - within));
+        Some(DmaSegment {
             is_to_host: request.op == Op::Get,
             arena: start..start + u64::from(length),
-            slot: place.slot,
-            offset: place.offset + u64::from(within),
+            slot: sg_entry.slot,
+            offset: sg_entry.offset + u64::from(within),
         })
     }
 
-    /// After the first `bytes` of the next stretch have been started.
-    fn advanced(
-        mut self,
-        shard: &Shard,
-        request: &Request,
-        places: &PlaceQueue,
-        bytes: u32,
-    ) -> Self {
-        self.next_span(shard, request, bytes);
-        let (place, within) = (self.place.0, self.place.1 + bytes);
-        let is_used_up = within == places[place].length;
-        Self { place: if is_used_up { (place + 1, 0) } else { (place, within) }, ..self }
+    /// After the first `bytes` of the next DMA segment have been started.
+    fn advanced(mut self, shard: &Shard, request: &Request, sg_list: &SgQueue, bytes: u32) -> Self {
+        self.next_range(shard, request, bytes);
+        let (sg_entry, within) = (self.sg_entry.0, self.sg_entry.1 + bytes);
+        let is_used_up = within == sg_list[sg_entry].length;
+        Self { sg_entry: if is_used_up { (sg_entry + 1, 0) } else { (sg_entry, within) }, ..self }
     }
 }
 
@@ -95,7 +91,7 @@ impl Copying {
 pub(super) struct Direct {
     /// Each slot's length. One that is not bound has none.
     regions: Vec<u64>,
-    pub places: PlaceQueue,
+    pub sg_list: SgQueue,
     /// One that the link's end has not been given yet.
     registration: Option<Registration>,
     pub last_progress: u64,
@@ -110,21 +106,22 @@ impl Direct {
     }
 
     /// The places must be the items' bytes, in order, and lie within their regions.
-    pub fn check_places(&self, items: &[Item]) -> Result<(), FrameError> {
+    pub fn check_sg_list(&self, items: &[Item]) -> Result<(), FrameError> {
         let (mismatch, mut next) = (FrameError::Invalid("the places do not match the items"), 0);
         for item in items {
-            if item.place as usize != next {
+            if item.sg_entry as usize != next {
                 return Err(mismatch);
             }
             let mut left = item.length;
             while left > 0 {
-                let place = self.places.offered(next).filter(|p| (1..=left).contains(&p.length));
-                let Some(place) = place else { return Err(mismatch) };
-                let region = self.regions.get(usize::from(place.slot)).copied().unwrap_or(0);
-                if place.offset.saturating_add(place.length.into()) > region {
+                let sg_entry =
+                    self.sg_list.offered(next).filter(|p| (1..=left).contains(&p.length));
+                let Some(sg_entry) = sg_entry else { return Err(mismatch) };
+                let region = self.regions.get(usize::from(sg_entry.slot)).copied().unwrap_or(0);
+                if sg_entry.offset.saturating_add(sg_entry.length.into()) > region {
                     return Err(FrameError::Invalid("a place is outside its region"));
                 }
-                (left, next) = (left - place.length, next + 1);
+                (left, next) = (left - sg_entry.length, next + 1);
             }
         }
         Ok(())
@@ -176,13 +173,13 @@ impl StreamServer {
     ) -> io::Result<usize> {
         let (connection, shard) = (&mut self.connections[link.0], &mut self.shard);
         let Some(direct) = &mut connection.direct else { return Err(ErrorKind::WouldBlock.into()) };
-        let places = &direct.places;
-        let is_started = |shard: &Shard, request: &Request| matches!(request.stage, Stage::Copying(own) if own.next_stretch(shard, request, places).is_none());
+        let sg_list = &direct.sg_list;
+        let is_started = |shard: &Shard, request: &Request| matches!(request.stage, Stage::Copying(own) if own.next_dma_segment(shard, request, sg_list).is_none());
         let mut moved = Err(ErrorKind::WouldBlock.into());
         if connection.requests.iter().any(|request| is_started(shard, request)) && end.settle()? {
             for request in &connection.requests {
                 if is_started(shard, request) {
-                    shard.handle_transfer_end(request.exchange, TransferEnd::Complete);
+                    shard.handle_transfer_end(request.in_flight, TransferEnd::Complete);
                 }
             }
             moved = Ok(0);
@@ -196,12 +193,12 @@ impl StreamServer {
         {
             for request in &mut connection.requests {
                 if let Stage::Copying(copying) = request.stage
-                    && let Some(stretch) = copying.next_stretch(shard, request, places)
+                    && let Some(dma_segment) = copying.next_dma_segment(shard, request, sg_list)
                 {
-                    let bytes = end.copy(stretch)?;
+                    let bytes = end.copy(dma_segment)?;
                     let started = bytes.try_into().map_err(io::Error::other)?;
                     request.stage =
-                        Stage::Copying(copying.advanced(shard, request, places, started));
+                        Stage::Copying(copying.advanced(shard, request, sg_list, started));
                     moved = Ok(bytes);
                     break;
                 }

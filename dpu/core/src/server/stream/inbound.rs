@@ -25,7 +25,7 @@ impl StreamServer {
         }
         if let Some(payload) = connection.inbound.payload.take() {
             connection.start_reading();
-            self.shard.handle_transfer_end(payload.exchange, TransferEnd::Complete);
+            self.shard.handle_transfer_end(payload.in_flight, TransferEnd::Complete);
             self.note_actions(Some(link));
             return Ok(true);
         }
@@ -58,10 +58,10 @@ impl StreamServer {
         match (Message::decode(&connection.inbound.frame, items)?, &mut connection.direct) {
             (Message::Request(head, _), _) => return self.take_request(link, head, items),
             (Message::Receipt { .. }, None) => {}
-            (Message::Places(_), Some(direct)) if !direct.places.has_room() => {
+            (Message::SgList(_), Some(direct)) if !direct.sg_list.has_room() => {
                 return Ok(Some(Pause::Behind));
             }
-            (Message::Places(places), Some(direct)) => direct.places.offer(places),
+            (Message::SgList(sg_list), Some(direct)) => direct.sg_list.offer(sg_list),
             (Message::Register(slot, identity), _) => {
                 self.shard.handle_register(session, slot, &identity);
             }
@@ -103,7 +103,7 @@ impl StreamServer {
         let connection = &mut self.connections[link.0];
         let (session, moves_bytes) = (connection.session, matches!(op, Op::Put | Op::Get));
         if let Some(direct) = connection.direct.as_ref().filter(|_| moves_bytes) {
-            direct.check_places(items)?;
+            direct.check_sg_list(items)?;
         }
         let until = match connection.pause {
             Some(Pause::HeldBack(until)) if until < self.shard.now() => {
@@ -112,8 +112,8 @@ impl StreamServer {
             Some(Pause::HeldBack(until)) => until,
             _ => self.shard.deadline_after(head.budget_ms),
         };
-        let exchange = match self.shard.handle_request(session, head, items) {
-            Ok(exchange) => exchange,
+        let in_flight = match self.shard.handle_request(session, head, items) {
+            Ok(in_flight) => in_flight,
             Err(Rejected::Throttled(wait_ms)) => {
                 if !matches!(connection.pause, Some(Pause::HeldBack(_))) {
                     self.shard.count_throttled(session);
@@ -131,15 +131,15 @@ impl StreamServer {
             Err(Rejected::Detached) => return Err(RefusalCode::Superseded.into()),
         };
         let direct = connection.direct.as_mut().filter(|_| moves_bytes);
-        let places = direct.map(|direct| direct.places.take()).unwrap_or_default();
+        let sg_list = direct.map(|direct| direct.sg_list.take()).unwrap_or_default();
         let bytes = bytes_moved(op, items);
         self.overlapping += usize::from(!connection.requests.is_empty());
         connection.requests.push_back(Request {
-            exchange,
+            in_flight,
             op,
             bytes,
             arrived,
-            places,
+            sg_list,
             stage: Stage::Waiting,
         });
         (connection.pause, connection.paused_request) = (None, None);

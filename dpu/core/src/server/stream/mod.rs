@@ -16,7 +16,7 @@ mod direct;
 mod handover;
 mod inbound;
 mod outbound;
-mod places;
+mod sg_list;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -28,9 +28,9 @@ use slab::Slab;
 
 use self::connection::{Connection, DEPTH, Payload, Request, Stage};
 use self::direct::Direct;
-pub use self::direct::{DirectEnd, Stretch};
-use self::places::PlaceQueue;
-use crate::server::in_flight::Exchange;
+pub use self::direct::{DirectEnd, DmaSegment};
+use self::sg_list::SgQueue;
+use crate::server::in_flight::InFlight;
 use crate::{LinkId, LinkMode, Memory, Shard, ShardConfig, TenantId, TransferEnd};
 
 /// Besides one request for each connection, a shard has so many more in flight.
@@ -115,10 +115,10 @@ pub struct StreamServer {
 }
 
 impl StreamServer {
-    /// Takes as many connections as the config has exchanges. One that is in the middle of a
+    /// Takes as many connections as the config has requests. One that is in the middle of a
     /// message and moves nothing for `stall_ms` is closed.
     pub fn new(config: ShardConfig, stall_ms: u64) -> Self {
-        let max_connections = config.max_exchanges;
+        let max_connections = config.max_in_flight;
         Self {
             max_connections,
             overlapping: 0,
@@ -127,7 +127,7 @@ impl StreamServer {
             held_back: Vec::new(),
             changes_seen: 0,
             shard: Shard::new(ShardConfig {
-                max_exchanges: max_connections + OVERLAPPING_REQUESTS,
+                max_in_flight: max_connections + OVERLAPPING_REQUESTS,
                 ..config
             }),
             connections: Slab::new(),
@@ -145,8 +145,8 @@ impl StreamServer {
 
     /// The most memory that frames and requests in flight can take. Most of it is never touched.
     pub fn most_buffer_bytes(config: &ShardConfig) -> u64 {
-        let frames = (2 * (HEADER_LEN + MAX_BODY) + PlaceQueue::BYTES) * config.max_exchanges;
-        (frames + Exchange::BYTES * (config.max_exchanges + OVERLAPPING_REQUESTS)) as u64
+        let frames = (2 * (HEADER_LEN + MAX_BODY) + SgQueue::BYTES) * config.max_in_flight;
+        (frames + InFlight::BYTES * (config.max_in_flight + OVERLAPPING_REQUESTS)) as u64
     }
 
     /// Adds a connection whose host has proved its credential. Ids are small and are reused.
@@ -199,11 +199,11 @@ impl StreamServer {
         if !frame.is_empty() {
             visit(Segment::Frame(frame))?;
         }
-        if let Some(Payload { exchange, mut cursor, .. }) = half.payload {
-            while let Some(span) = self.shard.next_span(exchange, &mut cursor, u32::MAX) {
-                visit(match span.arena {
-                    Some(start) => Segment::Arena(start..start + u64::from(span.length)),
-                    None => Segment::Discard(span.length as usize),
+        if let Some(Payload { in_flight, mut cursor, .. }) = half.payload {
+            while let Some(range) = self.shard.next_range(in_flight, &mut cursor, u32::MAX) {
+                visit(match range.arena {
+                    Some(start) => Segment::Arena(start..start + u64::from(range.length)),
+                    None => Segment::Discard(range.length as usize),
                 })?;
             }
         }
@@ -226,13 +226,13 @@ impl StreamServer {
         let of_frame = bytes.min(half.frame.len() - half.done);
         half.done += of_frame;
         bytes -= of_frame;
-        if let Some(Payload { exchange, cursor, left }) = &mut half.payload {
+        if let Some(Payload { in_flight, cursor, left }) = &mut half.payload {
             *left -= bytes;
             let mut unplaced = u32::try_from(bytes).unwrap_or(u32::MAX);
             while unplaced > 0
-                && let Some(span) = self.shard.next_span(*exchange, cursor, unplaced)
+                && let Some(range) = self.shard.next_range(*in_flight, cursor, unplaced)
             {
-                unplaced -= span.length;
+                unplaced -= range.length;
             }
         }
         if !half.has_bytes_left() {
@@ -318,19 +318,19 @@ impl StreamServer {
         self.woken.pop_front()
     }
 
-    /// Removes a connection. No I/O on its segments or stretches may still be in flight.
+    /// Removes a connection. No I/O on its segments or DMA segments may still be in flight.
     pub fn close(&mut self, link: LinkId) -> Closed {
         let session = self.connections[link.0].session;
         self.connections[link.0].is_closing = true;
         self.with_shard(|shard| shard.handle_link_down(session, None));
         let mut can_tell_host = !self.connections[link.0].is_writing();
-        while let Some(Request { exchange, stage, .. }) = self.finish_request(link) {
+        while let Some(Request { in_flight, stage, .. }) = self.finish_request(link) {
             // A host takes a refusal to mean that what is unanswered has not happened.
             can_tell_host &= !matches!(stage, Stage::ToReply);
             match stage {
                 Stage::Waiting | Stage::Replying => {}
-                Stage::ToReply => self.shard.handle_replied(exchange),
-                _ => self.shard.handle_transfer_end(exchange, TransferEnd::Failed),
+                Stage::ToReply => self.shard.handle_replied(in_flight),
+                _ => self.shard.handle_transfer_end(in_flight, TransferEnd::Failed),
             }
         }
         let Connection { tenant, paused_request, refusal, .. } = self.connections.remove(link.0);
@@ -383,7 +383,7 @@ impl StreamServer {
     fn finish_request(&mut self, link: LinkId) -> Option<Request> {
         let Connection { requests, tenant, direct, .. } = &mut self.connections[link.0];
         let request = requests.pop_front()?;
-        direct.iter_mut().for_each(|direct| direct.places.release(request.places.len()));
+        direct.iter_mut().for_each(|direct| direct.sg_list.release(request.sg_list.len()));
         self.overlapping -= usize::from(!requests.is_empty());
         let finished = |arrived| Finished { tenant: *tenant, op: request.op, arrived };
         self.finished.extend(request.arrived.map(finished));

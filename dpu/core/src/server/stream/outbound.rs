@@ -5,14 +5,14 @@ use kvdock_proto::Header;
 use super::StreamServer;
 use super::connection::{Payload, Request, Stage};
 use super::direct::Copying;
-use crate::{Action, Cursor, ExchangeId, LinkId, Memory, TransferEnd};
+use crate::{Action, Cursor, InFlightId, LinkId, Memory, TransferEnd};
 
 impl StreamServer {
     /// Moves each request on to the stage that the shard asks for. Every connection but the one that
     /// is `at_hand` is woken for that.
     pub(super) fn note_actions(&mut self, at_hand: Option<LinkId>) {
         while let Some((link, action)) = self.shard.poll_action() {
-            let exchange = match action {
+            let in_flight = match action {
                 Action::Close(cause) => {
                     self.interrupt(link, cause.into());
                     continue;
@@ -25,9 +25,9 @@ impl StreamServer {
             };
             let (connection, now) = (&mut self.connections[link.0], self.shard.now());
             let was_copying = connection.is_copying();
-            // An exchange's id can be another's once its reply has been made.
+            // A request's id can be another's once its reply has been made.
             let mut requests = connection.requests.iter_mut().rev();
-            let Some(request) = requests.find(|request| request.exchange == exchange) else {
+            let Some(request) = requests.find(|request| request.in_flight == in_flight) else {
                 continue;
             };
             request.stage = match (action, &mut connection.direct) {
@@ -41,7 +41,7 @@ impl StreamServer {
                 (_, None) => {
                     let inbound = &mut connection.inbound;
                     (inbound.payload, inbound.last_progress) =
-                        (payload_of(&inbound.frame, exchange), now);
+                        (payload_of(&inbound.frame, in_flight), now);
                     Stage::Receiving
                 }
             };
@@ -61,24 +61,24 @@ impl StreamServer {
             }
             return is_done;
         }
-        let Some(Request { exchange, stage, .. }) = connection.requests.front_mut() else {
+        let Some(Request { in_flight, stage, .. }) = connection.requests.front_mut() else {
             return false;
         };
-        let exchange = *exchange;
+        let in_flight = *in_flight;
         match stage {
             Stage::ToRecheck => {
-                self.shard.handle_recheck(exchange, arena);
+                self.shard.handle_recheck(in_flight, arena);
                 self.note_actions(Some(link));
             }
             Stage::ToReply => {
                 *stage = Stage::Replying;
-                connection.start_writing(&self.shard.reply(exchange), now);
-                self.shard.handle_replied(exchange);
+                connection.start_writing(&self.shard.reply(in_flight), now);
+                self.shard.handle_replied(in_flight);
             }
             Stage::ToSend => {
                 *stage = Stage::Sending;
-                connection.start_writing(&self.shard.reply(exchange), now);
-                connection.outbound.payload = payload_of(&connection.outbound.frame, exchange);
+                connection.start_writing(&self.shard.reply(in_flight), now);
+                connection.outbound.payload = payload_of(&connection.outbound.frame, in_flight);
             }
             _ => return false,
         }
@@ -90,7 +90,7 @@ impl StreamServer {
         connection.outbound.frame.clear();
         connection.outbound.done = 0;
         if let Some(payload) = connection.outbound.payload.take() {
-            self.shard.handle_transfer_end(payload.exchange, TransferEnd::Complete);
+            self.shard.handle_transfer_end(payload.in_flight, TransferEnd::Complete);
         }
         // The welcome and the answer to a query belong to no request.
         let is_out = |request: &Request| matches!(request.stage, Stage::Sending | Stage::Replying);
@@ -104,7 +104,7 @@ impl StreamServer {
 }
 
 /// The payload that a frame announces.
-fn payload_of(frame: &[u8], exchange: ExchangeId) -> Option<Payload> {
+fn payload_of(frame: &[u8], in_flight: InFlightId) -> Option<Payload> {
     let left = Header::decode(frame).ok()?.payload_len() as usize;
-    Some(Payload { exchange, cursor: Cursor::default(), left })
+    Some(Payload { in_flight, cursor: Cursor::default(), left })
 }

@@ -2,8 +2,8 @@
 
 use std::io::{self, ErrorKind, Read};
 
-use kvdock_core::stream::{DirectEnd, Stretch};
-use kvdock_proto::{Place, Places, Registration};
+use kvdock_core::stream::{DirectEnd, DmaSegment};
+use kvdock_proto::{Registration, SgEntry, SgList};
 
 use super::*;
 
@@ -14,7 +14,7 @@ struct Copier {
     wire: Wire,
     regions: [Vec<u8>; 2],
     registered: Vec<Registration>,
-    in_flight: Vec<Stretch>,
+    in_flight: Vec<DmaSegment>,
 }
 
 struct End<'a> {
@@ -22,7 +22,7 @@ struct End<'a> {
     to_host: &'a mut Vec<u8>,
     rng: &'a mut fastrand::Rng,
     registered: &'a mut Vec<Registration>,
-    in_flight: &'a mut Vec<Stretch>,
+    in_flight: &'a mut Vec<DmaSegment>,
 }
 
 impl DirectEnd for End<'_> {
@@ -43,10 +43,11 @@ impl DirectEnd for End<'_> {
         Ok(())
     }
 
-    fn copy(&mut self, mut stretch: Stretch) -> io::Result<usize> {
-        stretch.arena.end = stretch.arena.end.min(stretch.arena.start + self.rng.u64(1..4000));
-        self.in_flight.push(stretch.clone());
-        Ok(as_usize(stretch.arena).len())
+    fn copy(&mut self, mut dma_segment: DmaSegment) -> io::Result<usize> {
+        dma_segment.arena.end =
+            dma_segment.arena.end.min(dma_segment.arena.start + self.rng.u64(1..4000));
+        self.in_flight.push(dma_segment.clone());
+        Ok(as_usize(dma_segment.arena).len())
     }
 
     fn settle(&mut self) -> io::Result<bool> {
@@ -80,42 +81,43 @@ impl Copier {
     }
 
     /// Scatters the blocks, with gaps, and sends a request for them. Gives each one's places.
-    fn request(&mut self, op: Op, blocks: &[Block]) -> Vec<Vec<Place>> {
-        let (mut blocks, mut places, mut offset) = (blocks.to_vec(), Vec::<Vec<Place>>::new(), 0);
+    fn request(&mut self, op: Op, blocks: &[Block]) -> Vec<Vec<SgEntry>> {
+        let (mut blocks, mut sg_list, mut offset) =
+            (blocks.to_vec(), Vec::<Vec<SgEntry>>::new(), 0);
         for block in &mut blocks {
-            block.item.place = places.concat().len().try_into().unwrap();
+            block.item.sg_entry = sg_list.concat().len().try_into().unwrap();
             let (mut own, mut rest) = (Vec::new(), &block.bytes[..]);
             while !rest.is_empty() {
                 let bytes = rest.split_off(..self.wire.rng.usize(1..3000).min(rest.len())).unwrap();
-                let place = Place {
+                let sg_entry = SgEntry {
                     slot: self.wire.rng.u16(..2),
                     offset,
                     length: bytes.len().try_into().unwrap(),
                 };
-                self.at(place)
+                self.at(sg_entry)
                     .iter_mut()
                     .zip(bytes)
                     .for_each(|(own, &byte)| *own = if op == Op::Put { byte } else { 0 });
-                offset += u64::from(place.length) + self.wire.rng.u64(..3);
-                own.push(place);
+                offset += u64::from(sg_entry.length) + self.wire.rng.u64(..3);
+                own.push(sg_entry);
             }
-            places.push(own);
+            sg_list.push(own);
         }
-        self.wire.queue(&Message::Places(Places::new(&places.concat(), &mut Vec::new())));
+        self.wire.queue(&Message::SgList(SgList::new(&sg_list.concat(), &mut Vec::new())));
         self.wire.request(op, &blocks);
         self.pump();
-        places
+        sg_list
     }
 
-    fn at(&mut self, Place { slot, offset, length }: Place) -> &mut [u8] {
+    fn at(&mut self, SgEntry { slot, offset, length }: SgEntry) -> &mut [u8] {
         &mut self.regions[usize::from(slot)][as_usize(offset..offset + u64::from(length))]
     }
 
     /// Ends the copies in flight, in any order.
     fn copy_all(&mut self) {
-        let mut stretches = std::mem::take(&mut self.in_flight);
-        self.wire.rng.shuffle(&mut stretches);
-        for Stretch { is_to_host, arena, slot, offset } in stretches {
+        let mut dma_segments = std::mem::take(&mut self.in_flight);
+        self.wire.rng.shuffle(&mut dma_segments);
+        for DmaSegment { is_to_host, arena, slot, offset } in dma_segments {
             let node = &mut self.wire.arena[as_usize(arena)];
             let host =
                 &mut self.regions[usize::from(slot)][as_usize(offset..offset + node.len() as u64)];
@@ -138,7 +140,7 @@ impl Copier {
     }
 
     fn bytes_in_flight(&self) -> usize {
-        self.in_flight.iter().map(|stretch| as_usize(stretch.arena.clone()).len()).sum()
+        self.in_flight.iter().map(|dma_segment| as_usize(dma_segment.arena.clone()).len()).sum()
     }
 }
 
@@ -155,9 +157,9 @@ fn blocks_land_in_their_places_however_they_are_cut() {
             host.request(Op::Put, &[block_version(name, 77, 1), empty.clone(), other.clone()]);
             assert_eq!(host.finish(), [Status::Exists, Status::Ok, Status::Ok]);
             let wanted = [other, block(0), empty, one];
-            let places = host.request(Op::Get, &wanted);
+            let sg_list = host.request(Op::Get, &wanted);
             assert_eq!(host.finish(), [Status::Ok, Status::Absent, Status::Ok, Status::Ok]);
-            let found: Vec<Vec<u8>> = places
+            let found: Vec<Vec<u8>> = sg_list
                 .iter()
                 .map(|own| own.iter().flat_map(|&at| host.at(at).to_vec()).collect())
                 .collect();

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use kvdock_core::flash::IoKind;
 use kvdock_core::stream::{Flow, Segment, StreamServer, Wants};
-use kvdock_core::{LinkId, LinkMode, Outer, ShardConfig};
+use kvdock_core::{Backing, LinkId, LinkMode, ShardConfig};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
 use kvdock_proto::{CacheIdentity, Header, Item, Limits, Message, Op};
 use kvdock_proto::{RefusalCode, RequestHead, Status};
@@ -83,9 +83,10 @@ impl Wire {
 
     fn request(&mut self, op: Op, blocks: &[Block]) {
         self.next_id += 1;
-        let (id, floor, epoch, budget_ms) = (self.next_id, 1, 1, self.budget_ms);
+        let (id, ack_watermark, epoch, budget_ms) = (self.next_id, 1, 1, self.budget_ms);
         let (lease_ms, namespace, flag) = (0, 0, false);
-        let head = RequestHead { id, floor, epoch, budget_ms, lease_ms, namespace, op, flag };
+        let head =
+            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
         let items: Vec<Item> = blocks.iter().map(|block| block.item).collect();
         self.queue(&Message::Request(head, &items));
         if op == Op::Put && self.mode == LinkMode::Streamed {
@@ -296,19 +297,21 @@ fn an_abort_can_tell_only_a_host_that_is_not_being_sent_to() {
 #[test]
 fn a_wait_for_a_slower_tier_is_no_stall_and_ends_with_a_reply() {
     for is_closed_meanwhile in [false, true] {
-        let mut wire =
-            Wire::with(ShardConfig { outer: Outer::Journal, max_exchanges: 1, ..config(16) }, 0);
+        let mut wire = Wire::with(
+            ShardConfig { backing: Backing::Journal, max_in_flight: 1, ..config(16) },
+            0,
+        );
         wire.request(Op::Invalidate, &[block(1)]);
         wire.pump();
         (1..=10).for_each(|tick| wire.server.handle_time(tick * 100));
         wire.server.resume(wire.link, &wire.arena);
         assert_eq!((wire.wants().write, wire.server.poll_woken()), (false, None));
         assert!(!wire.server.is_paused(wire.link));
-        wire.server.with_shard(|shard| shard.handle_forgotten(1));
+        wire.server.with_shard(|shard| shard.handle_invalidated(1));
         assert_eq!(wire.server.poll_woken(), Some(wire.link));
         if is_closed_meanwhile {
             wire.server.close(wire.link);
-            // Its one exchange must be free again.
+            // Its one request must be free again.
             wire.connect();
             wire.request(Op::Lookup, &[block(1)]);
         } else {

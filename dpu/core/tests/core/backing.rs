@@ -1,13 +1,13 @@
 //! What a shard tells the cold tier, and takes from it.
 
-use kvdock_core::{Action, Address, Export, Notice, Outer, Rejected, ShardConfig};
+use kvdock_core::{Action, Address, Backing, Export, Notice, Rejected, ShardConfig};
 use kvdock_proto::{CacheIdentity, Item, Op, Status};
 
 use crate::disks::{Disks, small, with_flash};
 use crate::rig::{Host, PAGE, Rig, Started, block, block_version, config, key};
 
-fn with(outer: Outer) -> (Rig, Host) {
-    Rig::with_host(ShardConfig { outer, ..config(16) })
+fn with(backing: Backing) -> (Rig, Host) {
+    Rig::with_host(ShardConfig { backing, ..config(16) })
 }
 
 fn address(name: u64) -> Address {
@@ -20,17 +20,15 @@ fn notices(rig: &mut Rig) -> Vec<Notice> {
 
 #[test]
 fn misses_and_blocks_worth_keeping_are_told_to_a_cold_tier_alone() {
-    let (missed, worthy) = (
-        Notice::Missed(address(2)),
-        Notice::Worthy { address: address(1), length: PAGE, depth: 0 },
-    );
-    for (outer, told) in [
-        (Outer::Nothing, vec![]),
-        (Outer::Journal, vec![]),
-        (Outer::Cold { keeps_all: false }, vec![missed, worthy]),
-        (Outer::Cold { keeps_all: true }, vec![worthy, missed, worthy]),
+    let (missed, admitted) =
+        (Notice::Missed(address(2)), Notice::Admit { address: address(1), length: PAGE, depth: 0 });
+    for (backing, told) in [
+        (Backing::Nothing, vec![]),
+        (Backing::Journal, vec![]),
+        (Backing::Cold { keeps_all: false }, vec![missed, admitted]),
+        (Backing::Cold { keeps_all: true }, vec![admitted, missed, admitted]),
     ] {
-        let (mut rig, mut host) = with(outer);
+        let (mut rig, mut host) = with(backing);
         rig.fill(&mut host, 1..2);
         rig.run(&mut host, Op::Lookup, &block(2));
         rig.load(&mut host, &block(1)).unwrap();
@@ -41,7 +39,7 @@ fn misses_and_blocks_worth_keeping_are_told_to_a_cold_tier_alone() {
 #[test]
 fn only_a_committed_block_is_exported() {
     let ((mut rig, mut host), odd) =
-        (with(Outer::Cold { keeps_all: true }), block_version(1, 5001, 0));
+        (with(Backing::Cold { keeps_all: true }), block_version(1, 5001, 0));
     let put = rig.begin(&mut host, Op::Put, std::slice::from_ref(&odd));
     assert_eq!(rig.shard.export(&address(1), &rig.arena), Export::Absent);
     rig.finish(put);
@@ -54,18 +52,18 @@ fn only_a_committed_block_is_exported() {
 
 #[test]
 fn an_invalidation_waits_for_the_outer_tiers_and_voids_restores_under_way() {
-    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    let (mut rig, mut host) = with(Backing::Cold { keeps_all: false });
     let started = rig.begin(&mut host, Op::Invalidate, &[block(1)]);
     assert!(matches!(started.action, Action::Wait(_)));
-    assert_eq!(notices(&mut rig), [Notice::Forget(address(1), 1)]);
-    rig.shard.handle_forgotten(1);
+    assert_eq!(notices(&mut rig), [Notice::Invalidate(address(1), 1)]);
+    rig.shard.handle_invalidated(1);
     let action = rig.next_action().unwrap();
     assert_eq!(rig.finish(Started { action, ..started })[0].item.status, Status::Absent);
 
     let whole = block(1);
-    for (forgotten, loaded) in [(0, Err(Status::Absent)), (1, Ok(whole.bytes.clone()))] {
+    for (invalidations, loaded) in [(0, Err(Status::Absent)), (1, Ok(whole.bytes.clone()))] {
         let restored = (whole.item.checksum, &whole.bytes[..]);
-        assert!(rig.shard.restore(&address(1), restored, forgotten, &mut rig.arena));
+        assert!(rig.shard.restore(&address(1), restored, invalidations, &mut rig.arena));
         assert_eq!(rig.load(&mut host, &whole), loaded);
     }
     let other = block_version(1, PAGE, 9);
@@ -76,7 +74,7 @@ fn an_invalidation_waits_for_the_outer_tiers_and_voids_restores_under_way() {
 
 #[test]
 fn notices_that_nobody_takes_are_bounded() {
-    let (mut rig, mut host) = with(Outer::Cold { keeps_all: true });
+    let (mut rig, mut host) = with(Backing::Cold { keeps_all: true });
     let blocks = vec![block_version(1, 0, 0); 256];
     for _ in 0..70 {
         let head = host.head(Op::Lookup);
@@ -88,22 +86,22 @@ fn notices_that_nobody_takes_are_bounded() {
     let refused =
         rig.shard.handle_request(host.handle, host.head(Op::Invalidate), &[block(1).item]);
     assert_eq!(refused, Err(Rejected::Backpressure));
-    rig.shard.handle_forgotten(1);
+    rig.shard.handle_invalidated(1);
     rig.begin(&mut host, Op::Invalidate, &blocks);
 }
 
 #[test]
 fn a_block_that_is_stored_again_after_its_eviction_counts_as_reused() {
-    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    let (mut rig, mut host) = with(Backing::Cold { keeps_all: false });
     rig.fill(&mut host, 0..40);
     assert_eq!(notices(&mut rig), []);
     rig.fill(&mut host, 3..4);
-    assert_eq!(notices(&mut rig), [Notice::Worthy { address: address(3), length: PAGE, depth: 0 }]);
+    assert_eq!(notices(&mut rig), [Notice::Admit { address: address(3), length: PAGE, depth: 0 }]);
 }
 
 #[test]
 fn a_block_in_several_extents_is_restored_and_exported_whole() {
-    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    let (mut rig, mut host) = with(Backing::Cold { keeps_all: false });
     rig.fill(&mut host, 0..16);
     let mut other = rig.connect(1);
     [1, 3, 5]
@@ -122,7 +120,7 @@ fn a_block_in_several_extents_is_restored_and_exported_whole() {
 
 #[test]
 fn a_block_that_is_being_written_is_not_asked_of_the_cold_tier() {
-    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    let (mut rig, mut host) = with(Backing::Cold { keeps_all: false });
     rig.begin(&mut host, Op::Put, &[block(1)]);
     let lookup = rig.begin(&mut host, Op::Lookup, &[block(1)]);
     assert!(matches!(lookup.action, Action::Reply(_)) && notices(&mut rig).is_empty());
@@ -130,14 +128,14 @@ fn a_block_that_is_being_written_is_not_asked_of_the_cold_tier() {
 
 #[test]
 fn a_hit_on_flash_is_offered_to_the_cold_tier_and_copied_from_there() {
-    let outer = Outer::Cold { keeps_all: false };
-    let mut disks = Disks::new(ShardConfig { outer, ..with_flash(16, &[400]) });
+    let backing = Backing::Cold { keeps_all: false };
+    let mut disks = Disks::new(ShardConfig { backing, ..with_flash(16, &[400]) });
     let mut deep = small(0);
     deep.item.depth = 7;
     disks.fill(0..25);
     assert!(disks.loads(&deep));
-    let worthy = Notice::Worthy { address: address(0), length: 1000, depth: 7 };
-    assert_eq!(notices(&mut disks.rig), [worthy]);
+    let admitted = Notice::Admit { address: address(0), length: 1000, depth: 7 };
+    assert_eq!(notices(&mut disks.rig), [admitted]);
     disks.fill(25..300);
     assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), Export::Later);
     disks.settle();
@@ -147,7 +145,7 @@ fn a_hit_on_flash_is_offered_to_the_cold_tier_and_copied_from_there() {
 
 #[test]
 fn a_lookup_says_that_an_archived_block_is_on_its_way_until_that_is_overdue() {
-    let (mut rig, mut host) = with(Outer::Cold { keeps_all: false });
+    let (mut rig, mut host) = with(Backing::Cold { keeps_all: false });
     (1..=4).for_each(|name| rig.shard.handle_archived(&address(name), true));
     rig.shard.handle_archived(&address(3), false);
     let Address { identity, key, .. } = address(4);

@@ -36,14 +36,14 @@ pub struct Report {
 pub type Reports = BTreeMap<String, Report>;
 
 #[derive(Debug)]
-pub struct Steward {
+pub struct Reconciler {
     /// After an outage of the store, the others need time to come back too.
     judges_from: u64,
     absent_since: BTreeMap<String, u64>,
     pending_since: Option<(u64, u64)>,
 }
 
-impl Steward {
+impl Reconciler {
     /// For a node that has just got in touch with the store. Times are milliseconds.
     pub fn new(now: u64, lease_ms: u64) -> Self {
         Self { judges_from: now + lease_ms, absent_since: BTreeMap::new(), pending_since: None }

@@ -12,14 +12,14 @@ use crate::lock;
 
 /// An active port, with one of its GIDs.
 #[derive(Clone, Debug)]
-pub struct Rail {
+pub struct DevicePort {
     pub(super) device: Arc<Device>,
     pub(super) port: u8,
     pub(super) gid_index: u8,
     pub(super) address: Address,
 }
 
-impl fmt::Display for Rail {
+impl fmt::Display for DevicePort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Address { is_ethernet, gid, mtu, .. } = self.address;
         let (kind, gid) = (if is_ethernet { "RoCE" } else { "InfiniBand" }, Ipv6Addr::from(gid));
@@ -49,28 +49,34 @@ impl Devices {
 
     /// The active ports of each `DEVICE[:PORT[:GID]]`, all of which must have one. With none
     /// chosen, those of every device.
-    pub fn rails(&self, chosen: &[String], traffic_class: u8) -> io::Result<Vec<Rail>> {
-        let (list, mut rails) = (List::new()?, Vec::new());
+    pub fn device_ports(
+        &self,
+        chosen: &[String],
+        traffic_class: u8,
+    ) -> io::Result<Vec<DevicePort>> {
+        let (list, mut device_ports) = (List::new()?, Vec::new());
         if chosen.is_empty() {
             let mut last_failure = io::Error::other("there is no RDMA device; see `ibv_devices`");
             for name in list.names() {
                 self.choose(&list, &name)
-                    .map(|found| rails.extend(found))
+                    .map(|found| device_ports.extend(found))
                     .unwrap_or_else(|e| last_failure = e);
             }
-            if rails.is_empty() {
+            if device_ports.is_empty() {
                 return Err(last_failure);
             }
         }
         for choice in chosen {
-            rails.extend(self.choose(&list, choice)?);
+            device_ports.extend(self.choose(&list, choice)?);
         }
-        rails.truncate(u8::MAX.into());
-        rails.iter_mut().for_each(|rail| rail.address.traffic_class = traffic_class);
-        Ok(rails)
+        device_ports.truncate(u8::MAX.into());
+        device_ports
+            .iter_mut()
+            .for_each(|device_port| device_port.address.traffic_class = traffic_class);
+        Ok(device_ports)
     }
 
-    fn choose(&self, list: &List, choice: &str) -> io::Result<Vec<Rail>> {
+    fn choose(&self, list: &List, choice: &str) -> io::Result<Vec<DevicePort>> {
         let fail = |why: &str| io::Error::other(format!("RDMA device {:?} {why}", choice.trim()));
         let mut fields = choice.split(':').map(str::trim);
         let (name, names) = (fields.next().unwrap_or(""), list.names());
@@ -82,12 +88,12 @@ impl Devices {
         let device = self.open(list, name)?;
         let ports =
             (1..=device.limits.ports).filter(|port| numbers.first().is_none_or(|p| p == port));
-        let rails: Vec<Rail> =
-            ports.filter_map(|port| rail(&device, port, numbers.get(1).copied())).collect();
-        if rails.is_empty() {
+        let device_ports: Vec<DevicePort> =
+            ports.filter_map(|port| device_port(&device, port, numbers.get(1).copied())).collect();
+        if device_ports.is_empty() {
             return Err(fail("has no such active port and GID; see `ibv_devinfo -v`"));
         }
-        Ok(rails)
+        Ok(device_ports)
     }
 
     fn open(&self, list: &List, name: &str) -> io::Result<Arc<Device>> {
@@ -103,7 +109,7 @@ impl Devices {
     }
 }
 
-fn rail(device: &Arc<Device>, port: u8, gid_index: Option<u8>) -> Option<Rail> {
+fn device_port(device: &Arc<Device>, port: u8, gid_index: Option<u8>) -> Option<DevicePort> {
     let has = device.port(port).ok().filter(|has| has.state == ibv_port_state::IBV_PORT_ACTIVE)?;
     let indexes = (0..=u8::MAX).take(has.gid_tbl_len.try_into().ok()?);
     let indexes = indexes.filter(|&index| gid_index.is_none_or(|chosen| chosen == index));
@@ -122,5 +128,5 @@ fn rail(device: &Arc<Device>, port: u8, gid_index: Option<u8>) -> Option<Rail> {
         largest_message: has.max_msg_sz,
         ..Address::default()
     };
-    Some(Rail { device: device.clone(), port, gid_index, address })
+    Some(DevicePort { device: device.clone(), port, gid_index, address })
 }

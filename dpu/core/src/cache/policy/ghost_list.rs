@@ -3,7 +3,7 @@
 //! It forgets in the very order of eviction. A table that forgot at random would give a chain's
 //! tail more credit than its head, and the head's eviction would then void it.
 
-use super::Standing;
+use super::AccessRecord;
 use crate::narrow;
 
 const REUSE_BITS: u32 = 3;
@@ -18,7 +18,7 @@ const TAG: usize = 1;
 const OLDER: usize = 2;
 
 #[derive(Debug)]
-pub(super) struct History {
+pub(super) struct GhostList {
     ring: Vec<Ghost>,
     next: usize,
     /// Each one's newest ghost, plus one. A ghost is never unlinked: a search ends where it meets
@@ -26,7 +26,7 @@ pub(super) struct History {
     buckets: Vec<u32>,
 }
 
-impl History {
+impl GhostList {
     pub const BYTES_PER_BLOCK: u64 =
         (size_of::<Ghost>() + size_of::<u32>() / GHOSTS_PER_BUCKET) as u64;
 
@@ -35,11 +35,11 @@ impl History {
         Self { ring: vec![[0; 3]; blocks.max(1)], next: 0, buckets }
     }
 
-    pub fn insert(&mut self, name: u64, standing: Standing) {
+    pub fn insert(&mut self, name: u64, access_record: AccessRecord) {
         let (bucket, tag) = self.locate(name);
         let older = std::mem::replace(&mut self.buckets[bucket], narrow(self.next + 1));
         self.ring[self.next] =
-            [standing.tick, tag << REUSE_BITS | u32::from(standing.reuses), older];
+            [access_record.tick, tag << REUSE_BITS | u32::from(access_record.reuses), older];
         self.next = (self.next + 1) % self.ring.len();
     }
 
@@ -47,11 +47,11 @@ impl History {
         self.find(name).is_some()
     }
 
-    pub fn take(&mut self, name: u64) -> Option<Standing> {
+    pub fn take(&mut self, name: u64) -> Option<AccessRecord> {
         let found = self.find(name)?;
         let ghost = &mut self.ring[found];
         let reuses = (std::mem::take(&mut ghost[TAG]) % (1 << REUSE_BITS)) as u8;
-        Some(Standing { tick: ghost[TICK], reuses })
+        Some(AccessRecord { tick: ghost[TICK], reuses })
     }
 
     fn find(&self, name: u64) -> Option<usize> {

@@ -13,7 +13,7 @@ const TIME_FOR_TICKET: Duration = Duration::from_secs(5);
 const MOST_STRANGERS: usize = 16;
 
 #[derive(Debug, Default)]
-pub(super) struct Lobby {
+pub(super) struct PendingConnections {
     tickets: HashMap<Ticket, u64>,
     admitted: HashMap<Peer, u64>,
     /// With their deadlines, oldest first.
@@ -21,7 +21,7 @@ pub(super) struct Lobby {
     unwanted: Vec<Peer>,
 }
 
-impl Lobby {
+impl PendingConnections {
     pub fn expect(&mut self, ticket: Ticket, link: u64) {
         self.tickets.insert(ticket, link);
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use crate::format::{self, Kind, Listed, Object, Tombstones};
-use crate::state::State;
+use crate::state::ArchiveState;
 use crate::{Bucket, BucketError, Job, Report, load};
 
 const FIRST_BACKOFF_MS: u64 = 250;
@@ -31,7 +31,7 @@ enum Chore {
     Delete(Object),
 }
 
-pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Option<Job> {
+pub(crate) fn poll_job(shared: &Rc<RefCell<ArchiveState>>, bucket: &impl Bucket) -> Option<Job> {
     let chore = shared.borrow_mut().next_chore()?;
     let (shared, bucket) = (shared.clone(), bucket.clone());
     Some(Box::pin(async move {
@@ -40,7 +40,11 @@ pub(crate) fn poll_job(shared: &Rc<RefCell<State>>, bucket: &impl Bucket) -> Opt
     }))
 }
 
-async fn run(chore: Chore, shared: &RefCell<State>, bucket: &impl Bucket) -> Result<(), String> {
+async fn run(
+    chore: Chore,
+    shared: &RefCell<ArchiveState>,
+    bucket: &impl Bucket,
+) -> Result<(), String> {
     let failed = |verb, name: &str, error: BucketError| format!("cannot {verb} {name}: {error}");
     let put = async |name: String, bytes| {
         bucket.put(&name, bytes).await.map_err(|error| failed("write", &name, error))
@@ -73,7 +77,7 @@ async fn run(chore: Chore, shared: &RefCell<State>, bucket: &impl Bucket) -> Res
     Ok(())
 }
 
-impl State {
+impl ArchiveState {
     fn next_chore(&mut self) -> Option<Chore> {
         if self.is_busy || self.now < self.not_before || self.owner.is_lost() {
             return None;

@@ -1,4 +1,4 @@
-//! A node's purge marks apart from its state, so that they can travel with its blocks.
+//! A node's purge salts apart from its state, so that they can travel with its blocks.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use crate::stored::{from_json, to_json};
 use crate::{Refused, State};
 
-/// By tenant: its mark, and those of its models. A tenant with none is left out.
+/// By tenant: its salt, and those of its models. A tenant with none is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Marks(BTreeMap<String, (u64, BTreeMap<String, u64>)>);
+pub struct PurgeSalts(BTreeMap<String, (u64, BTreeMap<String, u64>)>);
 
-impl Marks {
+impl PurgeSalts {
     pub fn encode(&self) -> Vec<u8> {
         to_json(self)
     }
@@ -23,21 +23,21 @@ impl Marks {
 
 impl State {
     /// What `node` files blocks under, less the part that `elsewhere` supplies again.
-    pub fn marks(&self, node: &str, elsewhere: u64) -> Marks {
+    pub fn salts(&self, node: &str, elsewhere: u64) -> PurgeSalts {
         let all = self.tenants.iter().map(|(name, tenant)| {
-            (name.clone(), (self.mark(node, name) ^ elsewhere, tenant.model_marks.clone()))
+            (name.clone(), (self.salt(node, name) ^ elsewhere, tenant.model_salts.clone()))
         });
-        Marks(all.filter(|(_, (mark, models))| *mark != 0 || !models.is_empty()).collect())
+        PurgeSalts(all.filter(|(_, (salt, models))| *salt != 0 || !models.is_empty()).collect())
     }
 
     /// For a state with no table. A tenant that it lacks is added with no credential.
-    pub fn set_marks(&mut self, Marks(marks): Marks) {
+    pub fn set_salts(&mut self, PurgeSalts(salts): PurgeSalts) {
         for tenant in self.tenants.values_mut() {
-            (tenant.mark, tenant.model_marks) = Default::default();
+            (tenant.salt, tenant.model_salts) = Default::default();
         }
-        for (name, marks) in marks {
+        for (name, salts) in salts {
             let tenant = self.tenants.entry(name).or_default();
-            (tenant.mark, tenant.model_marks) = marks;
+            (tenant.salt, tenant.model_salts) = salts;
         }
     }
 }

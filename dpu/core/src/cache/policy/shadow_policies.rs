@@ -1,31 +1,31 @@
 //! Scores each credit by the hits that it would have had.
 //!
-//! No cache is simulated. A census says how many bytes were last used in each epoch, by reuses.
+//! No cache is simulated. A age histogram says how many bytes were last used in each period, by reuses.
 //! From it follows, for each credit, the lowest rank that would still fit in the tier.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::CLASSES;
 
-pub(super) const EPOCHS_PER_CAPACITY: u64 = 16;
-/// Epochs that the census covers.
+pub(super) const PERIODS_PER_CAPACITY: u64 = 16;
+/// Periods that the age histogram covers.
 const HORIZON: u64 = 512;
 /// What the first reuse earns, in quarters of the time that it takes to fill the tier.
 const CREDITS: [i64; 7] = [0, 1, 2, 4, 8, 16, 32];
-/// Epochs earned at a credit of four quarters, by reuses. Each earns a little less than the last.
+/// Periods earned at a credit of four quarters, by reuses. Each earns a little less than the last.
 const EARNED: [i64; CLASSES] = [0, 16, 28, 39, 49, 58, 67, 76];
-/// Scores lose one part in so many each epoch.
+/// Scores lose one part in so many each period.
 const FORGETTING: u64 = 100;
 const WHOLE: u64 = 256;
 
 /// The scores of one tier, summed over a node's shards. A chain lies on all of them, so it would
-/// be cut short by whichever chose the credit that suits it least. Each visits once an epoch.
+/// be cut short by whichever chose the credit that suits it least. Each visits once an period.
 pub(super) type Scores = [AtomicU64; CREDITS.len()];
 
 #[derive(Clone, Copy, Debug)]
 struct Contender {
     /// The lowest rank that fits, and what share of [`WHOLE`] of that rank's bytes do.
-    waterline: (i64, u64),
+    eviction_threshold: (i64, u64),
     unposted: u64,
     /// The node's total at the last visit.
     seen: u64,
@@ -33,86 +33,87 @@ struct Contender {
 }
 
 #[derive(Debug)]
-pub(super) struct Contest {
+pub(super) struct ShadowPolicies {
     capacity: u64,
-    epoch: u64,
-    census: Vec<[u64; CLASSES]>,
+    period: u64,
+    age_histogram: Vec<[u64; CLASSES]>,
     contenders: [Contender; CREDITS.len()],
     leader: usize,
 }
 
-impl Contest {
+impl ShadowPolicies {
     pub fn new(capacity: u64, scores: &Scores) -> Self {
         let contenders = std::array::from_fn(|n| Contender {
-            waterline: (-1, WHOLE),
+            eviction_threshold: (-1, WHOLE),
             unposted: 0,
             seen: scores[n].load(Ordering::Relaxed),
             score: 0,
         });
-        let census = (0..HORIZON).map(|_| [0; CLASSES]).collect();
-        Self { capacity, epoch: 0, census, contenders, leader: 0 }
+        let age_histogram = (0..HORIZON).map(|_| [0; CLASSES]).collect();
+        Self { capacity, period: 0, age_histogram, contenders, leader: 0 }
     }
 
-    pub fn epoch(&self) -> u64 {
-        self.epoch
+    pub fn period(&self) -> u64 {
+        self.period
     }
 
-    /// The epochs that so many reuses earn under the best credit.
+    /// The periods that so many reuses earn under the best credit.
     pub fn credit(&self, reuses: u8) -> i64 {
         earned(self.leader, reuses.into())
     }
 
-    /// Counts a block that was last used in `epoch`.
-    pub fn add(&mut self, epoch: u64, reuses: u8, bytes: u64) {
-        if self.epoch - epoch < HORIZON {
-            self.census[row(epoch)][usize::from(reuses)] += bytes;
+    /// Counts a block that was last used in `period`.
+    pub fn add(&mut self, period: u64, reuses: u8, bytes: u64) {
+        if self.period - period < HORIZON {
+            self.age_histogram[row(period)][usize::from(reuses)] += bytes;
         }
     }
 
-    pub fn remove(&mut self, epoch: u64, reuses: u8, bytes: u64) {
-        if self.epoch - epoch < HORIZON {
-            let counted = &mut self.census[row(epoch)][usize::from(reuses)];
+    pub fn remove(&mut self, period: u64, reuses: u8, bytes: u64) {
+        if self.period - period < HORIZON {
+            let counted = &mut self.age_histogram[row(period)][usize::from(reuses)];
             *counted = counted.saturating_sub(bytes);
         }
     }
 
-    /// A block that was last used in `epoch` is wanted again. Each credit that would have kept it
+    /// A block that was last used in `period` is wanted again. Each credit that would have kept it
     /// scores.
-    pub fn score(&mut self, epoch: u64, reuses: u8, bytes: u64) {
-        let age = (self.epoch - epoch).cast_signed();
+    pub fn score(&mut self, period: u64, reuses: u8, bytes: u64) {
+        let age = (self.period - period).cast_signed();
         for (credit, contender) in self.contenders.iter_mut().enumerate() {
             let ((lowest, share), rank) =
-                (contender.waterline, earned(credit, reuses.into()) - age);
+                (contender.eviction_threshold, earned(credit, reuses.into()) - age);
             let kept = if rank == lowest { share } else { WHOLE * u64::from(rank > lowest) };
             contender.unposted = contender.unposted.wrapping_add(bytes * kept / WHOLE);
         }
     }
 
-    pub fn advance_to(&mut self, epoch: u64, scores: &Scores) {
-        let passed = (epoch - self.epoch).min(HORIZON);
-        (0..passed).for_each(|age| self.census[row(epoch - age)] = [0; CLASSES]);
-        self.epoch = epoch;
+    pub fn advance_to(&mut self, period: u64, scores: &Scores) {
+        let passed = (period - self.period).min(HORIZON);
+        (0..passed).for_each(|age| self.age_histogram[row(period - age)] = [0; CLASSES]);
+        self.period = period;
         for (credit, total) in scores.iter().enumerate() {
-            let waterline = self.waterline(credit);
+            let eviction_threshold = self.eviction_threshold(credit);
             let Contender { unposted, seen, score, .. } = self.contenders[credit];
             let total = total.fetch_add(unposted, Ordering::Relaxed).wrapping_add(unposted);
             let score = (0..passed).fold(score, |score, _| score - score / FORGETTING);
             let score = score.saturating_add(total.wrapping_sub(seen));
-            self.contenders[credit] = Contender { waterline, unposted: 0, seen: total, score };
+            self.contenders[credit] =
+                Contender { eviction_threshold, unposted: 0, seen: total, score };
         }
         let by_score = |&credit: &usize| std::cmp::Reverse(self.contenders[credit].score);
         self.leader = (0..CREDITS.len()).min_by_key(by_score).unwrap_or(0);
     }
 
-    /// Fills the tier from the highest rank down, leaving room for half of the coming epoch.
-    fn waterline(&self, credit: usize) -> (i64, u64) {
-        let mut room = self.capacity - self.capacity / EPOCHS_PER_CAPACITY / 2;
+    /// Fills the tier from the highest rank down, leaving room for half of the coming period.
+    fn eviction_threshold(&self, credit: usize) -> (i64, u64) {
+        let mut room = self.capacity - self.capacity / PERIODS_PER_CAPACITY / 2;
         let bonuses: [i64; CLASSES] = std::array::from_fn(|class| earned(credit, class));
-        let bottom = -self.epoch.min(HORIZON).cast_signed();
+        let bottom = -self.period.min(HORIZON).cast_signed();
         for rank in (bottom..=bonuses[CLASSES - 1]).rev() {
             let of_class = |(class, bonus): (usize, &i64)| {
                 let age = u64::try_from(bonus - rank).ok().filter(|&age| age < HORIZON)?;
-                Some(self.census[row(self.epoch.wrapping_sub(age))][class])
+                Some(self.age_histogram[row(self.period.wrapping_sub(age))][class])
             };
             let bytes: u64 = bonuses.iter().enumerate().filter_map(of_class).sum();
             if bytes > room {
@@ -124,8 +125,8 @@ impl Contest {
     }
 }
 
-fn row(epoch: u64) -> usize {
-    (epoch % HORIZON) as usize
+fn row(period: u64) -> usize {
+    (period % HORIZON) as usize
 }
 
 fn earned(credit: usize, class: usize) -> i64 {

@@ -38,7 +38,7 @@ struct Standings {
     starts: BTreeMap<String, u32>,
 }
 
-/// What a start finds. Nothing is written until it becomes a [`Ledger`].
+/// What a start finds. Nothing is written until it becomes a [`DeviceHistory`].
 #[derive(Debug)]
 pub(crate) struct Past {
     /// Whether no node has ever started in the directory.
@@ -132,29 +132,29 @@ impl Past {
 }
 
 #[derive(Debug)]
-pub(crate) struct Ledger {
+pub(crate) struct DeviceHistory {
     path: PathBuf,
     journal_path: PathBuf,
     /// As it is on disk.
     saved: Mutex<Saved>,
 }
 
-impl Ledger {
+impl DeviceHistory {
     pub fn create(past: &Past, data_dir: &DataDir) -> anyhow::Result<Self> {
         let (path, journal_path) = (data_dir.file("tiers"), data_dir.file("invalidations"));
-        let ledger = Self { path, journal_path, saved: past.saved.clone().into() };
+        let device_history = Self { path, journal_path, saved: past.saved.clone().into() };
         let first = past.saved.history.journal.start;
         // Each as a write of its own, since none of them can be cut short.
         let one = |(at, entry)| journal::records(at, std::slice::from_ref(entry));
-        ledger.rewrite_journal(
+        device_history.rewrite_journal(
             first,
             &(first..).zip(&past.journal).flat_map(one).collect::<Vec<_>>(),
         )?;
-        ledger.write(&past.saved)?;
+        device_history.write(&past.saved)?;
         for path in &past.migrated {
             std::fs::remove_file(path).with_context(|| format!("cannot remove {path:?}"))?;
         }
-        Ok(ledger)
+        Ok(device_history)
     }
 
     pub fn history(&self) -> History {

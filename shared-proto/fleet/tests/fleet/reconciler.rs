@@ -1,16 +1,16 @@
 //! What nodes do unasked.
 
-use kvdock_fleet::{HANDOVER_MS, Reports, State, Steward, TableChange};
+use kvdock_fleet::{HANDOVER_MS, Reconciler, Reports, State, TableChange};
 
 use crate::{fleet, names, reports, serving};
 
 const LEASE_MS: u64 = 5000;
 
-/// When a steward that got in touch at zero, and looks from `start` on, first has something to write.
+/// When a reconciler that got in touch at zero, and looks from `start` on, first has something to write.
 fn first_change(state: &State, reports: &Reports, start: u64) -> Option<(u64, State)> {
-    let mut steward = Steward::new(0, LEASE_MS);
+    let mut reconciler = Reconciler::new(0, LEASE_MS);
     let mut times = (start..start + 3 * LEASE_MS).step_by(100);
-    times.find_map(|now| Some((now, steward.review(state, reports, now)?)))
+    times.find_map(|now| Some((now, reconciler.review(state, reports, now)?)))
 }
 
 #[test]

@@ -63,7 +63,7 @@ impl Shard {
     /// all that the driver has heard of.
     pub fn poll_notice(&mut self) -> Option<Notice> {
         match self.cache.cold.notices.front().copied() {
-            Some(Notice::Forget(address, _)) if !self.cache.bury(&address) => None,
+            Some(Notice::Invalidate(address, _)) if !self.cache.write_tombstone(&address) => None,
             _ => self.cache.cold.notices.pop_front(),
         }
     }
@@ -78,8 +78,8 @@ impl Shard {
         self.cache.export(address, may_wait, memory)
     }
 
-    /// The first `count` of all [`Notice::Forget`] are durable.
-    pub fn handle_forgotten(&mut self, count: u64) {
+    /// The first `count` of all [`Notice::Invalidate`] are durable.
+    pub fn handle_invalidated(&mut self, count: u64) {
         self.cache.cold.acknowledge(count);
         self.review_waits();
     }
@@ -89,18 +89,18 @@ impl Shard {
         self.cache.cold.set_archived(address, is_archived);
     }
 
-    /// Takes in a verified block from the cold tier, which had acted on `forgotten` invalidations
+    /// Takes in a verified block from the cold tier, which had acted on `invalidations` invalidations
     /// when it let the block go. A later one could be for this very block, which is then dropped.
     /// False if it should be offered again in the next turn.
     pub fn restore(
         &mut self,
         address: &Address,
         (checksum, bytes): (Checksum, &[u8]),
-        forgotten: u64,
+        invalidations: u64,
         memory: &mut impl Memory,
     ) -> bool {
         let (length, dram) = (bytes.len().try_into().unwrap_or(u32::MAX), &self.cache.dram);
-        let is_current = forgotten == self.cache.cold.forgotten()
+        let is_current = invalidations == self.cache.cold.invalidations()
             && length <= self.config.largest_block(dram.account(address.tenant).share.cap);
         let lacks_memory = self.cache.lacks_memory(address.tenant, dram.charge(length), true);
         if is_current && (self.is_starting() || (lacks_memory && self.is_memory_coming())) {

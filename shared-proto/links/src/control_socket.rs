@@ -28,12 +28,12 @@ struct Heard {
 
 /// It carries wake-ups, descriptors, and at last the node's reason for closing.
 #[derive(Debug)]
-pub struct Tether {
+pub struct ControlSocket {
     socket: OwnedFd,
     heard: Mutex<Heard>,
 }
 
-impl Tether {
+impl ControlSocket {
     pub fn new(socket: OwnedFd) -> Self {
         Self { socket, heard: Mutex::default() }
     }
@@ -137,7 +137,7 @@ impl Tether {
     }
 }
 
-impl AsFd for Tether {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

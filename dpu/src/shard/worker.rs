@@ -1,0 +1,299 @@
+//! A shard's thread: it owns the shard, its arena and its connections, and moves their bytes.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError, TrySendError};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use kvdock_core::stream::StreamServer;
+use kvdock_core::{Denial, Shard, ShardConfig, TenantId};
+use kvdock_proto::Link;
+
+use crate::config::Config;
+use crate::config::machine;
+use crate::control::audit::{Event, Reporter};
+use crate::milliseconds;
+use crate::net::direct::{Directs, Hardware};
+use crate::net::peer::{Arrival, Caller, Peer};
+use crate::net::tcp::{Bells, SINK_LEN, Sockets};
+use crate::shard::arena::Arena;
+use crate::shard::doorbell::Doorbell;
+use crate::shard::latency::Latencies;
+use crate::shard::storage_io::{TierParts, Tiers};
+use crate::shard::turns::{Serving, Turns};
+
+const INBOX_LEN: usize = 1024;
+
+/// The way to hand connections to a shard. Dropping it drains the shard.
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    arrivals: SyncSender<Box<Arrival>>,
+    doorbell: Doorbell,
+}
+
+impl Inbox {
+    /// Gives the connection back if the shard has too many waiting.
+    pub fn deliver(&self, arrival: Arrival) -> Result<(), Peer> {
+        let sent = self.arrivals.try_send(Box::new(arrival));
+        self.doorbell.ring();
+        sent.map_err(|(TrySendError::Full(arrival) | TrySendError::Disconnected(arrival))| {
+            arrival.peer
+        })
+    }
+}
+
+/// What the control plane has a shard's thread do, between two turns.
+pub(crate) type Job = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// The control plane's way to a shard.
+pub(crate) type Jobs = (SyncSender<Job>, Doorbell);
+
+type Started = Receiver<anyhow::Result<WorkerReport>>;
+
+/// What a shard got from the machine.
+#[derive(Debug)]
+pub(crate) struct WorkerReport {
+    pub has_uring: bool,
+    /// Why it fell back to epoll, if it did.
+    pub no_uring: Option<io::Error>,
+    /// The links that it could not open.
+    pub failed_links: Vec<(Link, io::Error)>,
+    pub has_reserved_pages: bool,
+    pub flash_driver: Option<&'static str>,
+    /// Blocks found on flash, and the bytes read to find them.
+    pub recovered: (u64, u64),
+}
+
+pub(crate) struct Worker {
+    pub server: StreamServer,
+    sockets: Sockets,
+    /// These two are dropped before the arena.
+    directs: Directs,
+    tiers: Tiers,
+    /// The shard's memory, and after it the sink that refused payloads are read into.
+    arena: Arena,
+    turns: Turns,
+    latencies: Latencies,
+    /// The requests that went on in the last turn may have work for the tiers.
+    has_woken: bool,
+    started: Instant,
+    reporter: Reporter,
+}
+
+impl Worker {
+    /// Gives the shard's inboxes, the channel that says when it has started, and its thread's body.
+    pub fn prepare(
+        (shard, tiers, doorbell): (ShardConfig, TierParts, Doorbell),
+        hardware: Hardware,
+        config: Config,
+        refusals: Reporter,
+    ) -> (Inbox, Jobs, Started, impl FnOnce() + Send + use<>) {
+        let (sender, arrivals) = mpsc::sync_channel(INBOX_LEN);
+        let inbox = Inbox { arrivals: sender, doorbell: doorbell.clone() };
+        let (sender, jobs) = mpsc::sync_channel(INBOX_LEN);
+        let post = (sender, doorbell.clone());
+        let (reporter, report) = mpsc::channel();
+        let run = move || match Self::new(shard, tiers, doorbell, &hardware, &config, refusals) {
+            Err(error) => drop(reporter.send(Err(error))),
+            Ok((mut worker, report)) => {
+                let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                    worker.turn_while(|worker| worker.server.shard().is_starting())?;
+                    let recovered = worker.server.shard().recovered();
+                    drop(reporter.send(Ok(WorkerReport { recovered, ..report })));
+                    worker.serve(&arrivals, jobs, config.drain_timeout)?;
+                    worker.save()
+                }));
+                if !matches!(served, Ok(Ok(()))) {
+                    // The kernel may still be writing to the arena, so it must not be unmapped.
+                    tracing::error!("a shard cannot go on: {served:?}");
+                    std::process::abort();
+                }
+                if !worker.tiers.is_idle() || worker.server.has_connections() {
+                    // So may a device that hangs.
+                    std::mem::forget(worker);
+                }
+            }
+        };
+        (inbox, post, report, run)
+    }
+
+    fn new(
+        shard: ShardConfig,
+        tiers: TierParts,
+        doorbell: Doorbell,
+        hardware: &Hardware,
+        config: &Config,
+        reporter: Reporter,
+    ) -> anyhow::Result<(Self, WorkerReport)> {
+        // First, so that the arena comes from the memory that is nearest to that core.
+        if let Some(&core) = config.cores.iter().cycle().nth(shard.shard.into()) {
+            machine::pin_to(core)
+                .with_context(|| format!("cannot use core {core}; change --cores"))?;
+        }
+        let (max_links, sink_start) = (shard.max_in_flight, shard.driver_bytes());
+        let arena =
+            Arena::new(sink_start + SINK_LEN).context("cannot take memory; lower --memory")?;
+        // SAFETY: the worker has this one arena, drops it last, and is not dropped unless idle.
+        let (ports, failed_links) = unsafe { hardware.ports(&arena) };
+        let directs = Directs::new(ports, max_links, reporter.clone())?;
+        let bells = Bells { doorbell: doorbell.clone(), other_links: directs.signal() };
+        let mut sockets = Sockets::new(config.io, bells, max_links, sink_start, reporter.clone())?;
+        // SAFETY: as above.
+        let tiers =
+            unsafe { Tiers::new(tiers, &arena, &doorbell) }.context("cannot start flash I/O")?;
+        let report = WorkerReport {
+            has_uring: sockets.has_uring,
+            no_uring: sockets.no_uring.take(),
+            failed_links,
+            has_reserved_pages: arena.is_reserved,
+            flash_driver: tiers.flash_driver,
+            recovered: (0, 0),
+        };
+        let server = StreamServer::new(shard, milliseconds(config.stall_timeout));
+        let (turns, latencies, started) = (Turns::new(), Latencies::new(), Instant::now());
+        Ok((
+            Self {
+                server,
+                sockets,
+                directs,
+                tiers,
+                arena,
+                turns,
+                latencies,
+                has_woken: false,
+                started,
+                reporter,
+            },
+            report,
+        ))
+    }
+
+    /// The tenant's gauges, counters and latencies.
+    pub fn usage(&self, tenant: TenantId) -> Vec<(String, u64)> {
+        let mut usage = self.server.shard().stats(tenant);
+        usage.extend(self.latencies.counters(tenant));
+        usage
+    }
+
+    /// Waits for something to happen, and takes it in.
+    fn wait(&mut self) -> io::Result<()> {
+        let is_busy = self.directs.is_busy() || self.tiers.needs_polling() || self.has_woken;
+        let timeout = Duration::from_millis(if is_busy { 0 } else { self.server.nap_ms() });
+        let has_news = self.sockets.wait(timeout)?;
+        let now = Instant::now();
+        self.latencies.handle_wake(now, &mut self.server);
+        self.turns.begin_round(now);
+        self.server.handle_time(milliseconds(now - self.started));
+        let (sockets, directs, mut serving) = self.split();
+        sockets.complete(&mut serving)?;
+        directs.collect(has_news)?;
+        directs.run(&mut serving);
+        Ok(())
+    }
+
+    /// Runs the slower tiers, and goes on with each connection that was waiting.
+    fn work(&mut self) -> io::Result<()> {
+        self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
+        let ((sockets, directs, mut serving), mut has_woken) = (self.split(), false);
+        while let Some(id) = serving.server.poll_woken() {
+            has_woken = true;
+            serving.server.resume(id, serving.arena);
+            if directs.has(id) {
+                directs.wake(id);
+            }
+            sockets.advance(id, &mut serving)?;
+        }
+        serving.latencies.observe(serving.server);
+        self.has_woken = has_woken;
+        Ok(())
+    }
+
+    fn split(&mut self) -> (&mut Sockets, &mut Directs, Serving<'_>) {
+        let Self { sockets, directs, server, arena, turns, latencies, .. } = self;
+        (sockets, directs, Serving { server, arena, turns, latencies })
+    }
+
+    fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {
+        self.work()?;
+        while goes_on(self) {
+            self.wait()?;
+            self.work()?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self) -> io::Result<()> {
+        self.turn_while(|worker| !worker.tiers.leave_recorder())?;
+        self.server.with_shard(Shard::save_all);
+        self.turn_while(|worker| !worker.server.shard().is_saved() || worker.tiers.is_recording())
+    }
+
+    /// Returns once the inbox has closed and every connection has ended, or hangs in its device.
+    fn serve(
+        &mut self,
+        arrivals: &Receiver<Box<Arrival>>,
+        jobs: Receiver<Job>,
+        drain_timeout: Duration,
+    ) -> io::Result<()> {
+        const TIME_TO_STOP: Duration = Duration::from_secs(10);
+        // During a handover, hosts that arrive wait for the new epoch.
+        while self.server.is_handing_over() || self.admit_all(arrivals)? {
+            self.work()?;
+            self.wait()?;
+            jobs.try_iter().for_each(|job| job(self));
+            self.report_denials();
+            while let Some(sighting) = self.server.with_shard(Shard::poll_sighting) {
+                let tenant = self.server.shard().tenants()[sighting.tenant].name.clone();
+                self.reporter.tell(Event::Sighted(tenant, sighting));
+            }
+            self.is_closing();
+        }
+        drop(jobs);
+        let since = Instant::now();
+        self.server.drain();
+        self.turn_while(|worker| {
+            since.elapsed() < drain_timeout
+                && (worker.server.has_connections() || worker.is_closing())
+        })?;
+        let since = Instant::now();
+        self.server.abort();
+        self.turn_while(|worker| since.elapsed() < TIME_TO_STOP && worker.server.has_connections())
+    }
+
+    fn is_closing(&mut self) -> bool {
+        self.sockets.closing.sweep() | self.directs.closing.sweep()
+    }
+
+    fn report_denials(&mut self) {
+        while let Some(Denial { tenant, credential, op }) =
+            self.server.with_shard(Shard::poll_denial)
+        {
+            let credential = Some((self.server.shard().tenants()[tenant].name.clone(), credential));
+            self.reporter.audit(
+                &Caller { address: None, credential },
+                serde_json::json!({"cause": "denied", "op": op.name()}),
+            );
+        }
+    }
+
+    /// False once the inbox has closed.
+    fn admit_all(&mut self, arrivals: &Receiver<Box<Arrival>>) -> io::Result<bool> {
+        loop {
+            match arrivals.try_recv().map(|arrival| *arrival) {
+                Ok(Arrival { peer, host, .. }) if peer.tls.is_some() => {
+                    self.directs.admit_secure(peer, host, &mut self.server);
+                }
+                Ok(Arrival { peer, host, attach: None }) => {
+                    let (sockets, _, mut serving) = self.split();
+                    sockets.admit(peer, host, &mut serving)?;
+                }
+                Ok(Arrival { peer, host, attach: Some(attach) }) => {
+                    self.directs.admit(peer, host, &attach, &mut self.server);
+                }
+                Err(error) => return Ok(error == TryRecvError::Empty),
+            }
+        }
+    }
+}
