@@ -8,7 +8,7 @@ use kvdock_proto::{CacheIdentity, KeySpace, RefusalCode};
 use crate::dial::PREFERENCE;
 use crate::engine::{Ask, Call};
 use crate::lane::Lanes;
-use crate::{Error, Namespace, Options, Report, Stats, lent};
+use crate::{Error, Namespace, Options, Stats};
 
 /// Keeps connections to a node, or to each node of its fleet. Clones share them, and any thread may use it.
 ///
@@ -16,8 +16,8 @@ use crate::{Error, Namespace, Options, Report, Stats, lent};
 /// succeeds. Dropping the last handle waits for unfinished calls, at most until their deadlines.
 #[derive(Clone, Debug)]
 pub struct Client {
-    lanes: Arc<Lanes>,
-    options: Arc<Options>,
+    pub(crate) lanes: Arc<Lanes>,
+    pub(crate) options: Arc<Options>,
 }
 
 impl Client {
@@ -69,17 +69,6 @@ impl Client {
                 result => return result,
             }
         }
-    }
-
-    /// Runs any call that the engine can, within this client's timeout, so that a real link can be
-    /// checked against the simulator. Not part of the stable interface.
-    #[doc(hidden)]
-    pub fn run_call(&self, call: &mut Call<Vec<u8>>) {
-        call.deadline = self.lanes.deadline(self.options.timeout);
-        let Report { outcomes, items, error, stats } = lent::run(&self.lanes, call);
-        call.outcomes = outcomes.into_iter().map(Some).collect();
-        call.items.iter_mut().zip(items).for_each(|(asked, answered)| *asked = answered);
-        (call.error, call.stats) = (error, stats);
     }
 
     fn stats_within(&self, timeout: Duration) -> Result<Stats, Error> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::{Error, Report};
 
 #[derive(Debug, Default)]
-struct State {
+struct Progress {
     is_done: bool,
     report: Option<Report>,
     waker: Option<Waker>,
@@ -21,7 +21,7 @@ struct State {
 
 #[derive(Debug, Default)]
 pub(crate) struct Completion {
-    state: Mutex<State>,
+    state: Mutex<Progress>,
     done: Condvar,
 }
 

@@ -16,9 +16,9 @@ use kvdock_proto::{
 };
 use kvdock_proto::{Registration, Status};
 
+use crate::backoff::Backoff;
 use crate::engine::{Call, Piece};
 use crate::shared::{Directory, Fence, Shared};
-use crate::shunned::Shunned;
 
 /// Requests that may pass through the connection's own buffers at once. These have the first slots.
 const MOST_BOUNCE_BUFFERS: usize = 8;
@@ -32,7 +32,7 @@ const TIME_TO_LET_GO: Duration = Duration::from_millis(50);
 
 /// The memory of one unanswered request.
 #[derive(Debug, Default)]
-struct Loan {
+struct Mapping {
     shared: Vec<Arc<Shared>>,
     /// The items that pass through a buffer of the connection's, in order, and its slot.
     bounced: Vec<usize>,
@@ -40,74 +40,78 @@ struct Loan {
 }
 
 #[derive(Debug)]
-pub struct Direct {
-    pub(crate) offer: Endpoint,
-    shunned: Arc<Shunned>,
+pub(crate) struct Direct {
+    pub offer: Endpoint,
+    backoff: Arc<Backoff>,
     /// `None` only while this is dropped.
     end: Option<Box<dyn HostEnd>>,
-    pub(crate) control_socket: Arc<ControlSocket>,
+    pub control_socket: Arc<ControlSocket>,
     bounce_buffers: [Option<Arc<Shared>>; MOST_BOUNCE_BUFFERS],
     /// What the slots after those are bound to.
     slots: Vec<Weak<Shared>>,
-    loans: VecDeque<Loan>,
+    mappings: VecDeque<Mapping>,
 }
 
 impl Direct {
-    pub(crate) fn new(
+    pub fn new(
         offer: Endpoint,
-        shunned: Arc<Shunned>,
+        backoff: Arc<Backoff>,
         end: Box<dyn HostEnd>,
         control_socket: Arc<ControlSocket>,
     ) -> Self {
-        let (bounce_buffers, slots, loans) = Default::default();
-        Self { offer, shunned, end: Some(end), control_socket, bounce_buffers, slots, loans }
+        let (bounce_buffers, slots, mappings) = Default::default();
+        Self { offer, backoff, end: Some(end), control_socket, bounce_buffers, slots, mappings }
     }
 
-    pub(crate) fn end(&mut self) -> &mut dyn HostEnd {
+    pub fn end(&mut self) -> &mut dyn HostEnd {
         self.end.as_deref_mut().expect("it is being dropped")
     }
 
     /// A link that connects may still fail every call, so the next connection takes another.
-    pub(crate) fn shun(&self, why: &str) {
-        self.shunned.add(&self.offer, why);
+    pub fn back_off(&self, why: &str) {
+        self.backoff.add(&self.offer, why);
     }
 
-    pub(crate) fn signal(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+    pub fn signal(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
         self.end.as_ref()?.signal()
     }
 
     /// Once the node has closed, the stream ends with what it said on the control socket.
-    pub(crate) fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+    pub fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         match self.end().read(into) {
             Err(_) if self.control_socket.is_cut() => Ok(self.control_socket.read_last_words(into)),
             result => result,
         }
     }
 
-    /// Whether another request can be placed.
-    pub(crate) fn has_room(&self) -> bool {
-        let buffers =
-            self.loans.iter().filter_map(|loan| self.bounce_buffers[loan.bounce_buffer?].as_ref());
+    /// Whether another request can be mapped.
+    pub fn has_room(&self) -> bool {
+        let buffers = self
+            .mappings
+            .iter()
+            .filter_map(|mapping| self.bounce_buffers[mapping.bounce_buffer?].as_ref());
         let (count, bytes) =
             buffers.fold((0, 0), |(n, sum), own| (n + 1, sum + own.region.bytes().len()));
         count < 2 || (count < MOST_BOUNCE_BUFFERS && bytes < MOST_BOUNCE_BUFFER_BYTES)
     }
 
-    /// Gives each block of a put or a get its place, and appends the frames that say so.
-    pub(crate) fn lend<P: Piece>(
+    /// Appends the frames that say where each block of a put or a get lies.
+    pub fn map<P: Piece>(
         &mut self,
         call: &mut Call<P>,
         blocks: &VecDeque<usize>,
         out: &mut Vec<u8>,
     ) -> io::Result<()> {
-        let (directory, mut loan, mut sg_list) = (Directory::now(), Loan::default(), Vec::new());
+        let (directory, mut mapping, mut sg_list) =
+            (Directory::now(), Mapping::default(), Vec::new());
         let mut bounce_buffer_bytes = 0;
         for (item, &block) in blocks.iter().enumerate() {
             let (first, pieces) = (sg_list.len(), &call.pieces[call.pieces_of(block)]);
-            // Each later block needs at least one place.
+            // Each later block needs at least one entry.
             let fits = first + pieces.len() + (blocks.len() - item - 1) <= MAX_SG_ENTRIES;
             for piece in pieces.iter().take_while(|_| fits).map(P::as_ref) {
-                let Some(sg_entry) = self.sg_entry(piece, &directory, &mut loan, out)? else {
+                let Some(sg_entry) = self.sg_entry_for(piece, &directory, &mut mapping, out)?
+                else {
                     break;
                 };
                 sg_list.push(sg_entry);
@@ -117,19 +121,19 @@ impl Direct {
                 sg_list.truncate(first);
                 sg_list.push(SgEntry { slot: 0, offset: bounce_buffer_bytes as u64, length });
                 bounce_buffer_bytes += length as usize;
-                loan.bounced.push(item);
+                mapping.bounced.push(item);
             }
             call.items[block].sg_entry = first.try_into().map_err(io::Error::other)?;
         }
         if bounce_buffer_bytes > 0 {
             let slot =
-                *loan.bounce_buffer.insert(self.take_bounce_buffer(bounce_buffer_bytes, out)?);
-            for block in loan.bounced.iter().map(|&item| blocks[item]) {
+                *mapping.bounce_buffer.insert(self.take_bounce_buffer(bounce_buffer_bytes, out)?);
+            for block in mapping.bounced.iter().map(|&item| blocks[item]) {
                 sg_list[call.items[block].sg_entry as usize].slot =
                     slot.try_into().map_err(io::Error::other)?;
             }
             if call.ask.op() == Some(Op::Put) {
-                let pieces = loan
+                let pieces = mapping
                     .bounced
                     .iter()
                     .flat_map(|&item| &call.pieces[call.pieces_of(blocks[item])]);
@@ -140,23 +144,23 @@ impl Direct {
             }
         }
         Message::SgList(SgList::new(&sg_list, &mut Vec::new())).encode(out);
-        self.loans.push_back(loan);
+        self.mappings.push_back(mapping);
         Ok(())
     }
 
-    /// Ends the oldest loan, whose reply has `items`. Tells of each whether it is intact.
-    pub(crate) fn take_back<P: Piece>(
+    /// Ends the oldest mapping, whose reply has `items`. Tells of each whether it is intact.
+    pub fn unmap<P: Piece>(
         &mut self,
         call: &mut Call<P>,
         blocks: &VecDeque<usize>,
         items: &[Item],
     ) -> Vec<bool> {
-        let loan = self.loans.pop_front().unwrap_or_default();
+        let mapping = self.mappings.pop_front().unwrap_or_default();
         if call.ask.op() != Some(Op::Get) {
             return vec![true; items.len()];
         }
-        let mut buffer = loan.bounce_buffer.map_or(&mut [][..], |slot| self.bounce_buffer(slot));
-        let mut bounced = loan.bounced.iter().peekable();
+        let mut buffer = mapping.bounce_buffer.map_or(&mut [][..], |slot| self.bounce_buffer(slot));
+        let mut bounced = mapping.bounced.iter().peekable();
         let verify = |(at, (item, &block)): (usize, (&Item, &usize))| {
             let is_bounced = bounced.next_if_eq(&&at).is_some();
             let mut source = split_off(&mut buffer, usize::from(is_bounced) * item.length as usize);
@@ -179,11 +183,11 @@ impl Direct {
     }
 
     /// `None` unless the piece is in a shared buffer that has, or can get, a slot.
-    fn sg_entry(
+    fn sg_entry_for(
         &mut self,
         piece: &[u8],
         directory: &Directory,
-        loan: &mut Loan,
+        mapping: &mut Mapping,
         out: &mut Vec<u8>,
     ) -> io::Result<Option<SgEntry>> {
         let Some(weak) = directory.find(piece) else { return Ok(None) };
@@ -203,8 +207,8 @@ impl Direct {
             }
         };
         let offset = (piece.as_ptr().addr() - shared.start()) as u64;
-        if loan.shared.last().is_none_or(|last| !Arc::ptr_eq(last, &shared)) {
-            loan.shared.push(shared);
+        if mapping.shared.last().is_none_or(|last| !Arc::ptr_eq(last, &shared)) {
+            mapping.shared.push(shared);
         }
         let (slot, length) =
             ((MOST_BOUNCE_BUFFERS + at).try_into().ok(), piece.len().try_into().ok());
@@ -214,7 +218,7 @@ impl Direct {
     /// The slot of a free buffer of the connection's with room for `bytes`.
     fn take_bounce_buffer(&mut self, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize> {
         let is_free =
-            |slot: &usize| self.loans.iter().all(|loan| loan.bounce_buffer != Some(*slot));
+            |slot: &usize| self.mappings.iter().all(|mapping| mapping.bounce_buffer != Some(*slot));
         let slot = (0..MOST_BOUNCE_BUFFERS).find(is_free).ok_or(ErrorKind::ResourceBusy)?;
         if self.bounce_buffers[slot].as_ref().is_none_or(|own| own.region.bytes().len() < bytes) {
             let buffer = Shared::new(bytes.next_power_of_two().max(LEAST_BOUNCE_BUFFER_BUFFER))?;
@@ -235,8 +239,10 @@ impl Direct {
     fn bind(&mut self, slot: usize, shared: &Shared, out: &mut Vec<u8>) -> io::Result<()> {
         let (slot, length) =
             (slot.try_into().map_err(io::Error::other)?, shared.region.bytes().len() as u64);
-        let key =
-            self.end().share(&shared.region).inspect_err(|error| self.shun(&error.to_string()))?;
+        let key = self
+            .end()
+            .share(&shared.region)
+            .inspect_err(|error| self.back_off(&error.to_string()))?;
         Message::Region(Registration { slot, length, key }).encode(out);
         Ok(())
     }
@@ -246,14 +252,14 @@ impl Drop for Direct {
     fn drop(&mut self) {
         self.control_socket.hang_up();
         let fence: Option<Fence> = self.end.take().and_then(|end| end.revoke()).map(Arc::from);
-        let mut lent = self.loans.iter().flat_map(|loan| &loan.shared).peekable();
-        if let (Some(has_let_go), Some(_)) = (fence, lent.peek()) {
+        let mut mapped = self.mappings.iter().flat_map(|mapping| &mapping.shared).peekable();
+        if let (Some(has_let_go), Some(_)) = (fence, mapped.peek()) {
             let started = Instant::now();
             // Or each of a frozen node's connections would have a wait of its own.
-            let is_moot = lent.clone().all(|shared| shared.is_retired());
+            let is_moot = mapped.clone().all(|shared| shared.is_retired());
             while !has_let_go() {
                 if is_moot || started.elapsed() > TIME_TO_LET_GO {
-                    return lent.for_each(|shared| shared.retire(&has_let_go));
+                    return mapped.for_each(|shared| shared.retire(&has_let_go));
                 }
                 std::thread::sleep(Duration::from_micros(50));
             }
@@ -262,5 +268,5 @@ impl Drop for Direct {
 }
 
 fn split_off<'a>(bytes: &mut &'a mut [u8], length: usize) -> &'a mut [u8] {
-    bytes.split_off_mut(..length).expect("a loan's buffer holds all of its blocks")
+    bytes.split_off_mut(..length).expect("a mapping's buffer holds all of its blocks")
 }

@@ -1,4 +1,4 @@
-//! Runs a [`Router`] on real sockets and the real clock.
+//! Runs an [`Engine`] on real sockets and the real clock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,13 +8,13 @@ use kvdock_proto::Op;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::completion::{Completion, Ticket};
-use crate::defer::Unfinished;
-use crate::dial::{Dialed, Dialer, Target};
-use crate::engine::{Ask, Call, CallId, NodeId, Router};
+use crate::defer::Unacknowledged;
+use crate::dial::{Dialed, Dialer};
+use crate::engine::{Ask, Call, CallId, Dial, Engine};
 use crate::lent::Lent;
 use crate::shared::Watch;
 use crate::socket::{Doorbell, Socket};
-use crate::{Error, Options, Report};
+use crate::{Options, Report};
 
 /// A lookup is answered in about the time that a sleep and a wake would add, so it is polled for.
 const POLLED_FOR: Duration = Duration::from_micros(150);
@@ -25,16 +25,16 @@ const POLLING_PAUSE: Duration = Duration::from_secs(1);
 
 /// What other threads have for a driver.
 #[derive(Debug)]
-pub(crate) enum Mail {
+pub(crate) enum LaneMessage {
     Call(Box<Call<Lent>>, Ticket),
     Cancel(Arc<Completion>),
-    Dialed(NodeId, Target, Result<Dialed, Error>),
+    Dialed(Dial, Dialed),
 }
 
 #[derive(Debug)]
 pub(crate) struct Driver {
     /// Before the tickets, so that calls let go of their buffers before their callers hear.
-    router: Router<Socket, Lent>,
+    engine: Engine<Socket, Lent>,
     tickets: BTreeMap<CallId, (Ticket, Watch)>,
     clock: Instant,
     polls_until: Duration,
@@ -43,35 +43,35 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub fn new(options: &Options, clock: Instant) -> Box<Self> {
-        let router = Router::new(options.token.clone(), options.seeds(), options.connect_timeout);
+        let engine = Engine::new(options.seeds(), options.connect_timeout);
         let (tickets, polls_until, polls_from) = Default::default();
-        Box::new(Self { router, tickets, clock, polls_until, polls_from })
+        Box::new(Self { engine, tickets, clock, polls_until, polls_from })
     }
 
     /// Whether it has nothing to do until the next call.
     pub fn is_idle(&self) -> bool {
-        self.router.next_deadline().is_none()
+        self.engine.next_deadline().is_none()
     }
 
     pub fn is_shut_out(&self) -> bool {
-        self.router.is_shut_out()
+        self.engine.is_shut_out()
     }
 
     pub fn has_calls(&self) -> bool {
-        self.router.has_calls()
+        self.engine.has_calls()
     }
 
     /// Does all that can be done without waiting.
     pub fn advance(
         &mut self,
-        mail: Vec<Mail>,
+        messages: Vec<LaneMessage>,
         dialer: &Arc<Dialer>,
-        mut dial: impl FnMut(NodeId, Target),
+        mut dial: impl FnMut(Dial),
     ) {
-        self.router.handle_time(self.clock.elapsed());
-        for mail in mail {
-            match mail {
-                Mail::Call(call, ticket) => {
+        self.engine.handle_time(self.clock.elapsed());
+        for message in messages {
+            match message {
+                LaneMessage::Call(call, ticket) => {
                     if call.ask.op() == Some(Op::Lookup) && self.clock.elapsed() >= self.polls_from
                     {
                         self.polls_until = self.clock.elapsed() + POLLED_FOR;
@@ -80,72 +80,60 @@ impl Driver {
                     if let Some(fault) = watch.fault() {
                         ticket.complete(Report::failed(call.into_report().outcomes.len(), fault));
                     } else {
-                        self.tickets.insert(self.router.submit(*call), (ticket, watch));
+                        self.tickets.insert(self.engine.submit(*call), (ticket, watch));
                     }
                 }
-                Mail::Cancel(completion) => {
+                LaneMessage::Cancel(completion) => {
                     if let Some((&id, _)) =
                         self.tickets.iter().find(|(_, (t, _))| t.is_for(&completion))
                     {
-                        self.router.cancel(id);
+                        self.engine.cancel(id);
                     }
                 }
-                Mail::Dialed(node, Target { shard, resume, .. }, dialed) => {
-                    let Some(engine) = self.router.engine(node) else { continue };
-                    match dialed {
-                        Ok(Dialed::Open(socket, welcome)) => {
-                            engine.handle_opened(shard, resume, socket, welcome)
-                        }
-                        Ok(Dialed::Plain(socket, token, nonce)) => {
-                            engine.set_token(token);
-                            engine.handle_dialed(shard, Ok((socket, nonce)))
-                        }
-                        Err(error) => engine.handle_dialed(shard, Err(error)),
-                    }
-                }
+                LaneMessage::Dialed(dial, dialed) => self.engine.handle_dialed(&dial, dialed),
             }
         }
-        self.router.flush();
-        for (node, address, engine) in self.router.engines() {
-            while let Some(shard) = engine.poll_dial() {
-                dial(node, Target { address: address.into(), shard, resume: engine.resume(shard) });
+        self.engine.flush();
+        std::iter::from_fn(|| self.engine.poll_dial()).for_each(&mut dial);
+        while let Some((id, call)) = self.engine.poll_finished() {
+            if let Some((ticket, watch)) = self.tickets.remove(&id) {
+                self.complete(call, ticket, &watch, dialer);
             }
         }
-        while let Some((id, mut call)) = self.router.poll_finished() {
-            let (answered, ask) = (std::mem::take(&mut call.answered), call.ask.clone());
-            let timeout = call.deadline.saturating_sub(self.clock.elapsed());
-            let report = call.into_report();
-            let Some((ticket, watch)) = self.tickets.remove(&id) else { continue };
-            if let (Ask::Blocks { keys, .. }, false) =
-                (ask, answered.is_empty() || timeout.is_zero())
-            {
-                let (identity, routes) = (keys.identity().clone(), self.router.routes().clone());
-                let unfinished = Unfinished { identity, routes, timeout, report, answered };
-                let dialer = dialer.clone();
-                // With no thread the ticket is dropped, which fails the call.
-                let _ = std::thread::Builder::new()
-                    .spawn(move || ticket.complete(unfinished.finish(&dialer)));
-            } else {
-                let blocks = report.outcomes.len();
-                ticket.complete(watch.fault().map_or(report, |why| Report::failed(blocks, why)));
-            }
+    }
+
+    fn complete(&self, mut call: Call<Lent>, ticket: Ticket, watch: &Watch, dialer: &Arc<Dialer>) {
+        let (answered, ask) = (std::mem::take(&mut call.answered), call.ask.clone());
+        let timeout = call.deadline.saturating_sub(self.clock.elapsed());
+        let mut report = call.into_report();
+        if let (Ask::Blocks { keys, .. }, false) = (ask, answered.is_empty() || timeout.is_zero()) {
+            let (identity, routes) = (keys.identity().clone(), self.engine.routes().clone());
+            let (invalidation, own) =
+                (Unacknowledged { identity, routes, answered }, dialer.clone());
+            dialer.spawn(async move {
+                let _ = tokio::time::timeout(timeout, invalidation.defer(&mut report, &own)).await;
+                ticket.complete(report);
+            });
+        } else {
+            let blocks = report.outcomes.len();
+            ticket.complete(watch.fault().map_or(report, |why| Report::failed(blocks, why)));
         }
     }
 
     /// Waits for a socket, the doorbell, the next deadline or `until`, and moves what bytes it can.
     pub fn wait(&mut self, doorbell: &Doorbell, until: Duration) {
         const LONGEST: Duration = Duration::from_secs(3600);
-        let until = self.router.next_deadline().unwrap_or_default().min(until);
+        let until = self.engine.next_deadline().unwrap_or_default().min(until);
         let mut timeout = until.saturating_sub(self.clock.elapsed()).min(LONGEST);
-        let mut engines: Vec<_> = self.router.engines().map(|(.., engine)| engine).collect();
-        for (_, socket, wants_write) in engines.iter_mut().flat_map(|engine| engine.streams_mut()) {
-            if socket.arm(wants_write) {
+        let mut streams: Vec<_> = self.engine.streams().collect();
+        for (_, socket, wants_write) in &mut streams {
+            if socket.arm(*wants_write) {
                 timeout = Duration::ZERO;
             }
         }
+        let watched = streams.iter().flat_map(|(_, socket, writes)| socket.watched(*writes));
         let mut polled = vec![PollFd::new(doorbell, PollFlags::IN)];
-        let streams = engines.iter().flat_map(|engine| engine.streams());
-        polled.extend(streams.flat_map(|(_, socket, writes)| socket.watched(writes)));
+        polled.extend(watched.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)));
         // After a failure, such as a signal, nothing is ready and the caller comes round again.
         let mut is_quiet_for =
             |time| poll(&mut polled, Some(&Timespec::try_from(time).unwrap_or_default())) == Ok(0);
@@ -164,22 +152,18 @@ impl Driver {
         if found.next().is_some_and(|rung| !rung.is_empty()) {
             doorbell.clear();
         }
-        for engine in engines {
-            let streams = engine.streams_mut();
-            let news: Vec<_> =
-                streams.map(|(shard, socket, _)| (shard, socket.take_news(&mut found))).collect();
-            for (shard, (is_readable, is_writable)) in news {
-                if is_readable {
-                    engine.handle_readable(shard);
-                }
-                if is_writable {
-                    engine.handle_writable(shard);
-                }
+        let news = streams.into_iter().map(|(id, socket, _)| (id, socket.take_news(&mut found)));
+        for (id, (is_readable, is_writable)) in news.collect::<Vec<_>>() {
+            if is_readable {
+                self.engine.handle_readable(id);
+            }
+            if is_writable {
+                self.engine.handle_writable(id);
             }
         }
     }
 
     pub fn close(self) {
-        self.router.close();
+        self.engine.close();
     }
 }

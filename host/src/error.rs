@@ -78,6 +78,14 @@ impl Error {
         matches!(self, Self::Refused(refusal) if refusal.code == code)
     }
 
+    pub(crate) fn is_lack_of_room(&self) -> bool {
+        self.is_refusal(RefusalCode::Overloaded) || self.is_refusal(RefusalCode::OverLimit)
+    }
+
+    pub(crate) fn no_answer() -> Self {
+        Self::Unreachable("the node did not answer a connection".into())
+    }
+
     pub(crate) fn from_frame(error: FrameError) -> Self {
         Self::Protocol(error.to_string())
     }

@@ -11,9 +11,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::completion::{Completion, Ticket, lock};
-use crate::dial::{Dialer, Target};
-use crate::driver::{Driver, Mail};
-use crate::engine::{Call, NodeId};
+use crate::dial::Dialer;
+use crate::driver::{Driver, LaneMessage};
+use crate::engine::{Call, Dial};
 use crate::lent::Lent;
 use crate::socket::Doorbell;
 use crate::{Error, Options, Report};
@@ -25,7 +25,7 @@ const MAX_CALLS_PER_LANE: usize = 4096;
 struct Mailbox {
     /// `None` while a thread holds it.
     driver: Option<Box<Driver>>,
-    mail: Vec<Mail>,
+    messages: Vec<LaneMessage>,
     is_closing: bool,
 }
 
@@ -53,12 +53,12 @@ pub(crate) struct Lanes {
 
 impl Lanes {
     pub fn new(options: &Arc<Options>) -> io::Result<Self> {
-        let dialer = Arc::new(Dialer::new(options.clone()));
+        let dialer = Arc::new(Dialer::new(options.clone())?);
         let mut all = Self { lanes: Vec::new(), dialer, clock: Instant::now() };
         for _ in 0..options.lanes.get() {
             let driver = Some(Driver::new(options, all.clock));
             let lane = Arc::new(Lane {
-                mailbox: Mutex::new(Mailbox { driver, mail: Vec::new(), is_closing: false }),
+                mailbox: Mutex::new(Mailbox { driver, messages: Vec::new(), is_closing: false }),
                 wanted: Condvar::new(),
                 doorbell: Doorbell::new()?,
                 load: Arc::default(),
@@ -86,9 +86,9 @@ impl Lanes {
 
     /// If the lane is free, this thread runs the call for at most `attended`.
     pub fn start(&self, call: Call<Lent>, completion: &Arc<Completion>, attended: Duration) {
-        let Some((lane, mail)) = self.assign(call, completion) else { return };
+        let Some((lane, message)) = self.assign(call, completion) else { return };
         let mut mailbox = lock(&lane.mailbox);
-        mailbox.mail.push(mail);
+        mailbox.messages.push(message);
         match mailbox.driver.take_if(|_| !attended.is_zero()) {
             Some(driver) => {
                 let until = self.deadline(attended);
@@ -100,12 +100,16 @@ impl Lanes {
 
     pub fn cancel(&self, completion: &Arc<Completion>) {
         for (lane, _) in &self.lanes {
-            lane.post(Mail::Cancel(completion.clone()));
+            lane.post(LaneMessage::Cancel(completion.clone()));
         }
     }
 
     /// Picks the least busy lane for a call, or completes the call if it is over a limit.
-    fn assign(&self, call: Call<Lent>, completion: &Arc<Completion>) -> Option<(&Arc<Lane>, Mail)> {
+    fn assign(
+        &self,
+        call: Call<Lent>,
+        completion: &Arc<Completion>,
+    ) -> Option<(&Arc<Lane>, LaneMessage)> {
         let (lane, load) = loop {
             let loads =
                 self.lanes.iter().map(|(lane, _)| (lane, lane.load.load(Ordering::Relaxed)));
@@ -127,7 +131,7 @@ impl Lanes {
         } else if load >= MAX_CALLS_PER_LANE {
             "4,096 calls are unfinished on every lane; wait for some before starting more"
         } else {
-            return Some((lane, Mail::Call(Box::new(call), ticket)));
+            return Some((lane, LaneMessage::Call(Box::new(call), ticket)));
         };
         drop(call);
         ticket.complete(Report::failed(blocks, Error::OverLimit(excess)));
@@ -152,9 +156,9 @@ impl Drop for Lanes {
 }
 
 impl Lane {
-    fn post(&self, mail: Mail) {
+    fn post(&self, message: LaneMessage) {
         let mut mailbox = lock(&self.mailbox);
-        mailbox.mail.push(mail);
+        mailbox.messages.push(message);
         self.alert(mailbox);
     }
 
@@ -170,13 +174,15 @@ impl Lane {
         let is_over = |driver: &Driver, is_closing| is_closing && !driver.has_calls();
         let mut mailbox = lock(&self.mailbox);
         loop {
-            let (has_mail, is_closing) = (!mailbox.mail.is_empty(), mailbox.is_closing);
+            let (has_messages, is_closing) = (!mailbox.messages.is_empty(), mailbox.is_closing);
             mailbox = match mailbox
                 .driver
-                .take_if(|driver| has_mail || is_closing || !driver.is_idle())
+                .take_if(|driver| has_messages || is_closing || !driver.is_idle())
             {
                 None => self.wanted.wait(mailbox).unwrap_or_else(PoisonError::into_inner),
-                Some(driver) if !has_mail && is_over(&driver, is_closing) => return driver.close(),
+                Some(driver) if !has_messages && is_over(&driver, is_closing) => {
+                    return driver.close();
+                }
                 Some(driver) => {
                     self.drive(mailbox, driver, Duration::MAX, &|driver, is_closing| {
                         driver.is_idle() || is_over(driver, is_closing)
@@ -196,10 +202,11 @@ impl Lane {
     ) -> MutexGuard<'a, Mailbox> {
         let mut has_stopped = false;
         while !has_stopped {
-            let (mail, is_closing) = (std::mem::take(&mut mailbox.mail), mailbox.is_closing);
+            let (messages, is_closing) =
+                (std::mem::take(&mut mailbox.messages), mailbox.is_closing);
             drop(mailbox);
             let turn = catch_unwind(AssertUnwindSafe(|| {
-                driver.advance(mail, &self.dialer, |node, target| self.dial(node, target));
+                driver.advance(messages, &self.dialer, |dial| self.dial(dial));
                 self.is_shut_out.store(driver.is_shut_out(), Ordering::Relaxed);
                 has_stopped = is_enough(&driver, is_closing) || self.clock.elapsed() >= until;
                 if !has_stopped {
@@ -212,23 +219,18 @@ impl Lane {
             }
             mailbox = lock(&self.mailbox);
         }
-        if !driver.is_idle() || !mailbox.mail.is_empty() || mailbox.is_closing {
+        if !driver.is_idle() || !mailbox.messages.is_empty() || mailbox.is_closing {
             self.wanted.notify_one();
         }
         mailbox.driver = Some(driver);
         mailbox
     }
 
-    /// Looking a name up can block for long, so each dial has a thread of its own.
-    fn dial(self: &Arc<Self>, node: NodeId, target: Target) {
-        let (lane, own) = (self.clone(), target.clone());
-        let dial = move || {
-            let dialed = lane.dialer.dial(&own);
-            lane.post(Mail::Dialed(node, own, dialed));
-        };
-        if let Err(error) = thread::Builder::new().name("kvdock-dial".into()).spawn(dial) {
-            let error = Error::Setup(format!("cannot start a thread to connect: {error}"));
-            self.post(Mail::Dialed(node, target, Err(error)));
-        }
+    fn dial(self: &Arc<Self>, dial: Dial) {
+        let lane = self.clone();
+        self.dialer.spawn(async move {
+            let dialed = lane.dialer.dial(&dial).await;
+            lane.post(LaneMessage::Dialed(dial, dialed));
+        });
     }
 }

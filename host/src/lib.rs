@@ -22,6 +22,7 @@
 
 #![warn(missing_docs)]
 
+mod backoff;
 mod buffer;
 mod client;
 mod completion;
@@ -39,10 +40,12 @@ mod lent;
 mod namespace;
 mod options;
 mod pending;
+mod readiness;
 mod report;
+mod setup;
 mod shared;
-mod shunned;
 mod socket;
+mod transfers;
 
 pub use buffer::{Destination, Scattered, Source};
 pub use client::Client;

@@ -7,8 +7,8 @@ use kvdock_proto::{BlockId, KeySpace, Op};
 
 use crate::engine::{Ask, Call};
 use crate::lane::Lanes;
-use crate::lent::{self, Lent};
-use crate::{Destination, Error, Pending, Report, Source};
+use crate::lent::Lent;
+use crate::{Error, Pending, Report};
 
 /// The blocks of one [`CacheIdentity`](crate::CacheIdentity). Cheap to clone.
 ///
@@ -17,7 +17,7 @@ use crate::{Destination, Error, Pending, Report, Source};
 /// effect in either order.
 #[derive(Clone, Debug)]
 pub struct Namespace {
-    lanes: Arc<Lanes>,
+    pub(crate) lanes: Arc<Lanes>,
     keys: Arc<KeySpace>,
     timeout: Duration,
     attended: Duration,
@@ -56,25 +56,14 @@ impl Namespace {
     /// Tells which blocks are cached now. One may be evicted before it is loaded, so the load's
     /// report is the one to act on.
     pub fn lookup(&self, ids: &[BlockId]) -> Report {
-        self.run(self.call_on(Op::Lookup, ids))
-    }
-
-    /// Stores blocks. One that is cached already stays as it is.
-    pub fn store<B: Source>(&self, blocks: &[(BlockId, B)]) -> Report {
-        lent::store(self, blocks)
-    }
-
-    /// Loads blocks straight into their buffers, and verifies them there.
-    #[must_use = "a buffer holds its block only if the report says so"]
-    pub fn load<B: Destination>(&self, blocks: &mut [(BlockId, B)]) -> Report {
-        lent::load(self, blocks)
+        self.lanes.run(self.call_on(Op::Lookup, ids))
     }
 
     /// Removes blocks, and stops any store of them that is in progress. In a fleet it goes to every
     /// node, and etcd keeps it for one that is not running. [`Error::Unacknowledged`] names any
     /// other that did not answer.
     pub fn invalidate(&self, ids: &[BlockId]) -> Report {
-        self.run(self.call_on(Op::Invalidate, ids))
+        self.lanes.run(self.call_on(Op::Invalidate, ids))
     }
 
     /// [`Self::lookup`] without blocking.
@@ -90,23 +79,6 @@ impl Namespace {
             *flag = true;
         }
         self.start(call, ())
-    }
-
-    /// [`Self::store`] without blocking. The blocks come back with the report.
-    pub fn start_store<B: Source + Send + 'static>(
-        &self,
-        blocks: Vec<(BlockId, B)>,
-    ) -> Pending<Vec<(BlockId, B)>> {
-        lent::start_store(self, blocks)
-    }
-
-    /// [`Self::load`] without blocking. The blocks come back with the report.
-    #[must_use = "the buffers come back through the handle"]
-    pub fn start_load<B: Destination + Send + 'static>(
-        &self,
-        blocks: Vec<(BlockId, B)>,
-    ) -> Pending<Vec<(BlockId, B)>> {
-        lent::start_load(self, blocks)
     }
 
     /// [`Self::invalidate`] without blocking.
@@ -131,11 +103,6 @@ impl Namespace {
             Call::new(Ask::blocks(op, self.keys.clone()), self.lanes.deadline(self.timeout));
         call.reserve(blocks);
         call
-    }
-
-    /// Returns only once the call is complete.
-    pub(crate) fn run(&self, call: Call<Lent>) -> Report {
-        self.lanes.run(call)
     }
 
     pub(crate) fn start<T: Send + 'static>(&self, call: Call<Lent>, buffers: T) -> Pending<T> {

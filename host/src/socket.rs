@@ -1,19 +1,17 @@
 //! The descriptors that a driver waits on.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
 
 use kvdock_links::{Wants, tls};
-use kvdock_proto::defaults;
-use rustix::event::{PollFd, PollFlags};
+use kvdock_proto::{Item, Link};
+use rustix::event::PollFlags;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
-use crate::Error;
 use crate::direct::Direct;
-use crate::engine::Stream;
+use crate::engine::{Call, Piece, Stream};
 
 /// A connection that never blocks.
 #[derive(Debug)]
@@ -21,39 +19,6 @@ pub(crate) enum Socket {
     Plain(OwnedFd),
     Tls(OwnedFd, Box<tls::Session>),
     Direct(Box<Direct>),
-}
-
-/// Connects over TCP to the first of the server's addresses that answers.
-pub(crate) fn connect(server: &str, patience: Duration) -> Result<OwnedFd, Error> {
-    let unreachable = |error| Error::Unreachable(format!("cannot connect to {server:?}: {error}"));
-    let started = Instant::now();
-    let addresses = match server.to_socket_addrs() {
-        Err(_) if !server.contains(':') => (server, defaults::PORT).to_socket_addrs(),
-        resolved => resolved,
-    };
-    let mut addresses = addresses.map_err(unreachable)?;
-    let mut failure = io::Error::new(ErrorKind::NotFound, "the name has no address");
-    while let Some(address) = addresses.next() {
-        // An address that is silent must leave time for the others.
-        let shares = u32::try_from(addresses.len() + 1).unwrap_or(u32::MAX);
-        let timeout = patience.saturating_sub(started.elapsed()) / shares;
-        match TcpStream::connect_timeout(&address, timeout).and_then(tune) {
-            Ok(socket) => return Ok(socket),
-            Err(error) => failure = error,
-        }
-    }
-    Err(unreachable(failure))
-}
-
-fn tune(stream: TcpStream) -> io::Result<OwnedFd> {
-    // Dialling a local port that nobody listens on can connect a socket to itself, which
-    // would keep the node from getting its port back.
-    if stream.local_addr()? == stream.peer_addr()? {
-        return Err(ErrorKind::ConnectionRefused.into());
-    }
-    stream.set_nodelay(true)?;
-    stream.set_nonblocking(true)?;
-    Ok(stream.into())
 }
 
 impl Socket {
@@ -67,15 +32,15 @@ impl Socket {
         }
     }
 
-    pub fn watched(&self, wants_write: bool) -> impl Iterator<Item = PollFd<'_>> {
+    pub fn watched(&self, wants_write: bool) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         let (writing, signal) = match self {
             Self::Plain(_) | Self::Tls(..) if wants_write => (PollFlags::OUT, None),
             Self::Tls(_, session) if session.has_output() => (PollFlags::OUT, None),
             Self::Plain(_) | Self::Tls(..) => (PollFlags::empty(), None),
             Self::Direct(direct) => (PollFlags::empty(), direct.signal()),
         };
-        let signal = signal.map(|signal| PollFd::from_borrowed_fd(signal, PollFlags::IN));
-        std::iter::once(PollFd::new(self, PollFlags::IN | writing)).chain(signal)
+        let signal = signal.map(|signal| (signal, PollFlags::IN));
+        std::iter::once((self.as_fd(), PollFlags::IN | writing)).chain(signal)
     }
 
     /// Takes what a wait found for each descriptor that it watched. Tells whether to try a read
@@ -124,10 +89,33 @@ impl Stream for Socket {
         }
     }
 
-    fn direct(&mut self) -> Option<&mut Direct> {
-        match self {
-            Self::Plain(_) | Self::Tls(..) => None,
-            Self::Direct(direct) => Some(direct),
+    fn link(&self) -> Link {
+        if let Self::Direct(direct) = self { direct.offer.link } else { Link::Tcp }
+    }
+
+    fn map<P: Piece>(
+        &mut self,
+        call: &mut Call<P>,
+        blocks: &VecDeque<usize>,
+        out: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        let Self::Direct(direct) = self else { return Err(ErrorKind::Unsupported.into()) };
+        direct.map(call, blocks, out)
+    }
+
+    fn unmap<P: Piece>(
+        &mut self,
+        call: &mut Call<P>,
+        blocks: &VecDeque<usize>,
+        items: &[Item],
+    ) -> Vec<bool> {
+        let Self::Direct(direct) = self else { return vec![false; items.len()] };
+        direct.unmap(call, blocks, items)
+    }
+
+    fn handle_link_failure(&self, why: &str) {
+        if let Self::Direct(direct) = self {
+            direct.back_off(why);
         }
     }
 

@@ -242,7 +242,7 @@ impl Wire for Item {
         bytes[44..48].copy_from_slice(&self.depth.to_le_bytes());
         bytes[48..52].copy_from_slice(&self.sg_entry.to_le_bytes());
         bytes[52..60].copy_from_slice(&self.checksum.value.to_le_bytes());
-        [bytes[60], bytes[61]] = [self.checksum.algorithm, self.status as u8];
+        [bytes[60], bytes[61]] = [self.checksum.algorithm, self.status.code()];
         out.extend_from_slice(&bytes);
     }
 

@@ -13,12 +13,18 @@ macro_rules! codes {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u8)]
         pub enum $enum {
-            $(#[doc = $meaning] $variant = $code,)*
+            $(#[doc = $meaning] $variant,)*
         }
 
         impl $enum {
-            /// Every value, in the order of its code.
+            /// Every value, in the order of its code. A cast to an integer gives a position in this.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The byte that stands for it in a frame.
+            #[inline]
+            pub fn code(self) -> u8 {
+                match self { $(Self::$variant => $code,)* }
+            }
 
             /// The name used in counters and JSON.
             pub fn name(self) -> &'static str {
@@ -34,7 +40,7 @@ macro_rules! codes {
 
         impl Wire for $enum {
             fn put(&self, out: &mut Vec<u8>) {
-                out.push(*self as u8);
+                out.push(self.code());
             }
 
             fn take(input: &mut &[u8]) -> Result<Self, FrameError> {
@@ -48,22 +54,19 @@ macro_rules! codes {
 }
 
 codes! {
-    /// What a request asks for each of its items.
+    /// What a request asks for each of its items. Codes 3, 5 and 6 are retired.
     Op, "operation" {
-        Lookup = 0, "lookup", "tell whether a block is there, and lease it if asked";
-        Reserve = 1, "reserve", "set room aside for a block";
+        Lookup = 0, "lookup", "tell whether a block is there";
+        Reserve = 1, "reserve", "have lookups of a key say \"busy\" for a time";
         Put = 2, "put", "write a block";
-        Commit = 3, "commit", "make a written block visible";
         Get = 4, "get", "read a block";
-        Release = 5, "release", "end a lease";
-        Cancel = 6, "cancel", "give up a reservation";
         Invalidate = 7, "invalidate", "remove a block";
         Recheck = 8, "recheck", "verify the node's copy of a block, and drop it if it is bad";
     }
 }
 
 codes! {
-    /// The node's answer for one item.
+    /// The node's answer for one item. Codes 9 and 10 are retired.
     #[non_exhaustive]
     Status, "status" {
         Ok = 0, "ok", "done";
@@ -75,19 +78,17 @@ codes! {
         Full = 6, "full", "the cache is full of blocks that are in use or guaranteed to other tenants; retry, or give the node more --memory";
         OverQuota = 7, "over_quota", "the tenant's cap leaves no room for the block; raise the cap";
         OverBudget = 8, "over_budget", "the reply would pass the negotiated size; ask for fewer blocks at once";
-        NotHeld = 9, "not_held", "this session holds no such reservation or lease; it may have lapsed";
-        NotWritten = 10, "not_written", "the reserved block has not been written; put it before the commit";
-        Cancelled = 11, "cancelled", "the block was invalidated or cancelled before its commit";
+        Cancelled = 11, "cancelled", "the block was invalidated before its commit";
         Aborted = 12, "aborted", "the transfer did not finish";
         Corrupt = 13, "corrupt", "the node's copy failed its checksum and was dropped";
         Conflict = 14, "conflict", "the request id was already used with other arguments";
         InProgress = 15, "in_progress", "the first request with this id has not finished";
         OutsideWindow = 16, "outside_window", "the request id is outside the session's window";
-        WrongEpoch = 17, "wrong_epoch", "the request belongs to another route epoch; connect again";
+        WrongEpoch = 17, "wrong_epoch", "the node is not in the route table that the request followed; see `kvdock cluster status`";
         WrongShard = 18, "wrong_shard", "the key belongs to another shard";
         UnknownNamespace = 19, "unknown_namespace", "the namespace was not registered on this connection";
         WrongTenant = 20, "wrong_tenant", "the identity names another tenant than the token does";
-        TableFull = 21, "table_full", "the tenant has reached the node's limit on leases";
+        TableFull = 21, "table_full", "the tenant has reached the node's limit on reservations";
         Exhausted = 22, "exhausted", "the node has run out of ids; restart it";
         UnknownChecksum = 23, "unknown_checksum", "the node does not know the checksum algorithm; upgrade it";
         NotDurable = 24, "not_durable", "the block is out of the cache, but a slow drive has not recorded that, so a restart could bring it back; invalidate it again";

@@ -88,7 +88,7 @@ pub struct Welcome {
     pub session: u64,
     pub shards: u16,
     pub limits: Limits,
-    /// Whether this is the session asked for, with its replay records.
+    /// Whether this is the session asked for, with its dedup records.
     pub resumed: bool,
 }
 wire_struct!(Welcome { incarnation, epoch, session, shards, limits, resumed });
@@ -133,26 +133,21 @@ impl fmt::Display for Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RequestHead {
     pub id: u64,
-    /// The lowest id still unanswered. The node frees the replay records below it.
+    /// The lowest id still unanswered. The node frees the dedup records below it.
     pub ack_watermark: u64,
     pub epoch: u64,
     /// How long the host will still wait.
     pub budget_ms: u32,
-    /// How long a reservation lasts. On a lookup, anything but zero asks for leases.
+    /// How long a reservation lasts. Other operations ignore it.
     pub lease_ms: u32,
     pub namespace: u16,
     pub op: Op,
-    /// See [`Self::defers_commit`] and [`Self::refreshes`]. Other operations ignore it.
+    /// See [`Self::refreshes`]. Other operations ignore it.
     pub flag: bool,
 }
 wire_struct!(RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag });
 
 impl RequestHead {
-    /// Whether it is a put whose blocks stay invisible until a commit. They must have been reserved.
-    pub fn defers_commit(&self) -> bool {
-        self.flag && self.op == Op::Put
-    }
-
     /// Whether it is a lookup that counts as a use of each block that it finds.
     pub fn refreshes(&self) -> bool {
         self.flag && self.op == Op::Lookup
@@ -160,11 +155,7 @@ impl RequestHead {
 
     /// Whether running the request twice could differ from running it once.
     pub fn is_mutation(&self) -> bool {
-        match self.op {
-            Op::Get | Op::Recheck => false,
-            Op::Lookup => self.lease_ms != 0,
-            _ => true,
-        }
+        !matches!(self.op, Op::Lookup | Op::Get | Op::Recheck)
     }
 }
 
@@ -172,6 +163,7 @@ impl RequestHead {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplyHead {
     pub incarnation: u64,
+    /// The node's, when it took the request in.
     pub epoch: u64,
     pub session: u64,
     pub id: u64,

@@ -93,7 +93,7 @@ impl BareNode {
         let credential = Token::new(TENANT, [0; 32])?.id();
         let tenant = TenantConfig::new(TENANT, [credential]);
         let config = ShardConfig::new(MemoryPlan::of_pages(memory), vec![tenant]);
-        let config = ShardConfig { shards, flash, holds_per_tenant: 1, ..config };
+        let config = ShardConfig { shards, flash, reservations_per_tenant: 1, ..config };
         let part = |shard| {
             let hello = Hello {
                 min_version: VERSION,

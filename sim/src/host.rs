@@ -2,25 +2,32 @@
 
 use std::time::Duration;
 
-use kvdock::Error;
 use kvdock::engine::{Call, CallId, Engine};
 
-use crate::plan::token;
+use crate::dials::{Dials, move_bytes};
+use crate::plan::{ADDRESS, token};
 use crate::wire::HostEnd;
 use crate::world::Context;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
+const CONNECT_TIMEOUT_MS: u64 = 300;
 
 #[derive(Debug)]
 pub struct Host {
     pub tenant: usize,
     pub credential: u8,
     pub engine: Engine<HostEnd, Vec<u8>>,
+    dials: Dials<HostEnd>,
 }
 
 impl Host {
     pub fn new(tenant: usize, credential: u8) -> Self {
-        Self { tenant, credential, engine: Engine::new(token(tenant, credential), CONNECT_TIMEOUT) }
+        let engine = Engine::new(vec![ADDRESS.into()], Duration::from_millis(CONNECT_TIMEOUT_MS));
+        Self {
+            tenant,
+            credential,
+            engine,
+            dials: Dials::new(token(tenant, credential), CONNECT_TIMEOUT_MS),
+        }
     }
 
     /// Does what the shim's driver does each time that it wakes.
@@ -31,25 +38,14 @@ impl Host {
         mut finish: impl FnMut(CallId, Call<Vec<u8>>),
     ) {
         let engine = &mut self.engine;
-        let streams =
-            engine.streams().map(|(shard, end, writes)| (shard, end.is_readable(), writes));
-        let ready: Vec<_> = streams.filter(|&(_, reads, writes)| reads || writes).collect();
-        for (shard, reads, writes) in ready {
-            if reads {
-                engine.handle_readable(shard);
-            }
-            if writes {
-                engine.handle_writable(shard);
-            }
-        }
+        move_bytes(engine, HostEnd::is_readable);
         engine.handle_time(Duration::from_millis(context.now));
-        engine.flush();
-        while let Some(shard) = engine.poll_dial() {
+        self.dials.turn(engine, context.now, |_| {
             let mut nonce = [0; 32];
             context.rng.fill(&mut nonce);
-            let end = dial(context).ok_or_else(|| Error::Unreachable("refused".into()));
-            engine.handle_dialed(shard, end.map(|end| (end, nonce)));
-        }
+            Some((dial(context)?, nonce))
+        });
+        engine.flush();
         while let Some((id, call)) = engine.poll_finished() {
             finish(id, call);
         }

@@ -7,6 +7,7 @@ mod bare;
 pub mod bucket;
 mod command;
 mod curve;
+mod dials;
 pub mod drive;
 mod erase_blocks;
 mod fleet;

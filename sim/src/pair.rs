@@ -18,7 +18,7 @@ use crate::oracle::judge;
 use crate::own_node::OwnNode;
 use crate::plan::{Plan, token};
 use crate::record::Record;
-use crate::workload::{Order, Workload, keep_tickets, keyspaces};
+use crate::workload::{Order, Workload, keep_generations, keyspaces};
 use crate::world::World;
 
 const CALLS_PER_SCRIPT: usize = 150;
@@ -129,18 +129,18 @@ impl Pairing {
         let mut rng = Rng::with_seed(seed);
         let workload = Workload::new(&mut rng, self.longest_block);
         // Generations differ between nodes, so each side uses its own.
-        let (mut tickets, mut leftovers) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
+        let (mut generations, mut leftovers) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
         for step in 0..CALLS_PER_SCRIPT {
             let (mut calls, mut forks) = (Vec::new(), [rng.clone(), rng.clone()]);
             for side in 0..2 {
-                let mut order = workload.draw(&mut forks[side], &mut tickets[side]);
+                let mut order = workload.draw(&mut forks[side], &mut generations[side]);
                 order.lease_ms = if order.lease_ms > 0 { LEASE_MS } else { 0 };
                 // The order of eviction within a chain depends on the time between calls.
                 order.blocks.iter_mut().for_each(|(item, _)| item.depth = 0);
                 let (namespace, op) = (order.namespace, order.op);
                 let call = self.call(side, order.into_call(&keys[side][namespace], TIMEOUT))?;
-                keep_tickets(&mut tickets[side], namespace, &call);
-                leftovers[side].extend(undo(namespace, op, &call));
+                keep_generations(&mut generations[side], namespace, &call);
+                leftovers[side].extend(undo(namespace, op, &call).map(|order| (op, order)));
                 calls.push(call);
             }
             [rng, _] = forks;
@@ -150,7 +150,7 @@ impl Pairing {
         for (side, orders) in leftovers.into_iter().enumerate() {
             // The small node keeps its blocks, to be evicted by later scripts.
             let is_kept = self.is_own_node;
-            for order in orders.into_iter().filter(|order| !is_kept || order.op != Op::Invalidate) {
+            for (_, order) in orders.into_iter().filter(|&(op, _)| !is_kept || op != Op::Put) {
                 let keys = &keys[side][order.namespace];
                 self.call(side, order.into_call(keys, TIMEOUT))?;
             }
@@ -232,12 +232,7 @@ impl Pairing {
 
 /// The call that takes back what `call` has left in the node.
 fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
-    let op = match (op, &call.ask) {
-        (Op::Reserve, _) => Op::Cancel,
-        (Op::Lookup, Ask::Blocks { lease_ms: 1.., .. }) => Op::Release,
-        (Op::Put, _) => Op::Invalidate,
-        _ => return None,
-    };
+    matches!(op, Op::Put | Op::Reserve).then_some(())?;
     let named =
         |item: &Item| (Item { generation: item.generation, ..Item::new(item.key) }, Vec::new());
     let done = call
@@ -246,5 +241,5 @@ fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
         .zip(&call.outcomes)
         .filter(|(_, outcome)| **outcome == Some(Outcome::Done));
     let blocks = done.map(|(item, _)| named(item)).collect();
-    Some(Order { namespace, op, lease_ms: 0, flag: false, blocks })
+    Some(Order { namespace, op: Op::Invalidate, lease_ms: 0, flag: false, blocks })
 }

@@ -9,6 +9,8 @@ use kvdock_proto::{Limits, Token};
 use crate::workload::keyspaces;
 
 /// Each tenant has so many credentials, of which all but the last may be retired.
+/// Of the one node.
+pub const ADDRESS: &str = "node";
 pub const CREDENTIALS: u8 = 3;
 pub const PAGE: u64 = 4096;
 
@@ -163,7 +165,7 @@ impl Plan {
             limits,
             max_sessions: sessions,
             max_in_flight: requests,
-            holds_per_tenant: holds,
+            reservations_per_tenant: holds,
             identities_per_tenant: namespaces,
             max_hold_ms: rng.u32(200..3000),
             resume_ms: rng.u32(100..4000),

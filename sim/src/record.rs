@@ -32,7 +32,6 @@ marks! {
     LandedAfterClose = "node.landed_after_close";
     Quarantined = "node.quarantined";
     LapsedHold = "node.lapsed_hold";
-    DeferredCommit = "node.deferred_commit";
     HeldBack = "node.held_back";
     FlashRead = "flash.read";
     FlashRewrite = "flash.rewritten";
@@ -45,9 +44,11 @@ marks! {
     ColdStart = "cold.warm_start";
 }
 
-/// The simulator has no TLS, and only an earlier release's node ends a session at a purge. A transfer
-/// that fails ends its link, so its status is counted and never sent.
-const OUT_OF_REACH: [&str; 3] = ["refusal.tls_required", "refusal.purged", "status.aborted"];
+/// The simulator has no TLS, and only an earlier release's node ends a session at a purge or a new table.
+/// A connection holds a repeated put back until the first has ended, so `in_progress` is left to the
+/// core's own tests.
+const OUT_OF_REACH: [&str; 4] =
+    ["refusal.tls_required", "refusal.purged", "refusal.epoch_ended", "status.in_progress"];
 
 #[derive(Clone, Debug)]
 pub struct Record {

@@ -15,7 +15,7 @@ use crate::oracle::{Scope, Violation, judge, promise, scope};
 use crate::plan::{CREDENTIALS, Fault, Plan, token};
 use crate::record::{Mark, Record};
 use crate::rogue::Rogue;
-use crate::workload::{NAMESPACES, Order, Ticket, Workload, keep_tickets, keyspaces};
+use crate::workload::{Generation, NAMESPACES, Order, Workload, keep_generations, keyspaces};
 use crate::world::World;
 
 const TICKS: u32 = 600;
@@ -36,7 +36,7 @@ struct Open {
 struct User {
     namespaces: Vec<(Arc<KeySpace>, Scope)>,
     open: BTreeMap<CallId, Open>,
-    tickets: Vec<Ticket>,
+    generations: Vec<Generation>,
 }
 
 struct Run {
@@ -54,7 +54,7 @@ pub fn run(seed: u64, record: &mut Record) -> Result<(), Violation> {
     let user = |host: &Host| {
         let scoped = |keys: Arc<KeySpace>| (keys.clone(), scope(host.tenant, keys.identity()));
         let namespaces = keyspaces(token(host.tenant, 0).tenant(), "model").into_iter().map(scoped);
-        User { namespaces: namespaces.collect(), open: BTreeMap::new(), tickets: Vec::new() }
+        User { namespaces: namespaces.collect(), open: BTreeMap::new(), generations: Vec::new() }
     };
     let mut run = Run { users: world.hosts.iter().map(user).collect(), world, workload };
     let ended = judge(|| {
@@ -99,14 +99,15 @@ impl Run {
             user.open.keys().next().filter(|_| context.strikes(Fault::CancelledCall))
         {
             host.engine.cancel(id);
-        } else if user.open.len() < CALLS_PER_HOST && (!host.engine.is_out() || context.one_in(20))
+        } else if user.open.len() < CALLS_PER_HOST
+            && (host.engine.has_usable_node() || context.one_in(20))
         {
             let timeout = context.rng.u64(20..1500);
             if context.one_in(100) {
                 host.engine
                     .submit(Call::new(Ask::Stats, Duration::from_millis(context.now + timeout)));
             }
-            let order = self.workload.draw(&mut context.rng, &mut user.tickets);
+            let order = self.workload.draw(&mut context.rng, &mut user.generations);
             self.submit(number, order, timeout);
         }
     }
@@ -116,7 +117,7 @@ impl Run {
         let (namespace, deadline) = (order.namespace, context.now + timeout);
         let (keys, scope) = &user.namespaces[namespace];
         for (item, pieces) in &mut order.blocks {
-            item.sg_entry = context.oracle.hosts.new_place();
+            item.sg_entry = context.oracle.hosts.new_tag();
             if order.op == Op::Put {
                 context.oracle.hosts.writer_means(*scope, item.key, &pieces.concat());
             }
@@ -136,7 +137,7 @@ impl Run {
             let Some(open) = user.open.remove(&id) else { continue };
             let scope = user.namespaces[open.namespace].1;
             context.oracle.hosts.call_ends(scope, &open.items, &call, &mut context.record);
-            keep_tickets(&mut user.tickets, open.namespace, &call);
+            keep_generations(&mut user.generations, open.namespace, &call);
             context.record.calls += 1;
             context.record.operations += call.items.len() as u64;
             context.record.witness(&context.now.to_le_bytes());

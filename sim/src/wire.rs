@@ -264,7 +264,7 @@ fn forge(packet: &mut Packet, context: &mut Context) {
         4 => last.key.0[31] ^= 1,
         5 if head.op != Op::Lookup => last.length += 1,
         6 => drop(items.pop()),
-        _ => head.op = if head.op == Op::Commit { Op::Cancel } else { Op::Commit },
+        _ => head.op = if head.op == Op::Reserve { Op::Recheck } else { Op::Reserve },
     }
     let hits = items.iter().filter(|item| head.op == Op::Get && item.status == Status::Ok);
     payload.resize(hits.map(|item| item.length as usize).sum(), 0);

@@ -9,11 +9,10 @@ use kvdock_proto::{BlockKey, CacheIdentity, Item, KeySpace, Op};
 const KEYS: u8 = 24;
 pub const NAMESPACES: usize = 3;
 
-/// A generation or a lease that an earlier call was given.
+/// A generation that an earlier call was given.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket {
+pub struct Generation {
     pub namespace: usize,
-    pub from: Op,
     pub item: Item,
 }
 
@@ -54,8 +53,8 @@ impl Workload {
         Self { keys: (0..KEYS).map(key).collect() }
     }
 
-    /// `tickets` are the caller's, newest last. One that is used up is taken out.
-    pub fn draw(&self, rng: &mut Rng, tickets: &mut Vec<Ticket>) -> Order {
+    /// `generations` are the caller's, newest last. One that is used up is taken out.
+    pub fn draw(&self, rng: &mut Rng, generations: &mut Vec<Generation>) -> Order {
         let usual =
             [Op::Get, Op::Put, Op::Lookup, Op::Get, Op::Put, Op::Get, Op::Reserve, Op::Invalidate];
         let op = if rng.u8(..20) == 0 { pick(rng, Op::ALL) } else { pick(rng, &usual) };
@@ -65,27 +64,21 @@ impl Workload {
         if rng.u8(..30) == 0 {
             items[0].length += 1;
         }
-        if let Some(ticket) = tickets.pop_if(|_| rng.u8(..3) == 0) {
-            let next: &[Op] = match ticket.from {
-                Op::Reserve => &[Op::Put, Op::Put, Op::Put, Op::Cancel, Op::Commit],
-                Op::Put => &[Op::Commit, Op::Commit, Op::Get, Op::Invalidate, Op::Put],
-                _ => &[Op::Release, Op::Release, Op::Get],
-            };
-            (order.namespace, order.op, order.flag) =
-                (ticket.namespace, pick(rng, next), rng.bool());
+        if let Some(known) = generations.pop_if(|_| rng.u8(..3) == 0) {
+            (order.namespace, order.op) =
+                (known.namespace, pick(rng, &[Op::Get, Op::Invalidate, Op::Put]));
             items.truncate(rng.u8(1..=2).into());
             items[0] = Item {
-                generation: ticket.item.generation,
-                length: ticket.item.length,
-                ..Item::new(ticket.item.key)
+                generation: known.item.generation,
+                length: known.item.length,
+                ..Item::new(known.item.key)
             };
         }
         if order.op == Op::Reserve {
             items.truncate(2);
-        }
-        if order.op == Op::Reserve || (order.op == Op::Lookup && rng.u8(..5) == 0) {
             order.lease_ms = rng.u32(1..300);
         }
+        order.flag = order.op == Op::Lookup && rng.u8(..5) == 0;
         order.blocks =
             items.into_iter().map(|item| (item, pieces(rng, order.op, item.length))).collect();
         order
@@ -121,13 +114,12 @@ impl Order {
 }
 
 /// Keeps what a finished call has been given, up to a few.
-pub fn keep_tickets(tickets: &mut Vec<Ticket>, namespace: usize, call: &Call<Vec<u8>>) {
-    let Ask::Blocks { op: from, lease_ms, .. } = call.ask else { return };
+pub fn keep_generations(generations: &mut Vec<Generation>, namespace: usize, call: &Call<Vec<u8>>) {
     let is_done =
         |(_, outcome): &(_, &Option<kvdock::Outcome>)| **outcome == Some(kvdock::Outcome::Done);
-    if from == Op::Put || lease_ms > 0 {
+    if matches!(call.ask.op(), Some(Op::Put | Op::Reserve)) {
         let done = call.items.iter().zip(&call.outcomes).filter(is_done).take(2);
-        tickets.extend(done.map(|(&item, _)| Ticket { namespace, from, item }));
-        tickets.drain(..tickets.len().saturating_sub(6));
+        generations.extend(done.map(|(&item, _)| Generation { namespace, item }));
+        generations.drain(..generations.len().saturating_sub(6));
     }
 }

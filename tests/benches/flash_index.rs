@@ -37,7 +37,7 @@ impl Node {
         });
         let generations = if device.is_empty() { 1 } else { 1 << 40 }..u64::MAX;
         let config = ShardConfig::new(MemoryPlan::of_pages(2048), vec![tenant]);
-        let config = ShardConfig { flash, generations, holds_per_tenant: 1, ..config };
+        let config = ShardConfig { flash, generations, reservations_per_tenant: 1, ..config };
         let memory = vec![0; config.driver_bytes().try_into().unwrap()];
         let (arena_bytes, mut shard) = (config.memory.arena_bytes(), Shard::new(config));
         let hello = Hello {

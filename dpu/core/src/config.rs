@@ -75,10 +75,10 @@ pub struct ShardConfig {
     /// Requests in progress, quarantined ones included.
     pub max_in_flight: usize,
     /// Leases and reservations.
-    pub holds_per_tenant: usize,
+    pub reservations_per_tenant: usize,
     /// How many of the newest identities are kept whole, to explain misses.
     pub identities_per_tenant: usize,
-    /// The longest that a lease, a reservation or a transfer can last.
+    /// The longest that a reservation or a transfer can last.
     pub max_hold_ms: u32,
     /// How long a session that lost its link can be resumed.
     pub resume_ms: u32,
@@ -103,7 +103,7 @@ impl ShardConfig {
             tenants,
             max_sessions: 2048,
             max_in_flight: 1024,
-            holds_per_tenant: 65_536,
+            reservations_per_tenant: 65_536,
             identities_per_tenant: 4096,
             max_hold_ms: 60_000,
             resume_ms: 10_000,

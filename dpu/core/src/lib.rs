@@ -46,7 +46,7 @@ impl Memory for Vec<u8> {
 /// A table index as it is stored. Table sizes are checked against `u32` at start.
 #[allow(clippy::cast_possible_truncation)]
 fn narrow(index: usize) -> u32 {
-    debug_assert!(index < NONE as usize);
+    assert!(index < NONE as usize, "a table has outgrown its index");
     index as u32
 }
 

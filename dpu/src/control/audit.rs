@@ -81,8 +81,7 @@ impl Reporter {
 
     /// `refusal` is the node's reason, if the node ended the connection.
     pub fn log_end(&mut self, caller: &Caller, refusal: Option<&Refusal>) {
-        use RefusalCode::{EpochEnded, ShuttingDown};
-        match refusal.filter(|refusal| !matches!(refusal.code, ShuttingDown | EpochEnded)) {
+        match refusal.filter(|refusal| refusal.code != RefusalCode::ShuttingDown) {
             Some(refusal) => self.refuse("closed", caller, refusal),
             None => tracing::debug!("{caller} disconnected"),
         }

@@ -231,11 +231,13 @@ impl Plane {
 
     /// Stops the present epoch's writes, and lets its reads finish.
     pub async fn begin_handover(&self) {
-        self.shards.ask(|worker| worker.server.begin_handover(HANDOVER_MS)).await;
+        self.shards
+            .ask(|worker| worker.server.with_shard(|shard| shard.begin_handover(HANDOVER_MS)))
+            .await;
     }
 
     pub async fn has_stopped(&self) -> bool {
-        !self.shards.ask(|worker| worker.server.has_connections()).await.contains(&true)
+        !self.shards.ask(|worker| worker.server.shard().has_finished_reads()).await.contains(&false)
     }
 
     fn save(&self, next: &Rc<State>) -> anyhow::Result<()> {
@@ -259,7 +261,9 @@ impl Plane {
         let is_new = routes.is_some();
         self.shards
             .ask(move |worker| {
-                routes.iter().for_each(|routes| worker.server.adopt(routes.clone(), is_member));
+                if let Some(routes) = &routes {
+                    worker.server.with_shard(|shard| shard.adopt(routes.clone(), is_member));
+                }
                 worker.server.with_shard(|shard| tenants::install(shard, &configs));
             })
             .await;

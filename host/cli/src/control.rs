@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
-use kvdock::Options;
+use kvdock::control::ControlConnection;
+use kvdock::{Error, Options};
 use kvdock_fleet::Member;
 use kvdock_fleet::admin::{Answer, MAX_ANSWER, Request, Status};
+use kvdock_proto::Message;
 use serde::de::DeserializeOwned;
 
 use crate::node::at_node;
@@ -119,10 +121,33 @@ fn ask<T: DeserializeOwned>(
     address: &str,
     request: &Request,
 ) -> anyhow::Result<T> {
-    let answer = kvdock::control::ask(options, address, &serde_json::to_vec(request)?, MAX_ANSWER);
+    let request = serde_json::to_vec(request)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let answer = runtime.block_on(async {
+        let answer = tokio::time::timeout(options.timeout, send(options, address, &request));
+        answer.await.unwrap_or(Err(Error::TimedOut))
+    });
     let answer: Answer<T> = serde_json::from_slice(
         &answer.map_err(|error| at_node(address, error))?,
     )
     .with_context(|| format!("the answer of node {address:?} is not understood; upgrade kvdock"))?;
     Ok(answer.map_err(Declined)?)
+}
+
+/// Gives the text of the answer.
+async fn send(options: &Options, address: &str, request: &[u8]) -> Result<Vec<u8>, Error> {
+    let mut control = ControlConnection::open(options, options.token.clone(), address).await?;
+    let (mut frames, mut answer) = (Vec::new(), Vec::new());
+    Message::encode_text(request, &mut frames);
+    control.send(&frames).await?;
+    while answer.len() <= MAX_ANSWER {
+        match Message::decode(&control.receive().await?, &mut Vec::new()) {
+            Ok(Message::Text([])) => return Ok(answer),
+            Ok(Message::Text(piece)) => answer.extend_from_slice(piece),
+            Ok(Message::Refusal(refusal)) => return Err(refusal.into()),
+            Ok(_) => return Err(Error::Protocol("a node does not send this message now".into())),
+            Err(error) => return Err(Error::Protocol(error.to_string())),
+        }
+    }
+    Err(Error::Protocol("it is too long".into()))
 }

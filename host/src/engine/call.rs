@@ -20,15 +20,8 @@ impl<P: AsRef<[u8]> + AsMut<[u8]>> Piece for P {}
 /// What a call asks of the node.
 #[derive(Clone, Debug)]
 pub enum Ask {
-    Blocks {
-        op: Op,
-        keys: Arc<KeySpace>,
-        lease_ms: u32,
-        flag: bool,
-    },
+    Blocks { op: Op, keys: Arc<KeySpace>, lease_ms: u32, flag: bool },
     Stats,
-    /// The table of a node that has moved to a later epoch.
-    Routes,
 }
 
 impl Ask {
@@ -39,8 +32,13 @@ impl Ask {
     pub fn op(&self) -> Option<Op> {
         match self {
             Self::Blocks { op, .. } => Some(*op),
-            Self::Stats | Self::Routes => None,
+            Self::Stats => None,
         }
+    }
+
+    /// Whether it goes to every node.
+    pub(super) fn is_broadcast(&self) -> bool {
+        matches!(self.op(), None | Some(Op::Invalidate))
     }
 }
 
@@ -56,13 +54,16 @@ pub struct Call<P> {
     pub placement_keys: Vec<u64>,
     pub pieces: Vec<P>,
     /// Where each block's pieces start.
-    pub(super) first_pieces: Vec<usize>,
+    first_pieces: Vec<usize>,
     pub error: Option<Error>,
     pub stats: Stats,
     /// If an invalidation has failed only because some nodes were silent: what the others said.
     pub answered: Vec<Option<Outcome>>,
-    pub(super) routes: Option<Routes>,
-    /// How many of its parts the sessions have.
+    /// For a broadcast: each node that has not answered, and why.
+    pub(super) silent: Vec<(String, Error)>,
+    /// By node and shard, so that one that is asked twice counts once.
+    pub(super) shard_stats: BTreeMap<(String, usize), Stats>,
+    /// How many of its parts are unanswered. It counts as one itself until it has been routed.
     pub(super) parts: usize,
 }
 
@@ -75,12 +76,13 @@ impl<P: Piece> Call<P> {
             outcomes: Vec::new(),
             placement_keys: Vec::new(),
             answered: Vec::new(),
-            routes: None,
+            silent: Vec::new(),
+            shard_stats: BTreeMap::new(),
             pieces: Vec::new(),
             first_pieces: Vec::new(),
             error: None,
             stats: Stats::default(),
-            parts: 0,
+            parts: 1,
         }
     }
 
@@ -129,7 +131,7 @@ impl<P: Piece> Call<P> {
         checksummer.finish()
     }
 
-    /// The same call, with something else standing for each piece.
+    /// The same call, with a stand-in for each piece.
     pub(crate) fn with_pieces<Q: Piece>(&mut self, stand_in: impl FnMut(&mut P) -> Q) -> Call<Q> {
         Call {
             items: self.items.clone(),
@@ -149,6 +151,59 @@ impl<P: Piece> Call<P> {
             error: self.error,
             stats: self.stats,
         }
+    }
+}
+
+impl<P> Call<P> {
+    pub(super) fn settle(&mut self, block: usize, item: &Item, outcome: Outcome) {
+        if !self.ask.is_broadcast() {
+            (self.items[block], self.outcomes[block]) = (*item, Some(outcome));
+            return;
+        }
+        // Among the nodes' answers a refusal outweighs a removal, and that an absence.
+        let weight = |outcome: &Option<Outcome>| match outcome {
+            None => 0,
+            Some(Outcome::Absent) => 1,
+            Some(Outcome::Done) => 2,
+            Some(_) => 3,
+        };
+        self.outcomes[block] = std::cmp::max_by_key(Some(outcome), self.outcomes[block], weight);
+    }
+
+    /// A node will not answer some of the call.
+    pub(super) fn fail(&mut self, node: &str, error: &Error) {
+        if !self.ask.is_broadcast() {
+            self.error.get_or_insert_with(|| error.clone());
+        } else if self.silent.iter().all(|(other, _)| other != node) {
+            self.silent.push((node.into(), error.clone()));
+        }
+    }
+
+    /// Gives every block an outcome, and joins the nodes' answers to a broadcast.
+    pub(super) fn conclude(&mut self, routes: &Routes) {
+        let (silent, causes): (Vec<_>, Vec<_>) = self.silent.drain(..).unzip();
+        let cause = causes.into_iter().next();
+        if self.ask.op().is_none() {
+            let answers = std::mem::take(&mut self.shard_stats).into_iter();
+            let answers = answers.filter(|((node, _), _)| !silent.contains(node));
+            answers.for_each(|(_, stats)| self.stats.add(stats));
+            let down = routes.nodes.iter().filter(|route| route.is_down);
+            self.stats.unreachable =
+                [silent, down.map(|route| route.name.clone()).collect()].concat();
+            (self.stats.epoch, self.stats.nodes) = (routes.epoch, routes.nodes.len());
+            self.error = self.error.take().or(cause.filter(|_| self.stats.shards == 0));
+        } else if let Some(cause) = cause {
+            let is_fleet = routes.nodes.len() > 1;
+            if is_fleet && routes.epoch > 0 && cause != Error::Cancelled {
+                self.answered.clone_from(&self.outcomes);
+            }
+            self.outcomes.fill(None);
+            self.error = Some(match is_fleet {
+                true => Error::Unacknowledged { nodes: silent, cause: cause.into() },
+                false => cause,
+            });
+        }
+        self.outcomes.iter_mut().for_each(|outcome| _ = outcome.get_or_insert(Outcome::Failed));
     }
 }
 
@@ -177,13 +232,6 @@ impl<P> Calls<P> {
         if self[id].parts == 0 {
             self.finish(id);
         }
-    }
-
-    pub fn fail_part(&mut self, id: CallId, blocks: &VecDeque<usize>, error: &Error) {
-        let call = &mut self[id];
-        blocks.iter().for_each(|&block| call.outcomes[block] = Some(Outcome::Failed));
-        call.error.get_or_insert_with(|| error.clone());
-        self.end_part(id);
     }
 
     pub fn finish(&mut self, id: CallId) {

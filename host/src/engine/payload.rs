@@ -57,7 +57,7 @@ impl Payload {
         memory.collect()
     }
 
-    /// Moves on by `bytes`, and shows `visit` each stretch of them with its item.
+    /// Moves on by `bytes`, and shows `visit` each run of them with its item.
     pub fn advance<P: Piece>(
         &mut self,
         call: &Call<P>,

@@ -27,12 +27,35 @@ pub(super) struct Part {
     pub blocks: VecDeque<usize>,
 }
 
+/// What a session has learned that is not a block's outcome.
+#[derive(Debug)]
+pub(super) enum Event {
+    /// Blocks that must be routed again. If the node has refused them for their epoch, it has shown
+    /// its own.
+    Returned {
+        part: Part,
+        node_epoch: Option<u64>,
+    },
+    Routes(Routes),
+    /// The answer to a part of this call.
+    Stats(CallId, Stats),
+}
+
 #[derive(Debug)]
 struct Request {
     id: u64,
+    /// That of the table that routed it.
+    epoch: u64,
     part: Part,
     is_mutation: bool,
     bytes: u64,
+}
+
+/// No request is cut while the node's table is being fetched, since the node would refuse it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum RoutesQuery {
+    Due,
+    Sent(u64),
 }
 
 #[derive(Debug, Default)]
@@ -47,46 +70,65 @@ pub(super) struct Session {
     /// How many of those the present connection has been given.
     sent: usize,
     next_id: u64,
+    routes_query: Option<RoutesQuery>,
     /// What the present connection's namespace slots are bound to.
     slots: Vec<Arc<KeySpace>>,
     registrations: u16,
 }
 
 impl Session {
-    pub fn push(&mut self, part: Part, op: Option<Op>) {
-        if op == Some(Op::Lookup) { &mut self.lookups } else { &mut self.queue }.push_back(part);
+    /// The call must count the part.
+    pub fn push(&mut self, part: Part) {
+        self.queue.push_back(part);
+    }
+
+    pub fn push_block<P>(&mut self, id: CallId, call: &mut Call<P>, block: usize) {
+        let is_lookup = call.ask.op() == Some(Op::Lookup);
+        let queue = if is_lookup { &mut self.lookups } else { &mut self.queue };
+        match queue.back_mut() {
+            Some(last) if last.call == id && last.blocks.back() < Some(&block) => {
+                last.blocks.push_back(block);
+            }
+            _ => {
+                queue.push_back(Part { call: id, blocks: [block].into() });
+                call.parts += 1;
+            }
+        }
+    }
+
+    pub fn has_requests(&self) -> bool {
+        !self.requests.is_empty() || self.routes_query.is_some()
     }
 
     pub fn has_work(&self) -> bool {
-        self.parts().next().is_some()
-    }
-
-    pub fn epoch(&self) -> Option<u64> {
-        self.terms.map(|terms| terms.epoch)
+        self.has_requests() || !self.lookups.is_empty() || !self.queue.is_empty()
     }
 
     pub fn resume(&self) -> Option<Resume> {
         self.terms.map(|terms| Resume { incarnation: terms.incarnation, session: terms.session })
     }
 
-    /// A new connection is ready. Unanswered requests are sent again where that is safe.
-    pub fn handle_welcome<P>(&mut self, welcome: Welcome, calls: &mut Calls<P>) {
-        let old = self.terms.replace(welcome);
-        (self.sent, self.registrations) = (0, 0);
+    /// A new connection is ready. Unanswered requests are sent again where that is safe, and the
+    /// parts of the others are given back.
+    pub fn handle_welcome(&mut self, welcome: Welcome) -> Vec<Part> {
+        let (old, mut failed) = (self.terms.replace(welcome), Vec::new());
+        (self.sent, self.registrations, self.routes_query) = (0, 0, None);
         self.slots.clear();
         if welcome.resumed && old.is_some_and(|old| old.limits == welcome.limits) {
-            return;
+            return failed;
         }
-        // Without the replay records, a mutation that this very process has seen could run twice.
+        // Without the node's records, a mutation that this very process has seen could run twice.
+        // Under another epoch it is a new request anyway.
         let is_same_process = old.is_some_and(|old| old.incarnation == welcome.incarnation);
-        while let Some(Request { part, is_mutation, .. }) = self.requests.pop_back() {
-            if is_mutation && is_same_process {
-                let error = Error::Lost("its session could not be resumed".into());
-                calls.fail_part(part.call, &part.blocks, &error);
+        let has_new_epoch = |request: &Request| request.epoch != welcome.epoch;
+        while let Some(request) = self.requests.pop_back() {
+            if request.is_mutation && is_same_process && !has_new_epoch(&request) {
+                failed.push(request.part);
             } else {
-                self.queue.push_front(part);
+                self.queue.push_front(request.part);
             }
         }
+        failed
     }
 
     /// A node answers a write as it commits it, so none that is still unanswered has happened.
@@ -94,60 +136,78 @@ impl Session {
         self.requests.iter_mut().for_each(|request| request.is_mutation = false);
     }
 
-    /// Drops a call's parts. True if one was on the connection, which then cannot go on.
-    pub fn withdraw(&mut self, call: CallId) -> bool {
-        let was_sent = self.requests.iter().take(self.sent).any(|r| r.part.call == call);
+    /// Drops a call's parts. `None` if it has none. True if the connection cannot go on, because
+    /// the node has been sent one, or has not answered a query that they waited for.
+    pub fn withdraw(&mut self, call: CallId) -> Option<bool> {
+        let count = |own: &Self| own.requests.len() + own.lookups.len() + own.queue.len();
+        let was_sent = self.requests.iter().take(self.sent).any(|own| own.part.call == call);
+        let before = count(self);
         self.lookups.retain(|part| part.call != call);
         self.queue.retain(|part| part.call != call);
         self.requests.retain(|request| request.part.call != call);
-        was_sent
+        let is_asking = matches!(self.routes_query, Some(RoutesQuery::Sent(_)));
+        (count(self) < before).then_some(was_sent || is_asking)
     }
 
-    pub fn has_part_of(&self, call: CallId) -> bool {
-        self.parts().any(|part| part.call == call)
+    /// The connection must be closed, or new.
+    pub fn take_requests(&mut self) -> Vec<Part> {
+        (self.sent, self.routes_query) = (0, None);
+        self.requests.drain(..).map(|request| request.part).collect()
     }
 
-    pub fn fail_all<P>(&mut self, error: &Error, calls: &mut Calls<P>) {
-        self.parts().for_each(|part| calls.fail_part(part.call, &part.blocks, error));
-        self.forget_parts();
+    pub fn take_queued(&mut self) -> Vec<Part> {
+        self.routes_query.take_if(|query| *query == RoutesQuery::Due);
+        self.lookups.drain(..).chain(self.queue.drain(..)).collect()
     }
 
-    pub fn forget_parts(&mut self) {
-        self.lookups.clear();
-        self.queue.clear();
-        self.requests.clear();
-        self.sent = 0;
+    pub fn ask_for_routes(&mut self) {
+        self.routes_query.get_or_insert(RoutesQuery::Due);
     }
 
-    fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.requests.iter().map(|request| &request.part).chain(&self.lookups).chain(&self.queue)
+    /// The query to send now, if one is due and every request has been answered.
+    pub fn routes_query(&mut self) -> Option<Message<'static>> {
+        (self.routes_query == Some(RoutesQuery::Due) && self.requests.is_empty()).then(|| {
+            let id = self.take_id();
+            self.routes_query = Some(RoutesQuery::Sent(id));
+            Message::RoutesQuery { id }
+        })
     }
 
     pub fn can_send(&self) -> bool {
+        let is_query_next = self.routes_query == Some(RoutesQuery::Due) && self.requests.is_empty();
+        self.sent < self.requests.len() || is_query_next || self.can_cut()
+    }
+
+    fn can_cut(&self) -> bool {
         let unanswered = self.requests.front().map_or(0, |oldest| self.next_id - oldest.id);
         let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into());
         let in_flight = || self.requests.iter().map(|request| request.bytes).sum::<u64>();
         let takes_more = || self.requests.len() < 2 || in_flight() < BYTES_IN_FLIGHT;
         let has_next = !self.lookups.is_empty() || (!self.queue.is_empty() && takes_more());
-        self.sent < self.requests.len() || (has_room && has_next)
+        has_room && has_next && self.routes_query.is_none()
     }
 
     /// The part of the request that is next to be sent, if one can be.
-    pub fn next_part<P: Piece>(&mut self, calls: &mut Calls<P>, is_direct: bool) -> Option<&Part> {
+    pub fn next_part<P: Piece>(
+        &mut self,
+        calls: &mut Calls<P>,
+        epoch: u64,
+        is_direct: bool,
+    ) -> Option<&Part> {
         let get_bytes = if is_direct { DIRECT_GET_BYTES } else { GET_BYTES };
-        while self.sent == self.requests.len() && self.can_send() {
-            self.cut_request(self.terms?.limits, get_bytes, calls);
+        while self.sent == self.requests.len() && self.can_cut() {
+            self.cut_request(self.terms?.limits, get_bytes, epoch, calls);
         }
         self.requests.get(self.sent).map(|request| &request.part)
     }
 
     /// Emits the request of [`Self::next_part`], after any registration that it needs.
     pub fn send<P>(&mut self, calls: &Calls<P>, now: Duration, mut emit: impl FnMut(&Message<'_>)) {
-        let Some(terms) = self.terms else { return };
-        let (ack_watermark, id) = (self.requests[0].id, self.requests[self.sent].id);
+        let Request { id, epoch, .. } = self.requests[self.sent];
+        let ack_watermark = self.requests[0].id;
         let call = &calls[self.requests[self.sent].part.call];
         if let &Ask::Blocks { op, ref keys, lease_ms, flag } = &call.ask {
-            let (epoch, namespace) = (terms.epoch, self.slot_for(keys, &mut emit));
+            let namespace = self.slot_for(keys, &mut emit);
             let budget = call.deadline.saturating_sub(now).as_millis() + 1;
             let budget_ms = budget.try_into().unwrap_or(u32::MAX);
             let head =
@@ -156,8 +216,6 @@ impl Session {
             request.is_mutation = head.is_mutation();
             let items: Vec<Item> = request.part.blocks.iter().map(|&b| call.items[b]).collect();
             emit(&Message::Request(head, &items));
-        } else if matches!(call.ask, Ask::Routes) {
-            emit(&Message::RoutesQuery { id });
         } else {
             emit(&Message::StatsQuery { id });
         }
@@ -165,7 +223,13 @@ impl Session {
     }
 
     /// Takes as much off the front of the queue as suits one request.
-    fn cut_request<P: Piece>(&mut self, limits: Limits, get_bytes: u64, calls: &mut Calls<P>) {
+    fn cut_request<P: Piece>(
+        &mut self,
+        limits: Limits,
+        get_bytes: u64,
+        epoch: u64,
+        calls: &mut Calls<P>,
+    ) {
         let queue = if self.lookups.is_empty() { &mut self.queue } else { &mut self.lookups };
         let Some(mut rest) = queue.pop_front() else { return };
         let (id, call) = (rest.call, &mut calls[rest.call]);
@@ -178,9 +242,13 @@ impl Session {
             queue.push_front(rest);
         }
         let bytes = blocks.iter().map(|&block| u64::from(call.items[block].length)).sum();
-        let part = Part { call: id, blocks };
-        self.requests.push_back(Request { id: self.next_id, part, is_mutation: false, bytes });
+        let (part, id) = (Part { call: id, blocks }, self.take_id());
+        self.requests.push_back(Request { id, epoch, part, is_mutation: false, bytes });
+    }
+
+    fn take_id(&mut self) -> u64 {
         self.next_id += 1;
+        self.next_id - 1
     }
 
     /// Messages stay in order, so a slot can be bound anew while requests that use it are out.
@@ -222,7 +290,9 @@ impl Session {
         let is_other_generation = |(asked, got): (&Item, &Item)| {
             asked.generation != 0 && asked.generation != got.generation
         };
-        let wrong = if (head.incarnation, head.epoch) != (terms.incarnation, terms.epoch) {
+        let is_of_its_epoch = head.epoch == self.requests[0].epoch
+            || items.iter().all(|got| got.status == Status::WrongEpoch);
+        let wrong = if head.incarnation != terms.incarnation || !is_of_its_epoch {
             "incarnation or epoch"
         } else if Some(head.op) != call.ask.op() {
             "operation"
@@ -254,66 +324,79 @@ impl Session {
     /// `is_intact` says whether the item at a position passed its checksum.
     pub fn settle<P>(
         &mut self,
+        head: &ReplyHead,
         items: &[Item],
         is_intact: impl Fn(usize) -> bool,
         calls: &mut Calls<P>,
-    ) {
-        let Some(Request { part, .. }) = self.requests.pop_front() else { return };
-        self.sent -= 1;
-        let call = &mut calls[part.call];
-        for (position, (&block, item)) in part.blocks.iter().zip(items).enumerate() {
-            call.items[block] = *item;
-            call.outcomes[block] = Some(match item.status {
+    ) -> Option<Event> {
+        let Request { mut part, epoch, .. } = self.pop_request()?;
+        if head.epoch != epoch {
+            return Some(Event::Returned { part, node_epoch: Some(head.epoch) });
+        }
+        let (call, mut answers) = (&mut calls[part.call], items.iter().enumerate());
+        part.blocks.retain(|&block| {
+            let Some((position, item)) = answers.next() else { return false };
+            let outcome = match item.status {
+                // A change of table has stopped this write.
+                Status::Aborted if head.op == Op::Put => return true,
                 Status::Ok if is_intact(position) => Outcome::Done,
                 Status::Ok => Outcome::Corrupt,
                 Status::Absent => Outcome::Absent,
                 Status::Exists => Outcome::Exists,
                 status => Outcome::Refused(status),
-            });
+            };
+            call.settle(block, item, outcome);
+            false
+        });
+        if !part.blocks.is_empty() {
+            return Some(Event::Returned { part, node_epoch: None });
         }
         calls.end_part(part.call);
+        None
     }
 
-    pub fn handle_routes<P>(
-        &mut self,
-        (session, id): (u64, u64),
-        routes: Routes,
-        calls: &mut Calls<P>,
-    ) -> Result<(), Error> {
-        let (terms, part) = self.check_ids(session, id)?;
-        match &mut calls[part.call] {
-            Call { ask: Ask::Routes, .. } if routes.epoch != terms.epoch => {
-                return Err(mismatch("epoch"));
-            }
-            Call { ask: Ask::Routes, routes: found, .. } => *found = Some(routes),
-            _ => return Err(mismatch("operation")),
+    /// A node sends its table when asked, and in place of stats that an older table has routed.
+    pub fn handle_routes<P>(&mut self, ids: (u64, u64), calls: &Calls<P>) -> Result<(), Error> {
+        let is_own = self.terms.is_some_and(|terms| terms.session == ids.0);
+        if self.routes_query.take_if(|query| is_own && *query == RoutesQuery::Sent(ids.1)).is_none()
+        {
+            let (_, part) = self.take_stats_query(ids, calls)?;
+            self.queue.push_front(part);
         }
-        self.settle(&[], |_| true, calls);
         Ok(())
     }
 
     pub fn handle_stats<P>(
         &mut self,
-        (session, id): (u64, u64),
+        ids: (u64, u64),
         counters: Vec<(String, u64)>,
         link: Link,
-        calls: &mut Calls<P>,
-    ) -> Result<(), Error> {
-        let (terms, part) = self.check_ids(session, id)?;
-        let Call { ask: Ask::Stats, stats, .. } = &mut calls[part.call] else {
-            return Err(mismatch("operation"));
-        };
-        let (largest_block, counters) =
-            (terms.limits.max_block as usize, counters.into_iter().collect());
-        stats.add(Stats {
+        calls: &Calls<P>,
+    ) -> Result<Event, Error> {
+        let (terms, part) = self.take_stats_query(ids, calls)?;
+        let stats = Stats {
             shards: 1,
-            largest_block,
+            largest_block: terms.limits.max_block as usize,
             links: vec![link],
-            counters,
+            counters: counters.into_iter().collect(),
             ..Stats::default()
-        });
-        self.settle(&[], |_| true, calls);
-        Ok(())
+        };
+        Ok(Event::Stats(part.call, stats))
+    }
+
+    fn take_stats_query<P>(
+        &mut self,
+        (session, id): (u64, u64),
+        calls: &Calls<P>,
+    ) -> Result<(Welcome, Part), Error> {
+        let (terms, part) = self.check_ids(session, id)?;
+        let request = calls[part.call].ask.op().is_none().then(|| self.pop_request()).flatten();
+        Ok((terms, request.ok_or_else(|| mismatch("operation"))?.part))
+    }
+
+    fn pop_request(&mut self) -> Option<Request> {
+        self.sent = self.sent.checked_sub(1)?;
+        self.requests.pop_front()
     }
 }
 

@@ -133,19 +133,19 @@ fn codes_keep_their_numbers_and_names() {
         codes.map(|(code, name)| format!("{code}={name}")).collect::<Vec<_>>().join(" ")
     }
     assert_eq!(
-        listed(Op::ALL.iter().map(|&op| (op as u8, op.name()))),
-        "0=lookup 1=reserve 2=put 3=commit 4=get 5=release 6=cancel 7=invalidate 8=recheck"
+        listed(Op::ALL.iter().map(|&op| (op.code(), op.name()))),
+        "0=lookup 1=reserve 2=put 4=get 7=invalidate 8=recheck"
     );
     assert_eq!(
-        listed(Status::ALL.iter().map(|&status| (status as u8, status.name()))),
+        listed(Status::ALL.iter().map(|&status| (status.code(), status.name()))),
         "0=ok 1=absent 2=exists 3=busy 4=wrong_length 5=too_large 6=full 7=over_quota \
-         8=over_budget 9=not_held 10=not_written 11=cancelled 12=aborted 13=corrupt 14=conflict \
+         8=over_budget 11=cancelled 12=aborted 13=corrupt 14=conflict \
          15=in_progress 16=outside_window 17=wrong_epoch 18=wrong_shard 19=unknown_namespace \
          20=wrong_tenant 21=table_full 22=exhausted 23=unknown_checksum 24=not_durable \
          25=denied"
     );
     assert_eq!(
-        listed(RefusalCode::ALL.iter().map(|&code| (code as u8, code.name()))),
+        listed(RefusalCode::ALL.iter().map(|&code| (code.code(), code.name()))),
         "0=bad_frame 1=unsupported_version 2=bad_token 3=no_such_shard 4=overloaded 5=stalled \
          6=timed_out 7=superseded 8=credential_retired 9=epoch_ended 10=shutting_down 11=exhausted \
          12=link_failed 13=purged 14=over_limit 15=tls_required"

@@ -1,4 +1,4 @@
-//! `kvdock-sim fleet`: real routers, shards and reconcilers, while the route table changes under them.
+//! `kvdock-sim fleet`: real shims, shards and reconcilers, while the route table changes under them.
 
 mod context;
 mod host;

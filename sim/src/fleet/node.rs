@@ -35,7 +35,7 @@ struct Greeting {
 struct Process {
     shards: Vec<Driver>,
     greetings: Vec<Greeting>,
-    /// Kept waiting by a handover.
+    /// Hosts that have proved their tokens.
     at_the_door: Vec<(End, Authenticated)>,
     report: Report,
     view: View,
@@ -123,7 +123,8 @@ impl Node {
         }
         process.greet(context);
         process.run_shards(&mut self.machine, context);
-        let is_handing_over = process.shards.iter().any(|driver| driver.server.is_handing_over());
+        let is_handing_over =
+            process.shards.iter().any(|driver| driver.server.shard().is_handing_over());
         if std::mem::replace(&mut process.was_handing_over, is_handing_over)
             && !is_handing_over
             && process.view.state.pending.is_some()
@@ -131,7 +132,7 @@ impl Node {
             context.tally.mark("node.handover_lapsed");
         }
         if let Some(pending) = process.view.state.pending.as_ref().filter(|_| is_handing_over)
-            && process.shards.iter().all(|driver| !driver.server.has_connections())
+            && process.shards.iter().all(|driver| driver.server.shard().has_finished_reads())
         {
             process.report.stopped_for = pending.epoch;
         }
@@ -204,7 +205,7 @@ impl Node {
                 session_ids: first..first + (1 << 32),
                 flash: flash.clone(),
                 max_in_flight: 32,
-                holds_per_tenant: 1,
+                reservations_per_tenant: 1,
                 ..template.clone()
             };
             let mut driver = Driver::new(self.number, config);
@@ -267,10 +268,12 @@ impl Process {
                 server.with_shard(|shard| shard.set_tenant(tenant.clone()));
             }
             if state.table.epoch > self.report.epoch {
-                server.adopt(routes.clone(), state.table.member(&name).is_some());
+                server.with_shard(|shard| {
+                    shard.adopt(routes.clone(), state.table.member(&name).is_some())
+                });
             }
             if state.pending.is_some() {
-                server.begin_handover(HANDOVER_MS);
+                server.with_shard(|shard| shard.begin_handover(HANDOVER_MS));
             }
         }
         let since = std::mem::replace(&mut self.applied.0, state.serial);
@@ -330,12 +333,7 @@ impl Process {
             self.shake_hands(greeting, context);
         }
         for (end, host) in std::mem::take(&mut self.at_the_door) {
-            let driver = &mut self.shards[usize::from(host.hello().shard)];
-            if driver.server.is_handing_over() && !context.strikes(Fault::LateAdmission) {
-                self.at_the_door.push((end, host));
-            } else {
-                driver.admit(end, host, context);
-            }
+            self.shards[usize::from(host.hello().shard)].admit(end, host, context);
         }
     }
 

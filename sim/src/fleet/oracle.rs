@@ -58,8 +58,8 @@ pub struct Oracle {
     nodes: Map<usize, Applied>,
     blocks: Map<BlockKey, (Scope, Vec<Commit>)>,
     commits: u64,
-    /// By node, shard and link: the node's serial when the last request came.
-    read_under: Map<(usize, u16, usize), u64>,
+    /// By node, shard and link: the node's state when the last request came.
+    read_under: Map<(usize, u16, usize), Applied>,
     host_epochs: [u64; HOSTS],
     /// When a host last routed by an epoch.
     last_routed: Map<(usize, u64), u64>,
@@ -115,7 +115,7 @@ impl Oracle {
     }
 
     pub fn node_reads(&mut self, (node, shard): (usize, u16), link: LinkId) {
-        self.read_under.insert((node, shard, link.0), self.nodes[&node].serial);
+        self.read_under.insert((node, shard, link.0), self.nodes[&node]);
     }
 
     pub fn node_replies(
@@ -127,11 +127,14 @@ impl Oracle {
         now: u64,
     ) {
         let under = self.nodes[&node];
-        let routed = self.last_routed.get(&(end.host, head.epoch));
-        let is_current = head.epoch == under.epoch && routed.is_some_and(|&at| at >= end.dialed_at);
-        promise!("epoch_fence", is_current, "node {node} at {under:?} made {head:?}");
-        // A purge may come while a request that is older than it waits for flash.
-        let asked = Applied { serial: self.read_under[&(node, shard, link.0)], ..under };
+        let is_refused = items.iter().all(|item| item.status == Status::WrongEpoch);
+        let was_routed =
+            self.last_routed.get(&(end.host, head.epoch)).is_some_and(|&at| at >= end.dialed_at);
+        // A read may outlast its epoch, and a purge may come while it waits for flash.
+        let asked = self.read_under[&(node, shard, link.0)];
+        let is_current = (asked.epoch..=under.epoch).contains(&head.epoch) && was_routed;
+        promise!("epoch_fence", is_refused || is_current, "node {node} at {under:?} made {head:?}");
+        let asked = Applied { epoch: head.epoch, ..asked };
         for item in items {
             match (head.op, item.status) {
                 (Op::Put, Status::Ok) => self.commit(node, item, now),

@@ -18,8 +18,6 @@ pub enum Fault {
     Drain,
     Remove,
     Rollback,
-    /// A connection is past the node's door when a handover begins.
-    LateAdmission,
     Purge,
     /// The limited tenant's rate and connections are cut, or restored.
     Limit,
@@ -48,12 +46,11 @@ pub enum Fault {
 }
 
 /// Each with its name. At its most frequent it strikes one in so many of its chances.
-pub const FAULTS: [(Fault, &str, u32); 21] = [
+pub const FAULTS: [(Fault, &str, u32); 20] = [
     (Fault::Add, "add", 80),
     (Fault::Drain, "drain", 200),
     (Fault::Remove, "remove", 200),
     (Fault::Rollback, "rollback", 200),
-    (Fault::LateAdmission, "late_admission", 10),
     (Fault::Purge, "purge", 300),
     (Fault::Limit, "limit", 300),
     (Fault::Crash, "crash", 300),
@@ -92,7 +89,7 @@ impl Plan {
         let has_bucket = rng.bool() && nodes * usize::from(shards) <= MOST_SHARDS_WITH_FLASH;
         let is_calm = rng.u8(..4) == 0;
         let rarities = FAULTS.map(|(fault, _, rarity)| {
-            let is_planned = fault as usize <= Fault::LateAdmission as usize;
+            let is_planned = fault as usize <= Fault::Rollback as usize;
             let is_on = is_planned || (!is_calm && rng.u8(..3) > 0);
             if is_on { rarity * rng.u32(1..=3) } else { 0 }
         });

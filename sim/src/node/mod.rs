@@ -5,17 +5,18 @@ mod flash;
 mod stream;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use kvdock_cold::ColdConfig;
 use kvdock_core::{Shard, ShardConfig};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
-use kvdock_proto::{Message, Refusal, RefusalCode, Token};
+use kvdock_proto::{Message, Refusal, RefusalCode, Route, Routes, Token};
 
 use self::flash::Drives;
 use self::stream::Driver;
 use crate::bucket::SimulatedBucket;
 use crate::packet::Packet;
-use crate::plan::{CREDENTIALS, Fault, token};
+use crate::plan::{ADDRESS, CREDENTIALS, Fault, token};
 use crate::record::Mark;
 use crate::recorder::{DeviceHistory, Recorder};
 use crate::wire::{HostEnd, Wire};
@@ -89,13 +90,23 @@ impl Node {
                 shard,
                 shards: context.plan.shards,
                 incarnation: self.starts,
-                epoch: self.epoch,
+                epoch: 0,
                 generations: ids(&template.generations),
                 session_ids: ids(&template.session_ids),
                 ..template.clone()
             };
             self.shards.push(Driver::new(config, context.plan.mode, context.plan.stall_ms));
         }
+        self.publish_table(context);
+    }
+
+    fn publish_table(&mut self, context: &mut Context) {
+        let route =
+            Route { name: ADDRESS.into(), address: ADDRESS.into(), weight: 1, is_down: false };
+        let routes = Arc::new(Routes { epoch: self.epoch, nodes: vec![route] });
+        self.for_each_shard(context, |_, shard, _| {
+            assert!(shard.adopt(routes.clone(), true) && !shard.adopt(routes.clone(), true));
+        });
     }
 
     pub fn crash(&mut self, is_power_cut: bool, context: &mut Context) {
@@ -188,11 +199,8 @@ impl Node {
         }
         if context.strikes(Fault::NewEpoch) {
             self.epoch += 1;
-            let epoch = self.epoch;
-            context.oracle.epoch_advances(epoch);
-            self.for_each_shard(context, |_, shard, _| {
-                assert!(shard.advance_epoch(epoch) && !shard.advance_epoch(epoch))
-            });
+            context.oracle.epoch_advances(self.epoch);
+            self.publish_table(context);
         }
         if context.strikes(Fault::RetiredCredential) {
             let tenant = context.below(context.plan.shard.tenants.len());
@@ -224,16 +232,16 @@ impl Node {
         }
     }
 
-    /// A node that is down learns of it from the marks that it starts with.
+    /// A node that is down learns of it from the salts that it starts with.
     fn purge(&mut self, context: &mut Context) {
         let number = context.below(context.plan.shard.tenants.len());
-        let (model, mark) = (context.below(2 * NAMESPACES), context.rng.u64(1..));
+        let (model, salt) = (context.below(2 * NAMESPACES), context.rng.u64(1..));
         let tenant = &mut context.plan.shard.tenants[number];
         let models = keyspaces(&tenant.name, "model");
         let identity = models.get(model).map(|keys| keys.identity());
         match identity {
-            Some(identity) => drop(tenant.model_salts.insert(identity.weights.clone(), mark)),
-            None => tenant.salt = mark,
+            Some(identity) => drop(tenant.model_salts.insert(identity.weights.clone(), salt)),
+            None => tenant.salt = salt,
         }
         let tenant = tenant.clone();
         context.oracle.operator_purges(number, identity);

@@ -44,7 +44,7 @@ impl Oracle {
             let held = ["pinned_bytes", "quarantined_bytes", "items_moving", "holds"];
             let leaks = is_at_rest && held.iter().any(|&name| stats[name] > 0);
             promise!("faults_add_up", !leaks, "something is held at rest: {stats:?}");
-            let fits = stats["holds"] <= limits.holds_per_tenant as u64
+            let fits = stats["holds"] <= limits.reservations_per_tenant as u64
                 && limits.tenants[tenant]
                     .connections
                     .is_none_or(|most| stats["connections"] <= most);

@@ -4,9 +4,8 @@
 use kvdock_proto::{BlockKey, Item, Op, Status};
 
 use super::{Asked, Scope, fingerprint, promise};
+use crate::Map;
 use crate::packet::blocks;
-use crate::record::{Mark, Record};
-use crate::{Map, Set};
 
 /// A payload that arrived whole.
 #[derive(Debug)]
@@ -14,10 +13,8 @@ struct Landing {
     checksum: u64,
     fingerprint: u64,
     order: u64,
-    /// The reservation whose commit it waits for.
-    deferred: Option<u64>,
-    /// Whether its epoch and its credential were still good.
-    standing: (bool, bool),
+    is_of_its_epoch: bool,
+    had_credential: bool,
 }
 
 #[derive(Debug, Default)]
@@ -33,44 +30,36 @@ struct History {
 pub struct Blocks {
     pub trusts_payloads: bool,
     histories: Map<(Scope, BlockKey), History>,
-    commits: Set<u64>,
     /// Each with the order of the last request before it, its tenant, and its scope unless it is
     /// of all.
     pub purges: Vec<(u64, usize, Option<Scope>)>,
-    /// Generations and leases that have been given out, and the order of their request.
+    /// Generations that have been given out, and the order of their request.
     issued: Map<u64, u64>,
     /// The checksum that each generation has been seen with.
     contents: Map<u64, u64>,
 }
 
 impl Blocks {
-    pub fn request_arrives(&mut self, asked: &Asked) {
-        if asked.head.op == Op::Commit {
-            self.commits.extend(asked.items.iter().map(|item| item.generation));
-        }
-    }
-
-    pub fn put_lands(&mut self, asked: &Asked, payload: &[u8], standing: (bool, bool)) {
+    pub fn put_lands(
+        &mut self,
+        asked: &Asked,
+        payload: &[u8],
+        is_of_its_epoch: bool,
+        had_credential: bool,
+    ) {
         let Some(scope) = asked.scope else { return };
         for (item, bytes) in blocks(asked.items.iter(), payload) {
             self.histories.entry((scope, item.key)).or_default().landings.push(Landing {
                 checksum: item.checksum.value,
                 fingerprint: fingerprint(bytes),
                 order: asked.order,
-                deferred: asked.head.flag.then_some(item.generation),
-                standing,
+                is_of_its_epoch,
+                had_credential,
             });
         }
     }
 
-    pub fn node_replies(
-        &mut self,
-        asked: &Asked,
-        items: &[Item],
-        payload: &[u8],
-        is_repeat: bool,
-        record: &mut Record,
-    ) {
+    pub fn node_replies(&mut self, asked: &Asked, items: &[Item], payload: &[u8], is_repeat: bool) {
         let Some(scope) = asked.scope else { return };
         let mut bytes = blocks(items.iter().filter(|item| item.status == Status::Ok), payload);
         for (wanted, item) in asked.items.iter().zip(items) {
@@ -90,25 +79,21 @@ impl Blocks {
             if !is_ok {
                 continue;
             }
-            let is_new_ticket = match op {
-                Op::Put => wanted.generation == 0,
-                _ => op == Op::Reserve || (op == Op::Lookup && asked.head.lease_ms > 0),
-            };
-            if is_new_ticket && !is_repeat {
+            if matches!(op, Op::Put | Op::Reserve) && !is_repeat {
                 let is_fresh = item.generation != 0
                     && self.issued.insert(item.generation, asked.order).is_none();
                 promise!("monotonic_ids", is_fresh, "generation {} came again", item.generation);
             }
             if matches!(op, Op::Put | Op::Get) {
                 let seen = *self.contents.entry(item.generation).or_insert(item.checksum.value);
-                let is_asked_for = wanted.generation == 0 || wanted.generation == item.generation;
+                let is_asked_for =
+                    op == Op::Put || wanted.generation == 0 || wanted.generation == item.generation;
                 let is_bound = is_asked_for && seen == item.checksum.value;
                 promise!("no_future_slots", is_bound, "{wanted:?} got {item:?}");
             }
             match op {
                 Op::Get => self.check_hit(scope, asked, item, bytes.next().map(|(_, bytes)| bytes)),
                 Op::Lookup if !is_repeat => self.check_hit(scope, asked, item, None),
-                Op::Commit => record.mark(Mark::DeferredCommit),
                 _ => {}
             }
         }
@@ -128,11 +113,10 @@ impl Blocks {
             );
             writes.retain(|write| write.fingerprint == fingerprint(bytes) || !self.trusts_payloads);
         }
-        writes.retain(|write| write.deferred.is_none_or(|ticket| self.commits.contains(&ticket)));
         promise!("whole_or_miss", !writes.is_empty(), "{item:?} is not a whole, committed block");
-        writes.retain(|write| write.standing.0);
+        writes.retain(|write| write.is_of_its_epoch);
         promise!("epoch_fence", !writes.is_empty(), "{item:?} was written across an epoch's end");
-        writes.retain(|write| write.standing.1);
+        writes.retain(|write| write.had_credential);
         promise!("credentials_retire", !writes.is_empty(), "{item:?} has a retired writer");
         for &(order, tenant, only) in &self.purges {
             let applies =

@@ -8,18 +8,18 @@ use super::{Scope, fingerprint, promise};
 use crate::Set;
 use crate::record::{Mark, Record};
 
-/// Each item that a host sends has a `sg_entry` of its own, and the node's answer carries it back.
+/// Each item that a host sends has a tag of its own in `sg_entry`, and the node's answer carries it back.
 #[derive(Debug, Default)]
 pub struct Hosts {
     written: Set<(Scope, BlockKey, u64)>,
     answers: Set<(u32, Status, u64)>,
-    sg_list: u32,
+    tags: u32,
 }
 
 impl Hosts {
-    pub fn new_place(&mut self) -> u32 {
-        self.sg_list += 1;
-        self.sg_list
+    pub fn new_tag(&mut self) -> u32 {
+        self.tags += 1;
+        self.tags
     }
 
     pub fn writer_means(&mut self, scope: Scope, key: BlockKey, bytes: &[u8]) {

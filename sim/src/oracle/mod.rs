@@ -69,8 +69,8 @@ pub struct Peer {
     pub tenant: usize,
     hello: Hello,
     credential: Credential,
-    /// The epoch and the node's clock when it was admitted.
-    admitted: (u64, u64),
+    /// The node's clock when it was admitted.
+    admitted: u64,
     session: u64,
     limits: Limits,
     /// Each bound slot's scope, or why it is out of reach.
@@ -89,8 +89,9 @@ pub struct Asked {
     /// Whether its credential lacks the right or the model.
     is_denied: bool,
     is_in_window: bool,
-    /// Whether its connection's epoch and credential were still good.
-    was_in_good_standing: (bool, bool),
+    /// The node's when it came.
+    epoch: u64,
+    had_credential: bool,
 }
 
 impl Asked {
@@ -138,12 +139,12 @@ impl Oracle {
         if self.plan.shard.flash.is_none() && self.plan.cold.is_none() {
             self.blocks = Blocks::default();
         }
+        self.sessions.all_end();
         self.epoch_advances(epoch);
     }
 
     pub fn epoch_advances(&mut self, epoch: u64) {
         self.epoch = epoch;
-        self.sessions.all_end();
     }
 
     pub fn credential_retires(&mut self, credential: CredentialId) {
@@ -168,7 +169,7 @@ impl Oracle {
             .find_map(|(at, tenant)| Some((at, tenant.credential(hello.credential)?.clone())));
         promise!("tenant_scope", found.is_some(), "an unknown credential got a session");
         let (tenant, credential) = found.unwrap_or((0, hello.credential.into()));
-        let admitted = (self.epoch, self.sessions.now());
+        let admitted = self.sessions.now();
         Peer {
             tenant,
             hello: *hello,
@@ -210,14 +211,14 @@ impl Oracle {
         self.requests += 1;
         let reach = peer.slots.iter().find(|(slot, _)| *slot == head.namespace).map(|slot| slot.1);
         let has_right = match head.op {
-            Op::Reserve | Op::Put | Op::Commit | Op::Cancel => peer.credential.rights.write,
+            Op::Reserve | Op::Put => peer.credential.rights.write,
             Op::Invalidate => peer.credential.rights.invalidate,
             _ => peer.credential.rights.read,
         };
         let is_denied = !has_right || reach == Some(Err(Status::Denied));
         let scope = reach.and_then(Result::ok).filter(|_| has_right);
         let (first_order, is_in_window) = self.sessions.request_arrives(peer, &head, self.requests);
-        let (order, was_in_good_standing) = (self.requests, self.standing(peer));
+        let (order, epoch, had_credential) = (self.requests, self.epoch, self.has_credential(peer));
         let asked = Asked {
             head,
             items,
@@ -226,20 +227,21 @@ impl Oracle {
             scope,
             is_denied,
             is_in_window,
-            was_in_good_standing,
+            epoch,
+            had_credential,
         };
-        self.blocks.request_arrives(&asked);
         Some(asked)
     }
 
-    fn standing(&self, peer: &Peer) -> (bool, bool) {
-        (peer.admitted.0 == self.epoch, !self.retired.contains(&peer.hello.credential))
+    fn has_credential(&self, peer: &Peer) -> bool {
+        !self.retired.contains(&peer.hello.credential)
     }
 
     /// All of a request's payload is in the node's memory, and its link has not been closed.
     pub fn payload_lands(&mut self, peer: &Peer, asked: &Asked, payload: &[u8]) {
         if asked.head.op == Op::Put {
-            self.blocks.put_lands(asked, payload, self.standing(peer));
+            let is_of_this_epoch = asked.head.epoch == self.epoch;
+            self.blocks.put_lands(asked, payload, is_of_this_epoch, self.has_credential(peer));
         }
     }
 
@@ -254,34 +256,28 @@ impl Oracle {
         match (packet.message(&mut items), asked) {
             (Some(Message::Welcome(welcome, _)), _) => {
                 check_secrecy(packet);
-                let may_resume = self.standing(peer) == (true, true);
+                let may_resume = self.has_credential(peer);
                 self.sessions.node_welcomes(peer, &welcome, may_resume, record);
             }
             (Some(Message::Reply(head, items)), Some(asked)) => {
                 let ids = (head.session, head.id, head.op, items.len());
                 let expected = (peer.session, asked.head.id, asked.head.op, asked.items.len());
                 promise!("reply_correlation", ids == expected, "{head:?} answers {asked:?}");
-                self.check_limits_and_standing(peer, &asked, items, packet);
+                self.check_limits_and_rights(peer, &asked, items, packet);
                 let is_repeat = self.sessions.node_replies(peer, &asked, items, record);
                 self.blocks.trusts_payloads = !self.flash_is_damaged;
-                self.blocks.node_replies(&asked, items, packet.payload(), is_repeat, record);
+                self.blocks.node_replies(&asked, items, packet.payload(), is_repeat);
                 for item in items {
                     self.hosts.node_answers(item);
                     record.status(head.op, item.status);
                 }
             }
-            (Some(Message::Stats { .. }), _) => {}
+            (Some(Message::Stats { .. } | Message::Routes { .. }), _) => {}
             (other, _) => promise!("reply_correlation", false, "the node sent {other:?} unasked"),
         }
     }
 
-    fn check_limits_and_standing(
-        &self,
-        peer: &Peer,
-        asked: &Asked,
-        items: &[Item],
-        packet: &Packet,
-    ) {
+    fn check_limits_and_rights(&self, peer: &Peer, asked: &Asked, items: &[Item], packet: &Packet) {
         let (length, limit) = (packet.payload().len(), peer.limits.max_payload as usize);
         promise!("reply_budget", length <= limit, "a reply carries {length} bytes of {limit}");
         promise!(
@@ -292,10 +288,8 @@ impl Oracle {
         );
         let all_are =
             |statuses: &[Status]| items.iter().all(|item| statuses.contains(&item.status));
-        let (is_of_this_epoch, has_credential) = asked.was_in_good_standing;
-        promise!("credentials_retire", has_credential, "a retired credential was served");
-        promise!("epoch_fence", is_of_this_epoch, "a session of an old epoch was served");
-        if asked.head.epoch != peer.admitted.0 {
+        promise!("credentials_retire", asked.had_credential, "a retired credential was served");
+        if asked.head.epoch != asked.epoch {
             promise!("epoch_fence", all_are(&[Status::WrongEpoch]), "{asked:?} got {items:?}");
         } else if asked.is_denied || items.iter().any(|item| item.status == Status::Denied) {
             let is_right = asked.is_denied && all_are(&[Status::Denied]);

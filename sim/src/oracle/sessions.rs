@@ -1,4 +1,4 @@
-//! Sessions, their windows and their replay records.
+//! Sessions, their windows and their dedup records.
 
 use std::hash::BuildHasher;
 
@@ -50,7 +50,7 @@ struct Session {
 pub struct Sessions {
     sessions: Map<u64, Session>,
     ids: Set<u64>,
-    /// Counts restarts and epochs, each of which ends every session.
+    /// Counts restarts, each of which ends every session.
     era: u64,
     resume_ms: u64,
     now: u64,
@@ -94,7 +94,7 @@ impl Sessions {
         record: &mut Record,
     ) {
         (peer.session, peer.limits) = (welcome.session, welcome.limits);
-        let (hello, at) = (peer.hello, peer.admitted.1);
+        let (hello, at) = (peer.hello, peer.admitted);
         let asked_for = hello.resume.and_then(|resume| self.sessions.get(&resume.session));
         let own = asked_for.filter(|old| {
             (old.hello.credential, old.hello.shard) == (hello.credential, hello.shard)
@@ -108,7 +108,11 @@ impl Sessions {
                 "another's session was resumed"
             );
             let is_of_this_era = !is_current || own.is_some_and(|old| old.era == self.era);
-            return promise!("epoch_fence", is_of_this_era, "an old epoch's session was resumed");
+            return promise!(
+                "monotonic_ids",
+                is_of_this_era,
+                "an earlier run's session was resumed"
+            );
         }
         let must_live = own.is_some_and(|old| {
             let has_live_record =

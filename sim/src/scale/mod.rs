@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use fastrand::Rng;
-use kvdock::{CacheIdentity, Client, Options, RefusalCode, Status};
+use kvdock::{CacheIdentity, Client, Options, Status};
 use kvdock_proto::{Op, Placement};
 use serde_json::{Value, json};
 
@@ -26,7 +26,6 @@ const WITNESSES: usize = 2000;
 /// More than two sockets hold, so that a read of it that is not taken stays pinned.
 const LARGE: usize = 12 << 20;
 const SMALL: usize = 1000;
-const ENDED: Answer = Answer::Refusal(RefusalCode::EpochEnded);
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -137,19 +136,26 @@ impl Run<'_> {
         );
 
         self.nodes.publish(&addresses)?;
-        let (mut drained, mut fenced, mut refused) = (0, 0, 0);
+        let (mut drained, mut fenced, mut refused, mut kept) = (0, 0, 0, 0);
         let mut ends = Vec::new();
-        for (mut reader, mut writer) in transfers {
-            // The writer's end shows that the node has begun its handover.
-            ends.push(writer.answer()?);
+        for ((mut reader, mut writer), address) in transfers.into_iter().zip(&addresses) {
             drained += self.check(reader.receives(&large), "a read was cut short by the change");
-            refused += self.check(reader.answer().ok() == Some(ENDED), "an old session went on");
+            self.probe_in_this_epoch(address)?;
+            ends.push(writer.send(&large[SMALL / 2..SMALL]).and_then(|()| writer.answer())?);
+            let is_refused = reader.look_up(&read)? == Answer::Reply(Status::WrongEpoch);
+            refused += self.check(is_refused, "an old session went on in its epoch");
+            reader.epoch = self.nodes.routes.epoch;
+            let is_served = reader.look_up(&read)? == Answer::Reply(Status::Ok);
+            kept += self.check(is_served, "a session did not outlast the change");
         }
         for (at, address) in addresses.iter().enumerate() {
             let mut probe = self.probe_in_this_epoch(address)?;
             if let Some(end) = ends.get(at) {
                 let is_absent = probe.look_up(&written)? == Answer::Reply(Status::Absent);
-                fenced += self.check(*end == ENDED && is_absent, "a pending write was not fenced");
+                fenced += self.check(
+                    *end == Answer::Reply(Status::Aborted) && is_absent,
+                    "a pending write was not fenced",
+                );
             }
             probe.epoch = old_epoch;
             refused += self.check(
@@ -157,7 +163,9 @@ impl Run<'_> {
                 "an old epoch was served",
             );
         }
-        Ok(json!({"drained_pins": drained, "fenced_writes": fenced, "refused_old_epochs": refused}))
+        Ok(
+            json!({"drained_pins": drained, "fenced_writes": fenced, "refused_old_epochs": refused, "kept_sessions": kept}),
+        )
     }
 
     /// Through the shim, of a block that must end up on this node.

@@ -11,9 +11,8 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use kvdock::Outcome;
-use kvdock::engine::{Ask, Call, Engine, Stream};
+use kvdock::engine::{Ask, Call, Engine, Handshake, Stream};
 use kvdock_fuzz::{Request, edited, token};
-use kvdock_proto::handshake::NodeHandshake;
 use kvdock_proto::{CacheIdentity, Checksummer, KeySpace, Limits, Message, Op, ReplyHead, Welcome};
 
 #[derive(Arbitrary, Debug)]
@@ -21,6 +20,7 @@ enum Step {
     Call(Request),
     Cancel(u8),
     Bytes(Vec<u8>),
+    Handshake(Vec<u8>),
     Reply(Request, Vec<(u16, u8)>),
     Stats(u8, Vec<(u16, u8)>),
 }
@@ -47,35 +47,27 @@ impl Stream for Pipe {
 type Host = Engine<Pipe, Vec<u8>>;
 
 impl Pipe {
-    /// Gives what the host writes in return.
-    fn send(&self, bytes: Vec<u8>, host: &mut Host) -> Vec<u8> {
+    fn send(&self, bytes: Vec<u8>, host: &mut Host) {
         self.0.borrow_mut().0.extend(bytes);
-        host.handle_readable(0);
-        host.handle_writable(0);
-        std::mem::take(&mut self.0.borrow_mut().1)
+        host.handle_readable((0, 0));
+        host.handle_writable((0, 0));
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: ((u8, u8, u16, u16), Vec<Step>)| {
-    let (mut host, pipe) = (Host::new(token(0), Duration::MAX), Pipe::default());
+    let (mut host, pipe) = (Host::new(vec!["node".into()], Duration::MAX), Pipe::default());
     let deadline = Duration::from_secs(1);
     let mut calls = vec![host.submit(Call::new(Ask::Stats, deadline))];
-    host.poll_dial().unwrap();
-    host.handle_dialed(0, Ok((pipe.clone(), [1; 32])));
-    let [mut challenge, mut welcome] = [const { Vec::new() }; 2];
-    let node =
-        NodeHandshake::start(&pipe.send(Vec::new(), &mut host), [2; 32], &mut challenge).unwrap();
-    let proved = node.finish(&pipe.send(challenge, &mut host), |_| Some(token(0))).unwrap();
+    let dial = host.poll_dial().unwrap();
     let (window, max_items, max_block, max_payload) = input.0;
     let (window, max_items) = (window.into(), max_items.into());
     let limits =
         Limits { window, max_items, max_block: max_block.into(), max_payload: max_payload.into() };
-    let (incarnation, epoch, session) = (1, 1, 1);
-    proved.welcome(
-        Welcome { incarnation, epoch, session, shards: 1, limits, resumed: false },
-        &mut welcome,
-    );
-    pipe.send(welcome, &mut host);
+    let (incarnation, epoch, session) = (1, 0, 1);
+    // The handshake refuses any others.
+    let Ok(limits) = Limits::WIDEST.agree(limits) else { return };
+    let welcome = Welcome { incarnation, epoch, session, shards: 1, limits, resumed: false };
+    host.handle_dialed(&dial, Ok((pipe.clone(), welcome)));
 
     let keys = Arc::new(KeySpace::new(CacheIdentity::opaque("a", "model")).unwrap());
     for step in input.1 {
@@ -91,6 +83,11 @@ libfuzzer_sys::fuzz_target!(|input: ((u8, u8, u16, u16), Vec<Step>)| {
             }
             Step::Cancel(call) => host.cancel(call.into()),
             Step::Bytes(raw) => bytes = raw,
+            Step::Handshake(raw) => {
+                let mut other = Pipe(Rc::new(RefCell::new((raw.into(), Vec::new()))));
+                let step = Handshake::new(token(0), 0, None, [1; 32], None).advance(&mut other);
+                assert!(!matches!(step, Ok(kvdock::engine::Step::Welcomed(_))));
+            }
             Step::Reply(reply, edits) => {
                 let head = ReplyHead {
                     incarnation,

@@ -18,7 +18,7 @@ pub fn config() -> ShardConfig {
     };
     let config = ShardConfig::new(MemoryPlan::of_pages(12), vec![tenant(0), tenant(1)]);
     ShardConfig {
-        holds_per_tenant: 4,
+        reservations_per_tenant: 4,
         max_in_flight: 4,
         max_sessions: 4,
         max_hold_ms: 2000,

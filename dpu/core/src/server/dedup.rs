@@ -1,4 +1,4 @@
-//! A session's replay records, which give a repeated mutation its first outcome.
+//! A session's dedup records, which give a repeated mutation its first outcome.
 //!
 //! There is one record for each id of the window, so a live one is never in another's way. Only
 //! the host's ack watermark frees them; no clock does.
@@ -8,8 +8,7 @@ use kvdock_proto::{Item, MAX_ITEMS, RequestHead, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Progress {
     Running,
-    /// Its link was lost before it committed anything, so a repeat runs it. A reservation that it
-    /// was writing is gone.
+    /// Its link was lost before it committed anything, so a repeat runs it.
     Abandoned,
     Finished,
 }
@@ -19,8 +18,8 @@ pub(crate) struct Record {
     id: u64,
     arguments: u64,
     progress: Progress,
-    /// Item `n` was offered this ticket plus `n`.
-    pub first_ticket: u64,
+    /// Item `n` was offered this generation plus `n`.
+    pub first_generation: u64,
     pub statuses: [Status; MAX_ITEMS as usize],
 }
 
@@ -64,9 +63,9 @@ impl DedupWindow {
     }
 
     /// Opens the record of a mutation that [`Self::check`] let run.
-    pub fn begin(&mut self, id: u64, arguments: u64, first_ticket: u64) {
+    pub fn begin(&mut self, id: u64, arguments: u64, first_generation: u64) {
         let (progress, statuses) = (Progress::Running, [Status::Ok; MAX_ITEMS as usize]);
-        *self.place(id) = Some(Record { id, arguments, progress, first_ticket, statuses });
+        *self.slot(id) = Some(Record { id, arguments, progress, first_generation, statuses });
     }
 
     pub fn finish(&mut self, id: u64, items: &[Item]) {
@@ -85,11 +84,11 @@ impl DedupWindow {
     }
 
     fn record(&mut self, id: u64) -> Option<&mut Record> {
-        self.place(id).as_mut().filter(|record| record.id == id)
+        self.slot(id).as_mut().filter(|record| record.id == id)
     }
 
     #[allow(clippy::cast_possible_truncation)] // The remainder is below a `usize`.
-    fn place(&mut self, id: u64) -> &mut Option<Record> {
+    fn slot(&mut self, id: u64) -> &mut Option<Record> {
         &mut self.records[(id % self.records.len() as u64) as usize]
     }
 }

@@ -1,12 +1,15 @@
-//! The shard's state, the actions that it emits, and its sense of time.
+//! Serves hosts from the cache: sessions, deduplication, tenants' limits and requests in flight.
+//!
+//! It decides whether and when a request runs. Where a block lies is for `cache` to say.
 
 mod admission;
 pub(crate) mod dedup;
-pub(crate) mod holds;
+mod epochs;
 pub(crate) mod in_flight;
 pub(crate) mod meter;
 mod operations;
 mod requests;
+mod reservations;
 pub(crate) mod session;
 mod sessions;
 mod stats;
@@ -30,8 +33,8 @@ pub use self::tenants::{Denial, Fate};
 pub use self::transfers::TransferEnd;
 use crate::cache::Cache;
 use crate::counters::Counters;
-use crate::server::holds::Holds;
 use crate::server::in_flight::{InFlightRequests, Phase};
+use crate::server::reservations::Reservations;
 use crate::server::session::Session;
 use crate::{InFlightId, LinkId, Memory, ShardConfig};
 
@@ -59,6 +62,27 @@ pub enum Action {
 }
 
 /// One thread's part of the cache. It shares nothing with other shards.
+///
+/// It is a state machine, and its methods are of three kinds:
+///
+/// - `handle_*` methods tell it what has happened: a request, the end of a transfer or of a
+///   device's I/O, a reading of the clock. The control plane's methods, such as [`Self::adopt`] and
+///   [`Self::set_tenant`], count among them.
+/// - `poll_*` methods ask it what to do. Each gives `None` when there is nothing more.
+/// - The rest only read, such as [`Self::stats`] and [`Self::reply`].
+///
+/// A driver goes round this loop:
+///
+/// 1. Call [`Self::handle_time`], at least every [`Self::TICK_MS`].
+/// 2. Report all that has happened. Drain [`Self::poll_action`] after each event, before the next.
+///    [`StreamServer`](stream::StreamServer) does this step for connections.
+/// 3. Call [`Self::work`] once. Drain [`Self::poll_flash`], [`Self::poll_failed_device`] and
+///    [`Self::poll_notice`], and then the actions again.
+/// 4. Sleep until there is I/O or the next tick, unless [`Self::has_work`].
+///
+/// The bytes of a transfer or of a device's I/O belong to the driver until it reports the end,
+/// whatever has timed out meanwhile. A breach of this contract, or of the shard's own invariants,
+/// is a panic in every build: a restart costs misses, where going on could serve wrong bytes.
 #[derive(Debug)]
 pub struct Shard {
     /// Its epoch, id ranges and tenants are kept current.
@@ -66,9 +90,11 @@ pub struct Shard {
     routes: Option<Arc<Routes>>,
     /// False while its node is not in the table.
     is_member: bool,
+    /// Set during a handover.
+    handover_ends: Option<u64>,
     denials: Vec<Denial>,
     cache: Cache,
-    holds: Holds,
+    reservations: Reservations,
     sessions: Slab<Session>,
     requests: InFlightRequests,
     waiting: Vec<InFlightId>,
@@ -90,11 +116,12 @@ impl Shard {
     pub fn new(config: ShardConfig) -> Self {
         Self {
             cache: Cache::new(&config),
-            holds: Holds::new(&config),
+            reservations: Reservations::new(config.tenants.len(), config.reservations_per_tenant),
             sessions: Slab::new(),
             requests: InFlightRequests::new(config.max_in_flight, config.tenants.len()),
             routes: None,
             is_member: true,
+            handover_ends: None,
             denials: Vec::new(),
             waiting: Vec::new(),
             held_back: Vec::new(),
@@ -118,6 +145,7 @@ impl Shard {
         let previous = self.last_reading.replace(reading).unwrap_or(reading);
         self.now += reading.saturating_sub(previous).min(MAX_CLOCK_STEP_MS);
         self.cache.set_time(self.now);
+        self.handover_ends.take_if(|ends| *ends <= self.now);
         if self.now >= self.next_sweep {
             self.next_sweep = self.now + Self::TICK_MS;
             self.sweep();
@@ -144,7 +172,10 @@ impl Shard {
 
     /// It differs whenever a request that was turned back may have become able to go on.
     pub(crate) fn changes(&self) -> u64 {
-        self.cache.dram.unpins() + self.requests.closings() + self.cache.cold.acknowledged()
+        self.cache.dram.unpins()
+            + self.requests.closings()
+            + self.cache.cold.acknowledged()
+            + self.config.epoch
     }
 
     pub(crate) fn now(&self) -> u64 {
@@ -159,9 +190,9 @@ impl Shard {
                 self.drop_link(in_flight.origin.session_position, Some(RefusalCode::TimedOut));
             }
         }
-        self.holds.end_where(&mut self.cache.dram, |hold| {
-            let lapsed = hold.lapses_at < now;
-            self.counters[hold.tenant].lapsed_holds += u64::from(lapsed);
+        self.reservations.end_where(&mut self.cache.dram, |reservation, _| {
+            let lapsed = reservation.lapses_at < now;
+            self.counters[reservation.tenant].lapsed_holds += u64::from(lapsed);
             lapsed
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);

@@ -5,17 +5,17 @@ use kvdock_proto::{Item, Op, Status};
 use crate::cache::dram::{BlockState, Slot};
 use crate::cache::{Cache, Chain, Located, Miss};
 use crate::namespaces::NamespaceId;
-use crate::server::holds::{Hold, HoldKind, Holds};
 use crate::server::in_flight::Origin;
+use crate::server::reservations::{Reservation, Reservations};
 
 /// One request being run.
 pub(super) struct Operation<'a> {
     pub cache: &'a mut Cache,
     pub chain: &'a mut Chain,
-    pub holds: &'a mut Holds,
+    pub reservations: &'a mut Reservations,
     pub origin: Origin,
     pub namespace: NamespaceId,
-    /// When the holds that it takes lapse.
+    /// When the reservations that it takes lapse.
     pub lapses_at: u64,
     pub next_generation: u64,
     pub max_block: u32,
@@ -28,21 +28,16 @@ pub(super) struct Operation<'a> {
 }
 
 impl Operation<'_> {
-    /// Turns a request's item into the reply's. `ticket` is a fresh id, for operations that need
-    /// one. Returns the block that was pinned for a transfer, if any.
-    pub fn apply(&mut self, item: &mut Item, ticket: u64) -> Result<Option<Slot>, Status> {
+    /// Turns a request's item into the reply's. `generation` is a fresh one, for a new block.
+    /// Returns the block that was pinned for a transfer, if any.
+    pub fn apply(&mut self, item: &mut Item, generation: u64) -> Result<Option<Slot>, Status> {
         match self.origin.head.op {
-            Op::Put => return self.put(item, ticket).map(Some),
-            Op::Get | Op::Recheck => return self.read(item).map(Some),
-            Op::Lookup if self.origin.head.lease_ms == 0 => self.lookup(item),
-            Op::Lookup => self.lease(item, ticket),
-            Op::Reserve => self.reserve(item, ticket),
-            Op::Commit => self.commit(item),
-            Op::Release => self.end_hold(item, HoldKind::Lease),
-            Op::Cancel => self.end_hold(item, HoldKind::Reservation),
-            Op::Invalidate => self.invalidate(item),
+            Op::Put => self.put(item, generation).map(Some),
+            Op::Get | Op::Recheck => self.read(item).map(Some),
+            Op::Lookup => self.lookup(item).map(|()| None),
+            Op::Reserve => self.reserve(item, generation).map(|()| None),
+            Op::Invalidate => self.invalidate(item).map(|()| None),
         }
-        .map(|()| None)
     }
 
     fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
@@ -61,64 +56,25 @@ impl Operation<'_> {
         Ok(())
     }
 
-    /// A block on flash is brought into DRAM meanwhile.
-    fn lease(&mut self, item: &mut Item, ticket: u64) -> Result<(), Status> {
-        let found = self.locate(item).map_err(|_| Status::Absent)?;
-        self.check_room_to_hold()?;
-        let slot = self.cache.pin(self.namespace, &item.key, found, &mut self.write_budget)?;
-        self.hold(item, ticket, HoldKind::Lease, slot);
+    fn reserve(&mut self, item: &mut Item, generation: u64) -> Result<(), Status> {
+        let (Origin { session, tenant, .. }, lapses_at) = (self.origin, self.lapses_at);
+        if !self.reservations.has_room(tenant) {
+            return Err(Status::TableFull);
+        }
+        let slot = self.allocate(item, generation)?;
+        self.reservations.insert(Reservation { session, tenant, slot, lapses_at });
+        item.generation = generation;
         Ok(())
     }
 
-    fn reserve(&mut self, item: &mut Item, ticket: u64) -> Result<(), Status> {
-        self.check_room_to_hold()?;
-        let slot = self.allocate(item, ticket)?;
-        self.hold(item, ticket, HoldKind::Reservation, slot);
-        Ok(())
-    }
-
-    fn put(&mut self, item: &mut Item, ticket: u64) -> Result<Slot, Status> {
+    fn put(&mut self, item: &mut Item, generation: u64) -> Result<Slot, Status> {
         if !item.checksum.is_known() {
             return Err(Status::UnknownChecksum);
         }
-        let slot = if item.generation == 0 && !self.origin.head.defers_commit() {
-            self.allocate(item, ticket)?
-        } else {
-            self.claim_reserved(item)?
-        };
-        item.generation = self.cache.dram[slot].generation;
+        let slot = self.allocate(item, generation)?;
+        item.generation = generation;
         self.cache.dram.start_write(slot, item.checksum);
         Ok(slot)
-    }
-
-    fn claim_reserved(&mut self, item: &Item) -> Result<Slot, Status> {
-        let slot = self.held(item, HoldKind::Reservation)?;
-        match self.cache.dram[slot].state {
-            BlockState::Evicting => Err(Status::Cancelled),
-            BlockState::Reserved if self.cache.dram[slot].length != item.length => {
-                Err(Status::WrongLength)
-            }
-            BlockState::Reserved => {
-                self.cache.dram.pin(slot);
-                Ok(slot)
-            }
-            _ => Err(Status::Busy),
-        }
-    }
-
-    fn commit(&mut self, item: &Item) -> Result<(), Status> {
-        let slot = self.held(item, HoldKind::Reservation)?;
-        let outcome = match self.cache.dram[slot].state {
-            BlockState::Written => {
-                let position = self.cache.follow(slot, item.depth, self.chain);
-                self.cache.commit(slot, position);
-                Ok(())
-            }
-            BlockState::Evicting => Err(Status::Cancelled),
-            _ => return Err(Status::NotWritten),
-        };
-        self.holds.end(item.generation, &mut self.cache.dram);
-        outcome
     }
 
     fn read(&mut self, item: &mut Item) -> Result<Slot, Status> {
@@ -132,19 +88,18 @@ impl Operation<'_> {
         Ok(slot)
     }
 
-    fn end_hold(&mut self, item: &Item, kind: HoldKind) -> Result<(), Status> {
-        self.held(item, kind)?;
-        self.holds.end(item.generation, &mut self.cache.dram);
-        Ok(())
-    }
-
     /// Also stops a write in progress, which may carry the very bytes being withdrawn.
     fn invalidate(&mut self, item: &Item) -> Result<(), Status> {
         let address = self.cache.address(self.namespace, item.key);
         let is_named = self.cache.has(&address, |generation| names(item, generation));
         // A slower tier may have what this one knows nothing of.
         if is_named || item.generation == 0 {
+            let slot = self.cache.dram.find(self.namespace, &item.key);
+            let reserved = slot.filter(|&slot| self.cache.dram[slot].state == BlockState::Reserved);
             self.cache.invalidate(address, self.next_generation);
+            if let Some(slot) = reserved {
+                self.reservations.end_where(&mut self.cache.dram, |own, _| own.slot == slot);
+            }
         }
         if is_named { Ok(()) } else { Err(Status::Absent) }
     }
@@ -172,25 +127,6 @@ impl Operation<'_> {
         let found = self.cache.locate(self.namespace, &item.key)?;
         self.is_on_flash = found.slot.is_none();
         if names(item, found.generation) { Ok(found) } else { Err(Miss::Absent) }
-    }
-
-    /// The block of the hold that the item names, if that hold is this session's.
-    fn held(&self, item: &Item, kind: HoldKind) -> Result<Slot, Status> {
-        let hold = self.holds.get(item.generation).ok_or(Status::NotHeld)?;
-        let block = &self.cache.dram[hold.slot];
-        let is_named = block.key == item.key && block.namespace == self.namespace;
-        let is_own = hold.session == self.origin.session && hold.kind == kind;
-        if is_named && is_own { Ok(hold.slot) } else { Err(Status::NotHeld) }
-    }
-
-    fn check_room_to_hold(&self) -> Result<(), Status> {
-        if self.holds.has_room(self.origin.tenant) { Ok(()) } else { Err(Status::TableFull) }
-    }
-
-    fn hold(&mut self, item: &mut Item, ticket: u64, kind: HoldKind, slot: Slot) {
-        let (Origin { session, tenant, .. }, lapses_at) = (self.origin, self.lapses_at);
-        self.holds.insert(Hold { ticket, kind, session, tenant, slot, lapses_at });
-        item.generation = ticket;
     }
 }
 

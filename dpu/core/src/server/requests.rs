@@ -46,7 +46,7 @@ impl Shard {
         if let Some(ready_at) = meter.wait(limits, lengths.sum(), self.now) {
             return Err(Rejected::Throttled(ready_at - self.now));
         }
-        if self.holds_back(&origin, items) {
+        if self.is_handing_over() || self.holds_back(&origin, items) {
             return Err(Rejected::Backpressure);
         }
         let id = self.requests.open(origin, items).ok_or(Rejected::Backpressure)?;
@@ -131,11 +131,13 @@ impl Shard {
         }
     }
 
-    /// Runs or replays the request. An error is the status of every item.
+    /// Runs the request, or repeats its first outcome. An error is the status of every item.
     fn run(&mut self, id: InFlightId, items: &[Item]) -> Result<(), Status> {
         let Origin { head, session_position, .. } = self.requests[id].origin;
         let lapses_at = self.deadline_after(head.lease_ms);
         let (in_flight, session) = (&mut self.requests[id], &mut self.sessions[session_position]);
+        // The reply shows the node's epoch, so that a host learns of a new table.
+        (in_flight.origin.head.epoch, session.known_epoch) = (self.config.epoch, self.config.epoch);
         if head.epoch != self.config.epoch || !self.is_member {
             return Err(Status::WrongEpoch);
         }
@@ -143,6 +145,7 @@ impl Shard {
             return Err(Status::Denied);
         }
         let namespace = session.namespace(head.namespace)?;
+        let makes_blocks = matches!(head.op, Op::Put | Op::Reserve);
         let identity = *self.cache.dram.namespaces.digest(namespace);
         let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
 
@@ -150,30 +153,30 @@ impl Shard {
             in_flight.recording = Recording::Repeat;
             for ((item, &status), n) in in_flight.items.iter_mut().zip(&record.statuses).zip(0..) {
                 item.status = status;
-                if status == Status::Ok && takes_ticket(&head, item) {
-                    item.generation = record.first_ticket + n;
+                if status == Status::Ok && makes_blocks {
+                    item.generation = record.first_generation + n;
                 }
             }
             return Ok(());
         }
 
-        let first_ticket = self.config.generations.start;
-        if items.iter().any(|item| takes_ticket(&head, item)) {
+        let first_generation = self.config.generations.start;
+        if makes_blocks && !items.is_empty() {
             let last = self.config.generations.clone().nth(items.len() - 1);
             self.config.generations.start = last.ok_or(Status::Exhausted)? + 1;
         }
         if head.is_mutation() {
             in_flight.recording = Recording::First;
-            session.dedup.begin(head.id, arguments(), first_ticket);
+            session.dedup.begin(head.id, arguments(), first_generation);
         }
         if items.len() > 1 {
             self.cache.dram.warm(namespace, items);
         }
         let mut operation = Operation {
-            write_budget: self.cache.memory_budget(matches!(head.op, Op::Put | Op::Reserve)),
+            write_budget: self.cache.memory_budget(makes_blocks),
             cache: &mut self.cache,
             chain: &mut session.chain,
-            holds: &mut self.holds,
+            reservations: &mut self.reservations,
             origin: in_flight.origin,
             namespace,
             lapses_at,
@@ -184,7 +187,7 @@ impl Shard {
         };
         for ((item, pin), n) in in_flight.items.iter_mut().zip(&mut in_flight.pins).zip(0u16..) {
             let outcome = if item.key.shard(self.config.shards) == self.config.shard {
-                operation.apply(item, first_ticket.saturating_add(n.into()))
+                operation.apply(item, first_generation.saturating_add(n.into()))
             } else {
                 Err(Status::WrongShard)
             };
@@ -225,16 +228,6 @@ impl Shard {
                 &in_flight.on_flash,
             );
         }
-    }
-}
-
-/// Whether success gives the item a new generation or lease.
-fn takes_ticket(head: &RequestHead, item: &Item) -> bool {
-    match head.op {
-        Op::Reserve => true,
-        Op::Put => item.generation == 0,
-        Op::Lookup => head.lease_ms != 0,
-        _ => false,
     }
 }
 

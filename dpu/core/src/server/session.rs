@@ -1,4 +1,4 @@
-//! An authenticated host's standing with one shard.
+//! An authenticated host's session with one shard.
 
 use kvdock_proto::{CredentialId, Limits, NAMESPACE_SLOTS, Op, Status};
 
@@ -46,6 +46,8 @@ pub(crate) struct Session {
     pub link: Option<Attachment>,
     /// When the session ends if it has no link.
     pub lapses_at: u64,
+    /// The last epoch that its host was shown.
+    pub known_epoch: u64,
     pub dedup: DedupWindow,
     pub chain: Chain,
     /// A registration has no reply, so its failure is kept for the requests that rely on it.
@@ -68,6 +70,7 @@ impl Session {
             limits,
             link: None,
             lapses_at: 0,
+            known_epoch: 0,
             dedup: DedupWindow::new(limits.window),
             chain: Chain::default(),
             bindings: [Err(Status::UnknownNamespace); NAMESPACE_SLOTS as usize],

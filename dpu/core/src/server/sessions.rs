@@ -1,9 +1,7 @@
 //! Sessions open, resume, lose their link and end.
 
-use std::sync::Arc;
-
 use kvdock_proto::{CacheIdentity, CredentialId, Hello, Limits, Refusal, RefusalCode};
-use kvdock_proto::{Message, Routes, Status, Welcome};
+use kvdock_proto::{Status, Welcome};
 
 use super::{Action, Shard};
 use crate::server::in_flight::Phase;
@@ -33,6 +31,7 @@ impl Shard {
         self.attachments += 1;
         let session = &mut self.sessions[position];
         session.link = Some(Attachment { id, mode, attachment: self.attachments });
+        session.known_epoch = self.config.epoch;
         let welcome = Welcome {
             incarnation: self.config.incarnation,
             epoch: self.config.epoch,
@@ -94,30 +93,6 @@ impl Shard {
         self.end_sessions(cause, |session| session.credential == credential);
     }
 
-    /// Ends every session, with its pending writes, and moves to `epoch`. Returns false, and
-    /// changes nothing, unless `epoch` is higher than the present one.
-    pub fn advance_epoch(&mut self, epoch: u64) -> bool {
-        let is_higher = epoch > self.config.epoch;
-        if is_higher {
-            self.end_sessions(Some(RefusalCode::EpochEnded), |_| true);
-            self.config.epoch = epoch;
-        }
-        is_higher
-    }
-
-    /// Moves to the table's epoch, if that is higher. A node that is not in it only hands it out.
-    pub fn adopt(&mut self, routes: Arc<Routes>, is_member: bool) {
-        if self.advance_epoch(routes.epoch) {
-            (self.routes, self.is_member) = (Some(routes), is_member);
-        }
-    }
-
-    /// `None` if there is no table, or the session has left that link.
-    pub fn routes_reply(&self, handle: SessionHandle, id: u64) -> Option<Message<'static>> {
-        let (session, routes) = (self.session(handle)?.0.id, Routes::clone(self.routes.as_ref()?));
-        Some(Message::Routes { session, id, routes })
-    }
-
     pub(super) fn session(&self, handle: SessionHandle) -> Option<(&Session, Attachment)> {
         let session = self.sessions.get(handle.position)?;
         Some((session, session.link.filter(|link| link.attachment == handle.attachment)?))
@@ -144,7 +119,7 @@ impl Shard {
     fn end_session(&mut self, position: usize, cause: Option<RefusalCode>) {
         self.detach(position, cause);
         let session = self.sessions.remove(position).id;
-        self.holds.end_where(&mut self.cache.dram, |hold| hold.session == session);
+        self.reservations.end_where(&mut self.cache.dram, |own, _| own.session == session);
     }
 
     fn detach(&mut self, position: usize, cause: Option<RefusalCode>) {
@@ -184,7 +159,7 @@ impl Shard {
     fn is_empty(&self, session: &Session) -> bool {
         session.link.is_none()
             && !session.dedup.has_live_records()
-            && !self.holds.any_of(session.id)
+            && !self.reservations.any_of(session.id)
     }
 
     fn drop_an_empty_session(&mut self) {

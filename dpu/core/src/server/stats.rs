@@ -53,7 +53,7 @@ impl Shard {
             ("pinned_bytes", account.pinned()),
             ("quarantined_bytes", requests(Phase::Quarantined).map(pinned_bytes).sum()),
             ("items_moving", moving.map(|in_flight| in_flight.items.len() as u64).sum()),
-            ("holds", self.holds.count(tenant) as u64),
+            ("holds", self.reservations.count(tenant) as u64),
             (
                 "connections",
                 sessions.clone().filter(|(_, session)| session.link.is_some()).count() as u64,

@@ -33,8 +33,8 @@ pub struct Rights {
 impl Rights {
     pub fn allow(self, op: Op) -> bool {
         match op {
-            Op::Lookup | Op::Get | Op::Release | Op::Recheck => self.read,
-            Op::Reserve | Op::Put | Op::Commit | Op::Cancel => self.write,
+            Op::Lookup | Op::Get | Op::Recheck => self.read,
+            Op::Reserve | Op::Put => self.write,
             Op::Invalidate => self.invalidate,
         }
     }

@@ -110,7 +110,7 @@ impl Shard {
         self.config.tenants.push(tenant.clone());
         self.counters.push(Default::default());
         self.requests.meters.push(Default::default());
-        self.holds.add_tenant();
+        self.reservations.add_tenant();
         self.cache.add_tenant(tenant);
         self.cache.cold.add_tenant(id);
         id
@@ -127,8 +127,6 @@ impl Shard {
         for namespace in bound.filter(|namespace| is_stale(namespace)) {
             *namespace = dram.namespaces.renew(*namespace, tenant);
         }
-        for ticket in self.holds.tickets_where(|hold| is_stale(&dram[hold.slot].namespace)) {
-            self.holds.end(ticket, dram);
-        }
+        self.reservations.end_where(dram, |own, dram| is_stale(&dram[own.slot].namespace));
     }
 }

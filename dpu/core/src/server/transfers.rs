@@ -25,7 +25,7 @@ impl Shard {
         self.requests[id].next_range(&self.cache.dram, cursor, limit)
     }
 
-    /// The item that a range belongs to. Its `place` says where the host has the block.
+    /// The item that a range belongs to. Its `sg_entry` says where the host has the block.
     pub fn item(&self, id: InFlightId, range: &ArenaRange) -> &Item {
         &self.requests[id].items[range.item]
     }
@@ -54,7 +54,7 @@ impl Shard {
                 self.requests.close(id);
             }
             Phase::Unused | Phase::Waiting | Phase::Answered => {
-                debug_assert!(false, "no such transfer")
+                panic!("a driver has reported the end of a transfer that it was not given")
             }
         }
     }
@@ -108,15 +108,9 @@ impl Shard {
                 (Op::Get, BlockState::Committed) => cache.hit(slot, position),
                 (Op::Put, BlockState::Writing) => {
                     cache.dram.finish_write(slot);
-                    if !head.defers_commit() {
-                        cache.commit(slot, position);
-                        self.holds.end(item.generation, &mut cache.dram);
-                    }
+                    cache.commit(slot, position);
                 }
-                (Op::Put, _) => {
-                    item.status = Status::Cancelled;
-                    self.holds.end(item.generation, &mut cache.dram);
-                }
+                (Op::Put, _) if item.status == Status::Ok => item.status = Status::Cancelled,
                 _ => {}
             }
             cache.unpin(slot, position);
@@ -130,7 +124,6 @@ impl Shard {
             item.status = Status::Aborted;
             if in_flight.origin.head.op == Op::Put {
                 self.cache.dram.discard(slot);
-                self.holds.end(item.generation, &mut self.cache.dram);
             }
         }
     }

@@ -22,10 +22,9 @@ fn gauges_and_totals_follow_the_blocks() {
     let (short, long) = (block_version(1, 10, 0), block_version(2, 5000, 0));
     [&short, &long, &long].into_iter().for_each(|block| _ = rig.run(&mut host, Op::Put, block));
     [&short, &short, &block(3)].into_iter().for_each(|block| _ = rig.load(&mut host, block));
-    rig.lease(&mut host, &long, 1000);
-    let names =
-        ["bytes_stored", "bytes_served", "block_bytes", "used_bytes", "pinned_bytes", "holds"];
-    assert_eq!(names.map(|name| rig.stat(0, name)), [5010, 20, 5010, 9216, 5120, 1]);
+    rig.pin(&mut host, &long);
+    let names = ["bytes_stored", "bytes_served", "block_bytes", "used_bytes", "pinned_bytes"];
+    assert_eq!(names.map(|name| rig.stat(0, name)), [5010, 20, 5010, 9216, 5120]);
     assert_eq!(
         rig.shard.usage(0),
         Usage { blocks: 2, used_bytes: 9216, evictions: 0, received: 7 }
@@ -55,12 +54,12 @@ fn a_namespace_lasts_while_a_block_or_a_link_uses_it() {
 }
 
 #[test]
-fn leases_transfers_and_sessions_last_their_time_and_one_tick_more() {
+fn reservations_transfers_and_sessions_last_their_time_and_one_tick_more() {
     let (mut rig, mut host) = Rig::with_host(ShardConfig { resume_ms: 3000, ..config(8) });
     let mut slow = rig.connect(1);
     rig.fill(&mut host, 0..1);
     rig.pass(500);
-    rig.lease(&mut host, &block(0), 1000);
+    rig.reserve(&mut host, &block(9), 1000);
     rig.begin(&mut slow, Op::Put, &[block(1)]);
     rig.shard.handle_link_down(host.handle, None);
     let mut standing = |ms| {
@@ -78,7 +77,7 @@ fn things_lapse_between_ticks_too() {
     let (mut rig, mut host) = Rig::with_host(ShardConfig { resume_ms: 150, ..config(8) });
     let mut slow = rig.connect(1);
     rig.fill(&mut host, 0..1);
-    rig.lease(&mut host, &block(0), 50);
+    rig.reserve(&mut host, &block(9), 50);
     let head = RequestHead { budget_ms: 50, ..slow.head(Op::Put) };
     rig.start(&slow, head, &[block(1)]);
     rig.pass(100);
@@ -88,10 +87,10 @@ fn things_lapse_between_ticks_too() {
 }
 
 #[test]
-fn a_session_with_a_lease_is_not_dropped_for_room_and_takes_only_its_own_holds_along() {
+fn a_session_with_a_reservation_is_not_dropped_for_room_and_takes_only_its_own_along() {
     let (mut rig, mut holder) = Rig::with_host(ShardConfig { max_sessions: 2, ..config(8) });
     rig.fill(&mut holder, 0..1);
-    rig.lease(&mut holder, &block(0), 5000);
+    rig.reserve(&mut holder, &block(9), 5000);
     // This moves the ack watermark past every record.
     rig.run(&mut holder, Op::Lookup, &block(0));
     let idle = rig.connect(0);
@@ -126,9 +125,9 @@ fn a_block_in_several_extents_moves_whole_in_ranges_of_any_length() {
 }
 
 #[test]
-fn a_repeat_gets_the_tickets_of_its_first_run() {
+fn a_repeat_gets_the_generations_of_its_first_run() {
     let (mut rig, mut host) = Rig::with_host(config(8));
-    for (op, lease_ms) in [(Op::Put, 0), (Op::Lookup, 500), (Op::Reserve, 500)] {
+    for (op, lease_ms) in [(Op::Put, 0), (Op::Reserve, 500)] {
         let names = if op == Op::Reserve { [3, 0, 4] } else { [0, 0, 1] };
         let (head, blocks) = (RequestHead { lease_ms, ..host.head(op) }, names.map(block));
         let mut answer = || -> Vec<_> {
@@ -140,31 +139,5 @@ fn a_repeat_gets_the_tickets_of_its_first_run() {
         let first = answer();
         assert!(first[2].1 == first[0].1 + 2 && answer() == first, "{op:?}");
     }
-    assert_eq!(rig.stat(0, "holds"), 5);
-}
-
-#[test]
-fn a_reservation_takes_one_write_of_its_own_key_and_length() {
-    let (mut rig, mut host) = Rig::with_host(config(8));
-    let generation = rig.run(&mut host, Op::Reserve, &block(1)).generation;
-    let [own, short, other] =
-        [block(1), block_version(1, 5, 0), block(2)].map(|block| block.with_generation(generation));
-    assert_eq!(rig.status(&mut host, Op::Put, &short), Status::WrongLength);
-    assert_eq!(rig.status(&mut host, Op::Put, &other), Status::NotHeld);
-    assert_eq!(rig.status(&mut host, Op::Release, &own), Status::NotHeld);
-    let writing = rig.begin(&mut host, Op::Put, std::slice::from_ref(&own));
-    assert_eq!(rig.status(&mut host, Op::Put, &own), Status::Busy);
-    assert_eq!(statuses(&rig.finish(writing)), [Status::Ok]);
-    rig.assert_at_rest(0);
-
-    for op in [Op::Put, Op::Commit] {
-        let reserved =
-            block(3).with_generation(rig.run(&mut host, Op::Reserve, &block(3)).generation);
-        assert_eq!(
-            rig.status(&mut host, Op::Invalidate, &block(3).with_generation(1)),
-            Status::Absent
-        );
-        assert_eq!(rig.status(&mut host, Op::Invalidate, &reserved), Status::Ok);
-        assert_eq!(rig.status(&mut host, op, &reserved), Status::Cancelled);
-    }
+    assert_eq!(rig.stat(0, "holds"), 2);
 }

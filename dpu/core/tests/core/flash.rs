@@ -58,16 +58,6 @@ fn small_blocks_are_written_together_and_in_sequence() {
 }
 
 #[test]
-fn a_lease_brings_a_block_into_dram_and_holds_it() {
-    let mut disks = Disks::new(with_flash(16, &[400]));
-    disks.fill(0..50);
-    assert_eq!(disks.rig.lease(&mut disks.host, &small(0), 5000).status, Status::Ok);
-    disks.fill(50..100);
-    disks.asked.clear();
-    assert!(disks.loads(&small(0)) && disks.asked_for(IoKind::Read).is_empty());
-}
-
-#[test]
 fn a_record_that_is_not_the_one_asked_for_is_a_miss() {
     let mut disks = Disks::new(with_flash(16, &[400]));
     disks.fill(0..50);

@@ -13,8 +13,6 @@ const NAMES: u64 = 12;
 struct Actor {
     host: Host,
     request: Option<(Op, Started)>,
-    /// Reservations and leases that it was given.
-    tickets: Vec<Block>,
 }
 
 struct World {
@@ -41,16 +39,10 @@ impl World {
             [Op::Put, Op::Get, Op::Put, Op::Get, self.rng.choice(Op::ALL).copied().unwrap()];
         let op = self.rng.choice(likely).unwrap();
         let mut blocks: Vec<Block> = (0..self.rng.usize(1..=3)).map(|_| self.block()).collect();
-        if op != Op::Get && self.rng.bool() {
-            blocks[0] = actor.tickets.pop().unwrap_or_else(|| self.block());
-        }
         if op == Op::Get {
             blocks = blocks.iter().map(blank).collect();
         }
-        let mut head = actor.host.head(op);
-        if op == Op::Lookup && self.rng.bool() {
-            head.lease_ms = 300;
-        }
+        let head = actor.host.head(op);
         actor.request = Some((op, self.rig.start(&actor.host, head, &blocks)));
     }
 
@@ -66,7 +58,6 @@ impl World {
                     assert!(self.committed[&name] == block.bytes, "a wrong block was a hit");
                     self.hits += 1;
                 }
-                (Op::Reserve | Op::Lookup, Status::Ok) => actor.tickets.push(block),
                 (_, status) => assert_ne!(status, Status::Corrupt),
             }
         }
@@ -107,16 +98,13 @@ impl World {
 fn any_interleaving_gives_right_hits_and_leaks_nothing() {
     let mut hits = 0;
     for seed in 0..100 {
-        let mut config = ShardConfig { holds_per_tenant: 3, ..config(12) };
+        let mut config = ShardConfig { reservations_per_tenant: 3, ..config(12) };
         config.tenants[0].guaranteed = u64::from(3 * PAGE);
         config.tenants[1].cap = u64::from(8 * PAGE);
         let (rig, rng) = (Rig::new(config), fastrand::Rng::with_seed(seed));
         let mut world = World { rig, rng, committed: HashMap::new(), strays: Vec::new(), hits: 0 };
-        let mut actors = [0, 0, 1, 1].map(|tenant| Actor {
-            host: world.rig.connect(tenant),
-            request: None,
-            tickets: Vec::new(),
-        });
+        let mut actors =
+            [0, 0, 1, 1].map(|tenant| Actor { host: world.rig.connect(tenant), request: None });
         for _ in 0..1000 {
             let actor = &mut actors[world.rng.usize(..4)];
             world.step(actor);

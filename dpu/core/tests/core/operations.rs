@@ -19,45 +19,19 @@ fn the_first_commit_wins() {
 }
 
 #[test]
-fn a_deferred_put_is_visible_from_its_commit() {
+fn a_reserved_key_is_busy_until_it_is_invalidated_or_lapses() {
     let (mut rig, mut host) = Rig::with_host(config(8));
-    let reserved = block(1).with_generation(rig.run(&mut host, Op::Reserve, &block(1)).generation);
-    assert_eq!(rig.status(&mut host, Op::Lookup, &block(1)), Status::Busy);
-    assert_eq!(rig.status(&mut host, Op::Commit, &reserved), Status::NotWritten);
-    let deferred = RequestHead { flag: true, ..host.head(Op::Put) };
-    let written = rig.send(&host, deferred, &[reserved.clone(), block(2)]);
-    assert_eq!(statuses(&written), [Status::Ok, Status::NotHeld]);
-    assert_eq!(rig.status(&mut host, Op::Lookup, &block(1)), Status::Absent);
-    assert_eq!(rig.status(&mut host, Op::Commit, &reserved), Status::Ok);
-    assert_eq!(rig.load(&mut host, &block(1)), Ok(block(1).bytes));
-    rig.assert_at_rest(0);
-}
-
-#[test]
-fn a_reservation_ends_by_cancel_or_lapse() {
-    let (mut rig, mut host) = Rig::with_host(config(8));
-    let [cancelled, lapsed] = [block(1), block(2)]
-        .map(|block| block.with_generation(rig.run(&mut host, Op::Reserve, &block).generation));
-    let mut stranger = rig.connect(0);
-    assert_eq!(rig.status(&mut stranger, Op::Cancel, &cancelled), Status::NotHeld);
-    assert_eq!(rig.status(&mut host, Op::Cancel, &cancelled), Status::Ok);
-    assert_eq!(rig.stat(0, "used_bytes"), u64::from(PAGE));
+    (1..=2)
+        .for_each(|name| assert_eq!(rig.reserve(&mut host, &block(name), 5000).status, Status::Ok));
+    for op in [Op::Lookup, Op::Put, Op::Reserve] {
+        assert_eq!(rig.status(&mut host, op, &block(1)), Status::Busy);
+    }
+    assert_eq!(rig.status(&mut host, Op::Invalidate, &block(1)), Status::Ok);
+    assert_eq!((rig.stat(0, "used_bytes"), rig.stat(0, "holds")), (u64::from(PAGE), 1));
     rig.pass(5200);
-    assert_eq!(rig.status(&mut host, Op::Put, &lapsed), Status::NotHeld);
     assert_eq!((rig.stat(0, "used_bytes"), rig.stat(0, "lapsed_holds")), (0, 1));
-}
-
-#[test]
-fn a_lease_keeps_a_block_until_its_release() {
-    let (mut rig, mut host) = Rig::with_host(config(4));
-    rig.fill(&mut host, 0..1);
-    let lease = block(0).with_generation(rig.lease(&mut host, &block(0), 5000).generation);
-    rig.fill(&mut host, 1..20);
-    assert_eq!(rig.load(&mut host, &block(0)), Ok(block(0).bytes));
-    assert_eq!(rig.status(&mut host, Op::Release, &lease), Status::Ok);
-    assert_eq!(rig.status(&mut host, Op::Release, &lease), Status::NotHeld);
-    rig.fill(&mut host, 20..24);
-    assert_eq!(rig.load(&mut host, &block(0)), Err(Status::Absent));
+    rig.fill(&mut host, 1..3);
+    rig.assert_at_rest(0);
 }
 
 #[test]

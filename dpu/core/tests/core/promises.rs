@@ -1,9 +1,11 @@
 //! One test for each promise that the core keeps, under the promise's name.
 
 use kvdock_core::{Rejected, ShardConfig, TransferEnd};
-use kvdock_proto::{CacheIdentity, Op, RefusalCode, RequestHead, Status};
+use kvdock_proto::{CacheIdentity, Message, Op, RefusalCode, RequestHead, Status};
 
-use crate::rig::{Block, PAGE, Rig, blank, block, block_version, config, credential, statuses};
+use crate::rig::{
+    Block, PAGE, Rig, blank, block, block_version, config, credential, statuses, table,
+};
 
 #[test]
 fn whole_or_miss() {
@@ -88,7 +90,7 @@ fn monotonic_ids() {
     rig.shard.handle_goodbye(host.handle);
     assert!(rig.connect(0).welcome.session > host.welcome.session);
     assert_eq!(rig.try_connect(0, None).unwrap_err().code, RefusalCode::Exhausted);
-    assert!(!rig.shard.advance_epoch(host.welcome.epoch));
+    assert!(!rig.shard.adopt(table(host.welcome.epoch), true));
 }
 
 #[test]
@@ -168,7 +170,7 @@ fn a_tenant_at_its_cap_evicts_only_its_own() {
     rig.fill(&mut capped, 0..50);
     assert_eq!((rig.stat(0, "blocks"), rig.stat(1, "blocks")), (14, 2));
     assert_eq!(capped.welcome.limits.max_block, 2 * PAGE);
-    rig.lease(&mut capped, &block(49), 1000);
+    rig.pin(&mut capped, &block(49));
     let too_big = block_version(99, 2 * PAGE, 0);
     assert_eq!(rig.status(&mut capped, Op::Put, &too_big), Status::OverQuota);
     assert_eq!(rig.stat(1, "blocks"), 2);
@@ -181,12 +183,13 @@ fn another_tenants_pins_cost_no_guaranteed_block() {
     let (mut rig, mut owner) = Rig::with_host(config);
     rig.fill(&mut owner, 0..2);
     let mut other = rig.connect(1);
+    let mut reads = Vec::new();
     for name in 0..14 {
         rig.fill(&mut other, name..name + 1);
-        rig.lease(&mut other, &block(name), 1000);
+        reads.push(rig.pin(&mut other, &block(name)));
     }
     assert_eq!(rig.status(&mut owner, Op::Put, &block(2)), Status::Full);
-    rig.pass(1200);
+    reads.into_iter().for_each(|read| drop(rig.finish(read)));
     rig.fill(&mut owner, 2..8);
     assert_eq!(rig.stat(0, "blocks"), 8);
 }
@@ -238,16 +241,21 @@ fn credentials_retire() {
 
 #[test]
 fn epoch_fence() {
-    let (mut rig, mut old) = Rig::with_host(config(8));
-    let pending = rig.begin(&mut old, Op::Put, &[block(1)]);
-    assert!(rig.shard.advance_epoch(2));
-    assert_eq!(rig.closed(&old), Some(RefusalCode::EpochEnded));
-    assert!(rig.end(pending, TransferEnd::Complete).is_none());
+    let (mut rig, mut host) = Rig::with_host(config(8));
+    let pending = rig.begin(&mut host, Op::Put, &[block(1)]);
+    assert!(rig.shard.adopt(table(2), true));
+    assert_eq!(statuses(&rig.finish(pending)), [Status::Aborted]);
 
-    let mut host = rig.resume(&old);
-    assert_eq!((host.welcome.resumed, host.welcome.epoch), (false, 2));
-    assert_eq!(rig.load(&mut host, &block(1)), Err(Status::Absent));
-    assert_eq!(statuses(&rig.send(&host, old.head(Op::Put), &[block(1)])), [Status::WrongEpoch]);
+    let stale = rig.begin(&mut host, Op::Put, &[block(1)]);
+    assert!(
+        matches!(rig.shard.reply(stale.in_flight()), Message::Reply(head, _) if head.epoch == 2)
+    );
+    assert_eq!(statuses(&rig.finish(stale)), [Status::WrongEpoch]);
+
+    // The session itself goes on.
+    host.welcome.epoch = 2;
+    assert_eq!((rig.closed(&host), rig.load(&mut host, &block(1))), (None, Err(Status::Absent)));
+    rig.assert_at_rest(0);
 }
 
 #[test]
@@ -274,7 +282,7 @@ fn bounded() {
     let (mut rig, mut host) = Rig::with_host(ShardConfig {
         max_sessions: 1,
         max_in_flight: 2,
-        holds_per_tenant: 1,
+        reservations_per_tenant: 1,
         ..config(4)
     });
     assert_eq!(rig.try_connect(0, None).unwrap_err().code, RefusalCode::Overloaded);

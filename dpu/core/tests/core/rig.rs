@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use kvdock_core::{Action, Cursor, InFlightId, LinkId, LinkMode, MemoryPlan, SessionHandle};
 use kvdock_core::{ArenaRange, Rejected, Shard, ShardConfig, TenantConfig, TransferEnd};
 use kvdock_proto::{BlockKey, CacheIdentity, Checksummer, CredentialId, Hello, Item, Limits};
 use kvdock_proto::{Message, Op, Refusal, RefusalCode, RequestHead, Resume, Status, Token};
-use kvdock_proto::{VERSION, Welcome};
+use kvdock_proto::{Route, Routes, VERSION, Welcome};
 
 pub const PAGE: u32 = 4096;
 pub const TENANTS: [&str; 2] = ["a", "b"];
@@ -24,7 +25,12 @@ pub fn credential(tenant: usize) -> CredentialId {
 pub fn config(pages: u16) -> ShardConfig {
     let tenant = |n: usize| TenantConfig::new(TENANTS[n], [credential(n)]);
     let config = ShardConfig::new(MemoryPlan::of_pages(pages.into()), vec![tenant(0), tenant(1)]);
-    ShardConfig { holds_per_tenant: 64, ..config }
+    ShardConfig { reservations_per_tenant: 64, ..config }
+}
+
+pub fn table(epoch: u64) -> Arc<Routes> {
+    let route = Route { name: "a".into(), address: "a:1".into(), weight: 1, is_down: false };
+    Arc::new(Routes { epoch, nodes: vec![route] })
 }
 
 pub fn key(name: u64) -> BlockKey {
@@ -249,9 +255,15 @@ impl Rig {
         self.run(host, op, block).status
     }
 
-    pub fn lease(&mut self, host: &mut Host, block: &Block, lease_ms: u32) -> Item {
-        let head = RequestHead { lease_ms, ..host.head(Op::Lookup) };
+    pub fn reserve(&mut self, host: &mut Host, block: &Block, lease_ms: u32) -> Item {
+        let head = RequestHead { lease_ms, ..host.head(Op::Reserve) };
         self.send(host, head, std::slice::from_ref(block))[0].item
+    }
+
+    /// Starts a read that has all the time it may, so the block stays pinned until that is finished.
+    pub fn pin(&mut self, host: &mut Host, block: &Block) -> Started {
+        let head = RequestHead { budget_ms: u32::MAX, ..host.head(Op::Get) };
+        self.start(host, head, &[blank(block)])
     }
 
     /// Stores the one-page blocks with these names.

@@ -88,7 +88,7 @@ fn past_its_guarantee_a_tenant_pays_for_anothers_pins() {
     let (mut rig, mut owner, mut other) = guaranteeing(8, [2, 0]);
     rig.fill(&mut owner, 0..2);
     rig.fill(&mut other, 0..6);
-    (0..6).for_each(|name| _ = rig.lease(&mut other, &block(name), 1000));
+    (0..6).for_each(|name| _ = rig.pin(&mut other, &block(name)));
     rig.fill(&mut owner, 2..4);
     assert_eq!(rig.stat(0, "evictions"), 2);
 }
@@ -106,15 +106,15 @@ fn blocks_far_apart_in_time_or_still_pinned_are_not_one_chain() {
         rig.fill(&mut host, 2..5);
         assert_eq!(rig.status(&mut host, Op::Lookup, &block(survivor)), Status::Ok);
     }
-    for leased in [0, 1] {
+    for pinned in [0, 1] {
         let (mut rig, mut host) = Rig::with_host(config(4));
         let mut deeper = block(1);
         deeper.item.depth = 1;
         rig.fill(&mut host, 0..2);
-        rig.lease(&mut host, &block(leased), 5000);
+        rig.pin(&mut host, &block(pinned));
         [&block(0), &deeper].into_iter().for_each(|block| _ = rig.load(&mut host, block));
         rig.fill(&mut host, 2..20);
-        assert_eq!(rig.load(&mut host, &block(leased)), Ok(block(leased).bytes));
+        assert_eq!(rig.load(&mut host, &block(pinned)), Ok(block(pinned).bytes));
         assert_eq!(rig.stat(0, "blocks"), 4);
     }
 }

@@ -35,8 +35,8 @@ fn each_operation_needs_its_right_and_a_denial_is_told_once() {
         change(&mut rig, |t| t.credentials[0].rights = Rights { read, write, invalidate });
         assert_eq!(rig.closed(&old), Some(RefusalCode::CredentialRetired));
         let mut host = rig.connect(0);
-        let reads = [Op::Lookup, Op::Get, Op::Release, Op::Recheck].map(|op| (op, read, 0));
-        let writes = [Op::Put, Op::Commit, Op::Cancel, Op::Reserve].map(|op| (op, write, 1));
+        let reads = [Op::Lookup, Op::Get, Op::Recheck].map(|op| (op, read, 0));
+        let writes = [Op::Put, Op::Reserve].map(|op| (op, write, 1));
         for (op, may, name) in [&reads[..], &writes, &[(Op::Invalidate, invalidate, 0)]].concat() {
             for _ in 0..2 {
                 let status = rig.status(&mut host, op, &block(name));
@@ -145,7 +145,7 @@ fn sessions_that_wait_for_a_resume_count_against_the_limit() {
 fn a_lower_cap_evicts_at_once_and_spares_a_block_that_is_being_read() {
     let (mut rig, mut host) = Rig::with_host(config(16));
     rig.fill(&mut host, 0..8);
-    rig.lease(&mut host, &block(0), 5000);
+    rig.pin(&mut host, &block(0));
     change(&mut rig, |tenant| tenant.cap = 3 * u64::from(PAGE));
     assert_eq!(rig.stat(0, "blocks"), 3);
     rig.fill(&mut host, 8..12);

@@ -144,6 +144,11 @@ fn failure(error: rustls::Error) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, Failure(error))
 }
 
+/// Whether TLS itself has failed, and not the socket under it.
+pub fn is_failure(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<Failure>())
+}
+
 /// For a node's failed handshake: a stable name for counters, and what to do.
 pub fn cause(error: &io::Error) -> (&'static str, &'static str) {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {

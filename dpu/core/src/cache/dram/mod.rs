@@ -1,6 +1,6 @@
 //! The blocks in DRAM: their index, lifecycle and pins.
 //!
-//! Whatever may touch a block's bytes (a transfer, a lease, a reservation) holds a pin, and bytes
+//! Whatever may touch a block's bytes (a transfer, a tier, a reservation) holds a pin, and bytes
 //! are freed only when the last pin goes. Every promise about reuse rests on that one rule.
 
 mod eviction;
@@ -375,7 +375,7 @@ impl Dram {
 
     fn advance(&mut self, slot: Slot, from: BlockState, to: BlockState) -> &mut Block {
         let block = &mut self.blocks[slot];
-        debug_assert!(block.state == from && block.pins > 0);
+        assert!(block.state == from && block.pins > 0, "{block:?} cannot become {to:?}");
         block.state = to;
         block
     }

@@ -75,7 +75,7 @@ pub(super) struct Request {
     pub bytes: u64,
     /// The driver's stamp from when its frame was in.
     pub arrived: Option<u64>,
-    /// Where the node copies, the numbers of its places among all of the connection's.
+    /// Where the node copies, the numbers of its scatter-gather entries among all of the connection's.
     pub sg_list: Range<usize>,
     pub stage: Stage,
 }

@@ -44,12 +44,12 @@ pub struct DmaSegment {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Copying {
     cursor: Cursor,
-    /// The place that the cursor is in, and how far into it.
+    /// The entry that the cursor is in, and how far into it.
     sg_entry: (usize, u32),
 }
 
 impl Copying {
-    /// Moves the cursor past the next range, and the place to where that range starts.
+    /// Moves the cursor past the next range, and the entry to where that range starts.
     fn next_range(&mut self, shard: &Shard, request: &Request, limit: u32) -> Option<ArenaRange> {
         let range = shard.next_range(request.in_flight, &mut self.cursor, limit)?;
         if range.offset == 0 {
@@ -105,7 +105,7 @@ impl Direct {
         self.registration = Some(registration);
     }
 
-    /// The places must be the items' bytes, in order, and lie within their regions.
+    /// The entries must be the items' bytes, in order, and lie within their regions.
     pub fn check_sg_list(&self, items: &[Item]) -> Result<(), FrameError> {
         let (mismatch, mut next) = (FrameError::Invalid("the places do not match the items"), 0);
         for item in items {

@@ -70,11 +70,12 @@ impl StreamServer {
             }
             _ if !is_answered => return Ok(Some(Pause::Behind)),
             (Message::Region(registration), Some(direct)) => direct.bind(registration),
-            (Message::StatsQuery { id }, _) => {
+            (Message::StatsQuery { id }, _) if self.shard.knows_epoch(session) => {
                 let reply = self.shard.stats_reply(session, id).ok_or(RefusalCode::Superseded)?;
                 connection.start_writing(&reply, now);
             }
-            (Message::RoutesQuery { id }, _) => {
+            // A stats query has no epoch, so this is how its host learns of a new table.
+            (Message::RoutesQuery { id } | Message::StatsQuery { id }, _) => {
                 let reply = self.shard.routes_reply(session, id);
                 let reply = reply.ok_or(FrameError::Invalid("the node has no route table"))?;
                 connection.start_writing(&reply, now);
@@ -160,13 +161,13 @@ impl StreamServer {
         let (requests, is_read) = (&connection.requests, |op| matches!(op, Op::Get | Op::Lookup));
         let goes_with = |request: &Request| match head.op {
             Op::Put => request.op == Op::Put && connection.direct.is_some(),
-            op => is_read(op) && is_read(request.op) && !head.is_mutation(),
+            op => is_read(op) && is_read(request.op),
         };
         let in_flight: u64 = requests.iter().map(|request| request.bytes).sum();
         let has_room = (requests.len() < DEPTH && self.overlapping < OVERLAPPING_REQUESTS)
             && in_flight + bytes_moved(head.op, items) <= self.most_pinned
             && (in_flight < READ_AHEAD_BYTES || requests.len() < 2);
-        (self.closing_for.is_none() && has_room && requests.iter().all(goes_with))
+        (!self.is_draining && has_room && requests.iter().all(goes_with))
             && !(head.op == Op::Put && self.shard.is_writing_any(connection.session, head, items))
     }
 

@@ -13,7 +13,6 @@
 
 mod connection;
 mod direct;
-mod handover;
 mod inbound;
 mod outbound;
 mod sg_list;
@@ -100,8 +99,7 @@ pub struct StreamServer {
     stall_ms: u64,
     next_stall_check: u64,
     /// Set while each connection is to close once its requests are answered.
-    closing_for: Option<RefusalCode>,
-    handover_ends: u64,
+    is_draining: bool,
     woken: VecDeque<LinkId>,
     held_back: Vec<LinkId>,
     /// [`Shard::changes`] when those were last offered.
@@ -115,7 +113,7 @@ pub struct StreamServer {
 }
 
 impl StreamServer {
-    /// Takes as many connections as the config has requests. One that is in the middle of a
+    /// Takes as many connections as the config has requests in flight. One that is in the middle of a
     /// message and moves nothing for `stall_ms` is closed.
     pub fn new(config: ShardConfig, stall_ms: u64) -> Self {
         let max_connections = config.max_in_flight;
@@ -133,8 +131,7 @@ impl StreamServer {
             connections: Slab::new(),
             stall_ms,
             next_stall_check: 0,
-            closing_for: None,
-            handover_ends: 0,
+            is_draining: false,
             throttled: BinaryHeap::new(),
             throttlings: 0,
             stamp: None,
@@ -151,8 +148,8 @@ impl StreamServer {
 
     /// Adds a connection whose host has proved its credential. Ids are small and are reused.
     pub fn admit(&mut self, host: Authenticated, mode: LinkMode) -> Result<LinkId, Refusal> {
-        if let Some(cause) = self.closing_for {
-            return Err(cause.into());
+        if self.is_draining {
+            return Err(RefusalCode::ShuttingDown.into());
         }
         if self.connections.len() >= self.max_connections {
             let detail = "raise its max_connections".into();
@@ -177,7 +174,7 @@ impl StreamServer {
         Wants {
             read: connection.pause.is_none() && !connection.has_input_ended,
             write: connection.is_writing(),
-            copy: connection.is_copying() && !self.must_stop_writes(connection),
+            copy: connection.is_copying(),
             close: false,
         }
     }
@@ -244,7 +241,7 @@ impl StreamServer {
     pub fn resume(&mut self, link: LinkId, arena: &impl Memory) {
         while !self.connections[link.0].is_closing {
             let has_moved = self.advance_output(link, arena);
-            match self.due_refusal(link).map_or_else(|| self.advance_input(link), Err) {
+            match self.advance_input(link) {
                 Ok(true) => {}
                 Ok(false) if has_moved => {}
                 Ok(false) => break,
@@ -287,8 +284,6 @@ impl StreamServer {
             self.throttled.pop();
             self.woken.push_back(LinkId(link));
         }
-        self.closing_for
-            .take_if(|&mut cause| cause == RefusalCode::EpochEnded && self.handover_ends <= now);
         if now >= self.next_stall_check {
             self.next_stall_check = now + Shard::TICK_MS;
             let time = now.saturating_sub(self.stall_ms);
@@ -346,13 +341,13 @@ impl StreamServer {
 
     /// Takes no new work, and closes each connection once its requests are answered.
     pub fn drain(&mut self) {
-        self.closing_for = Some(RefusalCode::ShuttingDown);
+        self.is_draining = true;
         self.refuse_where(RefusalCode::ShuttingDown, Connection::is_idle);
     }
 
     /// Closes every connection, whatever it is in the middle of.
     pub fn abort(&mut self) {
-        self.closing_for = Some(RefusalCode::ShuttingDown);
+        self.is_draining = true;
         self.refuse_where(RefusalCode::ShuttingDown, |_| true);
     }
 

@@ -1,6 +1,6 @@
 //! Carries out the shard's actions for each request in flight, and sends the replies in order.
 
-use kvdock_proto::Header;
+use kvdock_proto::{Header, RefusalCode};
 
 use super::StreamServer;
 use super::connection::{Payload, Request, Stage};
@@ -97,8 +97,8 @@ impl StreamServer {
         if connection.requests.front().is_some_and(is_out) {
             self.finish_request(link);
         }
-        if let Some(cause) = self.closing_for.filter(|_| self.connections[link.0].is_answered()) {
-            self.refuse(link, cause.into());
+        if self.is_draining && self.connections[link.0].is_answered() {
+            self.refuse(link, RefusalCode::ShuttingDown.into());
         }
     }
 }

@@ -224,9 +224,9 @@ fn a_region_is_bound_only_once_no_copy_is_in_flight() {
 fn a_handover_commits_no_put_that_is_being_copied() {
     let mut host = Copier::new(0, 256);
     (1..=2).for_each(|name| _ = host.request(Op::Put, &[block(name)]));
-    host.wire.server.begin_handover(1000);
-    host.copy_all();
-    assert_eq!((host.wire.close(), host.wire.stat("blocks")), (Some(RefusalCode::EpochEnded), 0));
+    host.wire.server.with_shard(|shard| shard.begin_handover(1000));
+    assert_eq!([host.finish(), host.reply()].concat(), [Status::Aborted; 2]);
+    assert_eq!(host.wire.stat("blocks"), 0);
 }
 
 #[test]

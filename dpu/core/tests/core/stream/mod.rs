@@ -28,6 +28,7 @@ struct Wire {
     rng: fastrand::Rng,
     next_id: u64,
     budget_ms: u32,
+    epoch: u64,
     mode: LinkMode,
     takes_replies: bool,
 }
@@ -57,6 +58,7 @@ impl Wire {
             next_id,
             budget_ms,
             mode,
+            epoch: 1,
             takes_replies: true,
         };
         wire.connect();
@@ -83,7 +85,7 @@ impl Wire {
 
     fn request(&mut self, op: Op, blocks: &[Block]) {
         self.next_id += 1;
-        let (id, ack_watermark, epoch, budget_ms) = (self.next_id, 1, 1, self.budget_ms);
+        let (id, ack_watermark, epoch, budget_ms) = (self.next_id, 1, self.epoch, self.budget_ms);
         let (lease_ms, namespace, flag) = (0, 0, false);
         let head =
             RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };

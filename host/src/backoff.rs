@@ -1,4 +1,4 @@
-//! The offers that have failed lately. Trying one costs a wait or a call, so it is left alone.
+//! The links that have failed lately. Trying one costs a wait or a call, so it is left alone for a time.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -7,12 +7,12 @@ use kvdock_proto::Endpoint;
 
 use crate::completion::lock;
 
-const SHUN_TIME: Duration = Duration::from_secs(30);
+const BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
-pub(crate) struct Shunned(Mutex<Vec<(Endpoint, Instant, String)>>);
+pub(crate) struct Backoff(Mutex<Vec<(Endpoint, Instant, String)>>);
 
-impl Shunned {
+impl Backoff {
     pub fn add(&self, offer: &Endpoint, why: &str) {
         if self.reason(offer).is_none() {
             let reason = format!("{}: {why}", offer.link.name());
@@ -21,8 +21,8 @@ impl Shunned {
     }
 
     pub fn reason(&self, offer: &Endpoint) -> Option<String> {
-        let mut shunned = lock(&self.0);
-        shunned.retain(|(_, since, _)| since.elapsed() < SHUN_TIME);
-        shunned.iter().find(|(failed, ..)| failed == offer).map(|(.., why)| why.clone())
+        let mut failures = lock(&self.0);
+        failures.retain(|(_, since, _)| since.elapsed() < BACKOFF);
+        failures.iter().find(|(failed, ..)| failed == offer).map(|(.., why)| why.clone())
     }
 }

@@ -1,0 +1,64 @@
+//! The move from one route table to the next. Sessions and their connections outlast it.
+
+use std::sync::Arc;
+
+use kvdock_proto::{Message, Op, Routes};
+
+use super::Shard;
+use crate::SessionHandle;
+use crate::server::in_flight::Phase;
+
+impl Shard {
+    /// Stops the writes in progress, and holds new requests back until [`Self::adopt`], or for
+    /// `longest_ms` if no table comes. Reads in progress go on.
+    pub fn begin_handover(&mut self, longest_ms: u64) {
+        self.handover_ends.get_or_insert(self.now + longest_ms);
+        self.stop_writes();
+    }
+
+    pub fn is_handing_over(&self) -> bool {
+        self.handover_ends.is_some()
+    }
+
+    /// Whether no read is in progress.
+    pub fn has_finished_reads(&self) -> bool {
+        self.requests.ids().map(|id| &self.requests[id]).all(|request| {
+            request.origin.head.op == Op::Put
+                || !matches!(request.phase, Phase::Waiting | Phase::Transferring)
+        })
+    }
+
+    /// Moves to the table's epoch, and tells whether that is higher than the present one. If not,
+    /// nothing changes. A node that is not in the table only hands it out.
+    pub fn adopt(&mut self, routes: Arc<Routes>, is_member: bool) -> bool {
+        let is_higher = routes.epoch > self.config.epoch;
+        if is_higher {
+            self.stop_writes();
+            self.config.epoch = routes.epoch;
+            (self.routes, self.is_member, self.handover_ends) = (Some(routes), is_member, None);
+        }
+        is_higher
+    }
+
+    /// `None` if there is no table, or the session has left that link.
+    pub fn routes_reply(&mut self, handle: SessionHandle, id: u64) -> Option<Message<'static>> {
+        let (session, routes) = (self.session(handle)?.0.id, Routes::clone(self.routes.as_ref()?));
+        self.sessions[handle.position].known_epoch = routes.epoch;
+        Some(Message::Routes { session, id, routes })
+    }
+
+    /// Whether the session's host has been shown the present epoch.
+    pub(crate) fn knows_epoch(&self, handle: SessionHandle) -> bool {
+        self.session(handle).is_none_or(|(session, _)| session.known_epoch == self.config.epoch)
+    }
+
+    /// Their bytes still arrive, but are never committed. The host hears that they were aborted.
+    fn stop_writes(&mut self) {
+        for id in self.requests.ids() {
+            let request = &self.requests[id];
+            if request.origin.head.op == Op::Put && request.phase == Phase::Transferring {
+                self.abort_items(id);
+            }
+        }
+    }
+}
