@@ -13,7 +13,7 @@ use crate::config::{Config, DEFAULT_TENANT};
 use crate::control::audit::Reporter;
 use crate::control::{Bootstrap, Control, OwnRun, Shards};
 use crate::net::acceptor::{Acceptor, Terms};
-use crate::net::direct::Hardware;
+use crate::net::hardware::Hardware;
 use crate::net::listener::{Listener, bind};
 use crate::shard::doorbell::Doorbell;
 use crate::shard::{Worker, WorkerReport};

@@ -22,9 +22,7 @@ impl GracefulClose {
     /// Tells the host why its connection ends, if that can be done.
     pub fn part(&mut self, mut peer: Peer, closed: Closed) {
         match closed.refusal.filter(|_| closed.can_tell_host) {
-            Some(refusal)
-                if matches!(refusal.code, RefusalCode::ShuttingDown | RefusalCode::EpochEnded) =>
-            {
+            Some(refusal) if refusal.code == RefusalCode::ShuttingDown => {
                 let mut reason = frame(&Message::Refusal(refusal));
                 if is_on_its_way(&mut peer, &mut reason) {
                     self.0.push((peer, reason, Instant::now()));

@@ -6,7 +6,6 @@ pub(crate) mod arena;
 pub(crate) mod doorbell;
 pub(crate) mod latency;
 pub(crate) mod storage_io;
-pub(crate) mod turns;
 mod worker;
 
 pub(crate) use self::worker::{Inbox, Job, Jobs, Worker, WorkerReport};

@@ -15,14 +15,14 @@ use crate::config::Config;
 use crate::config::machine;
 use crate::control::audit::{Event, Reporter};
 use crate::milliseconds;
-use crate::net::direct::{Directs, Hardware};
+use crate::net::connections::{Connections, Serving};
+use crate::net::hardware::Hardware;
 use crate::net::peer::{Arrival, Caller, Peer};
-use crate::net::tcp::{Bells, SINK_LEN, Sockets};
+use crate::net::tcp::SINK_LEN;
 use crate::shard::arena::Arena;
 use crate::shard::doorbell::Doorbell;
 use crate::shard::latency::Latencies;
 use crate::shard::storage_io::{TierParts, Tiers};
-use crate::shard::turns::{Serving, Turns};
 
 const INBOX_LEN: usize = 1024;
 
@@ -68,13 +68,11 @@ pub(crate) struct WorkerReport {
 
 pub(crate) struct Worker {
     pub server: StreamServer,
-    sockets: Sockets,
     /// These two are dropped before the arena.
-    directs: Directs,
+    connections: Connections,
     tiers: Tiers,
     /// The shard's memory, and after it the sink that refused payloads are read into.
     arena: Arena,
-    turns: Turns,
     latencies: Latencies,
     /// The requests that went on in the last turn may have work for the tiers.
     has_woken: bool,
@@ -137,30 +135,33 @@ impl Worker {
             Arena::new(sink_start + SINK_LEN).context("cannot take memory; lower --memory")?;
         // SAFETY: the worker has this one arena, drops it last, and is not dropped unless idle.
         let (ports, failed_links) = unsafe { hardware.ports(&arena) };
-        let directs = Directs::new(ports, max_links, reporter.clone())?;
-        let bells = Bells { doorbell: doorbell.clone(), other_links: directs.signal() };
-        let mut sockets = Sockets::new(config.io, bells, max_links, sink_start, reporter.clone())?;
+        let mut connections = Connections::new(
+            config.io,
+            ports,
+            doorbell.clone(),
+            max_links,
+            sink_start,
+            reporter.clone(),
+        )?;
         // SAFETY: as above.
         let tiers =
             unsafe { Tiers::new(tiers, &arena, &doorbell) }.context("cannot start flash I/O")?;
         let report = WorkerReport {
-            has_uring: sockets.has_uring,
-            no_uring: sockets.no_uring.take(),
+            has_uring: connections.has_uring,
+            no_uring: connections.no_uring.take(),
             failed_links,
             has_reserved_pages: arena.is_reserved,
             flash_driver: tiers.flash_driver,
             recovered: (0, 0),
         };
         let server = StreamServer::new(shard, milliseconds(config.stall_timeout));
-        let (turns, latencies, started) = (Turns::new(), Latencies::new(), Instant::now());
+        let (latencies, started) = (Latencies::new(), Instant::now());
         Ok((
             Self {
                 server,
-                sockets,
-                directs,
+                connections,
                 tiers,
                 arena,
-                turns,
                 latencies,
                 has_woken: false,
                 started,
@@ -179,40 +180,25 @@ impl Worker {
 
     /// Waits for something to happen, and takes it in.
     fn wait(&mut self) -> io::Result<()> {
-        let is_busy = self.directs.is_busy() || self.tiers.needs_polling() || self.has_woken;
-        let timeout = Duration::from_millis(if is_busy { 0 } else { self.server.nap_ms() });
-        let has_news = self.sockets.wait(timeout)?;
+        let is_busy = self.tiers.needs_polling() || self.has_woken;
+        self.connections.wait(Duration::from_millis(if is_busy {
+            0
+        } else {
+            self.server.nap_ms()
+        }))?;
         let now = Instant::now();
         self.latencies.handle_wake(now, &mut self.server);
-        self.turns.begin_round(now);
         self.server.handle_time(milliseconds(now - self.started));
-        let (sockets, directs, mut serving) = self.split();
-        sockets.complete(&mut serving)?;
-        directs.collect(has_news)?;
-        directs.run(&mut serving);
-        Ok(())
+        let Self { connections, server, arena, latencies, .. } = self;
+        connections.serve_round(now, &mut Serving { server, arena, latencies })
     }
 
     /// Runs the slower tiers, and goes on with each connection that was waiting.
     fn work(&mut self) -> io::Result<()> {
         self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
-        let ((sockets, directs, mut serving), mut has_woken) = (self.split(), false);
-        while let Some(id) = serving.server.poll_woken() {
-            has_woken = true;
-            serving.server.resume(id, serving.arena);
-            if directs.has(id) {
-                directs.wake(id);
-            }
-            sockets.advance(id, &mut serving)?;
-        }
-        serving.latencies.observe(serving.server);
-        self.has_woken = has_woken;
+        let Self { connections, server, arena, latencies, .. } = self;
+        self.has_woken = connections.serve_woken(&mut Serving { server, arena, latencies })?;
         Ok(())
-    }
-
-    fn split(&mut self) -> (&mut Sockets, &mut Directs, Serving<'_>) {
-        let Self { sockets, directs, server, arena, turns, latencies, .. } = self;
-        (sockets, directs, Serving { server, arena, turns, latencies })
     }
 
     fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {
@@ -238,8 +224,7 @@ impl Worker {
         drain_timeout: Duration,
     ) -> io::Result<()> {
         const TIME_TO_STOP: Duration = Duration::from_secs(10);
-        // During a handover, hosts that arrive wait for the new epoch.
-        while self.server.is_handing_over() || self.admit_all(arrivals)? {
+        while self.admit_all(arrivals) {
             self.work()?;
             self.wait()?;
             jobs.try_iter().for_each(|job| job(self));
@@ -248,22 +233,18 @@ impl Worker {
                 let tenant = self.server.shard().tenants()[sighting.tenant].name.clone();
                 self.reporter.tell(Event::Sighted(tenant, sighting));
             }
-            self.is_closing();
+            self.connections.sweep_closing();
         }
         drop(jobs);
         let since = Instant::now();
         self.server.drain();
         self.turn_while(|worker| {
             since.elapsed() < drain_timeout
-                && (worker.server.has_connections() || worker.is_closing())
+                && (worker.server.has_connections() || worker.connections.sweep_closing())
         })?;
         let since = Instant::now();
         self.server.abort();
         self.turn_while(|worker| since.elapsed() < TIME_TO_STOP && worker.server.has_connections())
-    }
-
-    fn is_closing(&mut self) -> bool {
-        self.sockets.closing.sweep() | self.directs.closing.sweep()
     }
 
     fn report_denials(&mut self) {
@@ -279,20 +260,11 @@ impl Worker {
     }
 
     /// False once the inbox has closed.
-    fn admit_all(&mut self, arrivals: &Receiver<Box<Arrival>>) -> io::Result<bool> {
+    fn admit_all(&mut self, arrivals: &Receiver<Box<Arrival>>) -> bool {
         loop {
-            match arrivals.try_recv().map(|arrival| *arrival) {
-                Ok(Arrival { peer, host, .. }) if peer.tls.is_some() => {
-                    self.directs.admit_secure(peer, host, &mut self.server);
-                }
-                Ok(Arrival { peer, host, attach: None }) => {
-                    let (sockets, _, mut serving) = self.split();
-                    sockets.admit(peer, host, &mut serving)?;
-                }
-                Ok(Arrival { peer, host, attach: Some(attach) }) => {
-                    self.directs.admit(peer, host, &attach, &mut self.server);
-                }
-                Err(error) => return Ok(error == TryRecvError::Empty),
+            match arrivals.try_recv() {
+                Ok(arrival) => self.connections.admit(*arrival, &mut self.server),
+                Err(error) => return error == TryRecvError::Empty,
             }
         }
     }

@@ -23,7 +23,7 @@ pub(crate) struct Bells {
 
 /// A transfer has ended, and its memory is the caller's again.
 #[derive(Debug)]
-pub(super) struct Completion {
+pub(crate) struct Completion {
     pub link: LinkId,
     pub flow: Flow,
     /// Bytes moved. Zero, on a read, is the end of the stream.
@@ -31,7 +31,7 @@ pub(super) struct Completion {
 }
 
 /// Runs transfers. To end a write early, shut its socket down and wait for its completion.
-pub(super) trait Driver {
+pub(crate) trait Driver {
     /// Announces a new socket. Closing the socket withdraws it.
     fn add(&mut self, link: LinkId, socket: BorrowedFd<'_>) -> io::Result<()>;
 

@@ -8,12 +8,10 @@ use std::os::fd::RawFd;
 use kvdock_core::stream::Flow;
 
 const MAX_PIECES: usize = 128;
-/// The shard's other connections wait while so much is copied. Less costs throughput.
-const MAX_BYTES: usize = 1 << 20;
 
 /// A socket and a list of memory. It is kept in a box, since the kernel is given its address.
 #[derive(Debug)]
-pub(super) struct Transfer {
+pub(crate) struct Transfer {
     pub socket: RawFd,
     pub flow: Flow,
     pieces: Vec<libc::iovec>,
@@ -32,7 +30,7 @@ impl Transfer {
 
     pub fn reset(&mut self, most_bytes: usize) {
         self.pieces.clear();
-        (self.bytes, self.most_bytes) = (0, most_bytes.min(MAX_BYTES));
+        (self.bytes, self.most_bytes) = (0, most_bytes);
     }
 
     /// Adds memory to the list, and breaks once the list is long enough.

@@ -8,9 +8,10 @@ use anyhow::anyhow;
 use kvdock_links::{NodePort, doca, rdma, shm};
 use kvdock_proto::{Endpoint, Link};
 
-use super::Ports;
 use crate::config::LinkSettings;
 use crate::shard::arena::Arena;
+
+pub(crate) type Ports = Vec<(Link, Box<dyn NodePort>)>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Hardware {

@@ -7,47 +7,24 @@
 use std::time::{Duration, Instant};
 
 use kvdock_core::TenantId;
-use kvdock_core::stream::StreamServer;
 
-use crate::shard::arena::Arena;
-use crate::shard::latency::Latencies;
-
-/// What a heavy tenant moves in a round, on each of the two kinds of link.
+/// What a heavy tenant moves in a round.
 const BYTES_PER_ROUND: usize = 128 << 10;
-/// What a step counts as, however few its bytes.
-pub(crate) const LEAST_BYTES: usize = 4 << 10;
 /// So often, tenants are weighed anew, and what they have moved counts for an eighth less.
 const WEIGHING: Duration = Duration::from_millis(50);
 const ACTIVE_FOR: Duration = Duration::from_secs(1);
-
-/// What a connection's turn works on.
-#[derive(Debug)]
-pub(crate) struct Serving<'a> {
-    pub server: &'a mut StreamServer,
-    pub arena: &'a mut Arena,
-    pub turns: &'a mut Turns,
-    pub latencies: &'a mut Latencies,
-}
-
-/// Which of the shard's two sets of connections. Each has its own allowance, since the one that is
-/// served first would otherwise take it all.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Links {
-    Sockets,
-    Directs,
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Tenant {
     recent_bytes: usize,
     last_active: Option<Instant>,
     is_heavy: bool,
-    /// By kind of link: the last round in which it moved bytes, and how many.
-    spent: [(u64, usize); 2],
+    /// The last round in which it moved bytes, and how many.
+    spent: (u64, usize),
 }
 
 #[derive(Debug)]
-pub(crate) struct Turns {
+pub(super) struct Turns {
     tenants: Vec<Tenant>,
     round: u64,
     now: Instant,
@@ -74,25 +51,19 @@ impl Turns {
     }
 
     /// How much more the tenant may move in this round.
-    pub fn allowance(&self, tenant: TenantId, links: Links) -> usize {
-        match self
-            .tenants
-            .get(tenant)
-            .filter(|own| own.is_heavy)
-            .map(|own| own.spent[links as usize])
-        {
+    pub fn allowance(&self, tenant: TenantId) -> usize {
+        match self.tenants.get(tenant).filter(|own| own.is_heavy).map(|own| own.spent) {
             Some((round, spent)) if round == self.round => BYTES_PER_ROUND.saturating_sub(spent),
             Some(_) => BYTES_PER_ROUND,
             None => usize::MAX,
         }
     }
 
-    pub fn spend(&mut self, tenant: TenantId, links: Links, bytes: usize) {
+    pub fn spend(&mut self, tenant: TenantId, bytes: usize) {
         self.tenants.resize(self.tenants.len().max(tenant + 1), Tenant::default());
-        let (own, bytes) = (&mut self.tenants[tenant], bytes.max(LEAST_BYTES));
-        let (round, spent) = own.spent[links as usize];
-        own.spent[links as usize] =
-            (self.round, bytes + if round == self.round { spent } else { 0 });
+        let (own, bytes) = (&mut self.tenants[tenant], bytes);
+        let (round, spent) = own.spent;
+        own.spent = (self.round, bytes + if round == self.round { spent } else { 0 });
         own.recent_bytes += bytes;
         own.last_active = Some(self.now);
     }
