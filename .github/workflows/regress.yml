@@ -14,8 +14,17 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: x86_64, runner: ubuntu-24.04, profile: cpu }
-          - { name: aarch64, runner: ubuntu-24.04-arm, profile: cpu }
+          # A gate that does not run fails, unless it is excused here.
+          - name: x86_64
+            runner: ubuntu-24.04
+            profile: cpu
+            # On Ubuntu, the virtual machine's packages need a Debian mirror.
+            excuses: ${{ vars.DEBIAN_MIRROR == '' && '--excuse vm-slice' || '' }}
+          - name: aarch64
+            runner: ubuntu-24.04-arm
+            profile: cpu
+            # Both emulate aarch64 on an x86-64 machine.
+            excuses: --excuse aarch64 --excuse vm-slice
     name: ${{ matrix.name }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
@@ -24,7 +33,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - run: scripts/regress --profile ${{ matrix.profile }} --output evidence
+      # Ubuntu keeps ordinary users from making the network namespaces that some gates need.
+      - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - run: scripts/regress --profile ${{ matrix.profile }} --strict ${{ matrix.excuses }} --output evidence
       - if: always()
         run: cat evidence/summary.md >>"$GITHUB_STEP_SUMMARY"
       - if: always()

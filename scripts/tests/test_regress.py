@@ -131,6 +131,50 @@ def regress(*arguments, cwd):
     )
 
 
+def run_as_ci(folder, gates, *arguments):
+    """Through the command line, with `gates` in place of the `cpu` profile's."""
+    code = f"""
+import sys
+from regress.__main__ import PROFILES, main
+from regress.gate import Gate, Profile
+PROFILES["cpu"] = Profile({gates})
+sys.exit(main())
+"""
+    command = [sys.executable, "-c", code, "--profile", "cpu", "--output", str(folder), *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(SCRIPTS / "lib")}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "overall", "absent", "dependent"),
+    [
+        ("", 0, "incomplete", "not_run", "not_run"),
+        ("--strict", 1, "failed", "failed", "not_run"),
+        ("--strict --excuse absent", 1, "failed", "not_run", "failed"),
+        ("--strict --excuse absent --excuse dependent", 0, "incomplete", "not_run", "not_run"),
+        ("--strict --only good", 0, "incomplete", "not_run", "not_run"),
+        ("--strict --only good --only absent", 1, "failed", "failed", "not_run"),
+    ],
+)
+def test_a_strict_run_fails_for_a_gate_that_should_have_run(
+    tmp_path, arguments, status, overall, absent, dependent
+):
+    gates = """[
+        Gate("good", "true"),
+        Gate("absent", "true", needs=(lambda: "no widget",)),
+        Gate("dependent", "true", after="absent"),
+    ]"""
+    assert run_as_ci(tmp_path, gates, *arguments.split()) == status
+    found, reported = results(tmp_path)
+    assert (found, [gate[1] for gate in reported]) == (overall, ["passed", absent, dependent])
+    assert arguments.endswith("--only good") or "no widget" in reported[1][2]
+
+
+def test_ci_is_strict():
+    for file in (".ci/run", ".github/workflows/regress.yml"):
+        assert " --strict " in (SCRIPTS.parent / file).read_text(), file
+
+
 def test_a_used_output_folder_is_refused(tmp_path):
     (tmp_path / "earlier").write_text("kept")
     ran = regress("--profile", "cpu", "--output", ".", cwd=tmp_path)

@@ -24,14 +24,24 @@ def main() -> int:
     parser.add_argument(
         "--only", metavar="GATE", action="append", help="leave the other gates not run"
     )
+    parser.add_argument("--strict", action="store_true", help="fail each gate that cannot run")
+    parser.add_argument(
+        "--excuse",
+        metavar="GATE",
+        action="append",
+        default=[],
+        help="with --strict: this machine may lack what the gate needs, and leave it not run",
+    )
     arguments = parser.parse_args()
 
     profile = PROFILES[arguments.profile]
-    if only := set(arguments.only or []):
-        if unknown := only - {gate.name for gate in profile.gates}:
-            names = ", ".join(gate.name for gate in profile.gates)
-            parser.error(f"there is no gate {unknown.pop()!r}; this profile has {names}")
+    names = [gate.name for gate in profile.gates]
+    only, excused = set(arguments.only or []), set(arguments.excuse)
+    if unknown := (only | excused) - set(names):
+        parser.error(f"there is no gate {unknown.pop()!r}; this profile has {', '.join(names)}")
+    if only:
         only |= {gate.after for gate in profile.gates if gate.name in only}
+        excused |= set(names) - only
         left_out = (lambda: "it was not asked for",)
         gates = [
             g if g.name in only else dataclasses.replace(g, needs=left_out, after=None)
@@ -43,7 +53,8 @@ def main() -> int:
     except OSError as error:
         parser.error(f"cannot use the output folder: {error}")
     os.environ["PATH"] = os.pathsep.join([*TOOL_PATHS, os.environ["PATH"]])
-    return Runner(output, arguments.offline).run(arguments.profile, profile)
+    required = frozenset(names) - excused if arguments.strict else frozenset()
+    return Runner(output, arguments.offline, required).run(arguments.profile, profile)
 
 
 def make_output(asked: Path | None, profile: str) -> Path:

@@ -13,8 +13,11 @@ _WRAPPER = "KVDOCK_TEST_WRAPPER"
 
 
 class Runner:
-    def __init__(self, output: Path, is_offline: bool) -> None:
-        self._output, self._is_offline = output, is_offline
+    def __init__(
+        self, output: Path, is_offline: bool, required: frozenset[str] = frozenset()
+    ) -> None:
+        """A gate that is `required` fails if it cannot run."""
+        self._output, self._is_offline, self._required = output, is_offline, required
         self._redact = secrecy.redactor(os.environ)
         self._results: dict[str, Result] = {}
         self._environment = secrecy.without_live_settings(os.environ)
@@ -63,11 +66,15 @@ class Runner:
         return ending[2] if ending else int(status == "failed" or not has_run)
 
     def _run_gate(self, gate: Gate) -> Result:
-        if gate.after and self._results[gate.after].status != "passed":
-            return Result(gate.name, "not_run", f"{gate.after} did not pass")
+        if gate.after and (earlier := self._results[gate.after].status) != "passed":
+            why = f"{gate.after} did not pass"
+            # One failure is reported once, and not again for each gate that it holds up.
+            if earlier == "failed" or gate.after in self._required:
+                return Result(gate.name, "not_run", why)
+            return self._leave_out(gate, why)
         for need in gate.needs:
             if reason := need():
-                return Result(gate.name, "not_run", reason)
+                return self._leave_out(gate, reason)
         log, started = f"logs/{gate.name}.log", time.monotonic()
         with (self._output / log).open("w", buffering=1) as file:
             failure = processes.run(
@@ -78,6 +85,12 @@ class Runner:
             )
         seconds = round(time.monotonic() - started, 1)
         return Result(gate.name, "failed" if failure else "passed", failure, seconds, log)
+
+    def _leave_out(self, gate: Gate, reason: str) -> Result:
+        if gate.name not in self._required:
+            return Result(gate.name, "not_run", reason)
+        remedy = f"mend that or, if this machine cannot, pass --excuse {gate.name}"
+        return Result(gate.name, "failed", f"it should have run, but {reason}; {remedy}")
 
     def _report(self, result: Result) -> None:
         self._results[result.name] = result
