@@ -7,6 +7,7 @@
 mod checksum;
 mod codec;
 mod codes;
+pub mod counters;
 pub mod defaults;
 mod frame;
 pub mod handshake;

@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, IoKind, Label, PAGE, PAGE_LEN};
 use kvdock_core::{Action, Cursor, LinkId, LinkMode, Memory, MemoryPlan, Rejected, SessionHandle};
 use kvdock_core::{Shard, ShardConfig, TenantConfig, TransferEnd};
+use kvdock_proto::counters::Counter;
 use kvdock_proto::{BlockId, CacheIdentity, Checksummer, Hello, Item, Limits};
 use kvdock_proto::{Message, Op, RequestHead, Status, Token, VERSION};
 
@@ -201,7 +202,8 @@ impl BareNode {
     /// Bytes written to the device, over those of the records that were new.
     pub fn write_amplification(&self) -> Option<f64> {
         let stats = self.parts.iter().flat_map(|part| part.shard.stats(0));
-        let new: u64 = stats.filter(|(name, _)| name == "flash_written_bytes").map(|s| s.1).sum();
+        let new: u64 =
+            stats.filter(|(name, _)| name == Counter::FlashWrittenBytes.name()).map(|s| s.1).sum();
         self.shape.is_flash.then(|| self.device_bytes_written as f64 / new.max(1) as f64)
     }
 

@@ -10,6 +10,7 @@ use fastrand::Rng;
 use kvdock::engine::{Ask, Call};
 use kvdock::{Client, Options, Outcome, Stats};
 use kvdock_core::MemoryPlan;
+use kvdock_proto::counters::{Counter, Tier, outcome_name};
 use kvdock_proto::{Item, Op};
 use serde_json::json;
 
@@ -25,18 +26,16 @@ const CALLS_PER_SCRIPT: usize = 150;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A script ends long before this, so nothing lapses on one side only.
 const LEASE_MS: u32 = 60_000;
-/// These tell of a node's other users, or of when things happened.
-const UNCOMPARED: [&str; 4] = ["sessions", "closed.", "flash_", "cold_"];
 /// These compare only on a node that has nothing but the scripts in it.
-const GAUGES: [&str; 8] = [
-    "pinned_bytes",
-    "blocks",
-    "block_bytes",
-    "used_bytes",
-    "capacity_bytes",
-    "guaranteed_bytes",
-    "namespaces",
-    "evictions",
+const GAUGES: [Counter; 8] = [
+    Counter::PinnedBytes,
+    Counter::Blocks,
+    Counter::BlockBytes,
+    Counter::UsedBytes,
+    Counter::CapacityBytes,
+    Counter::GuaranteedBytes,
+    Counter::Namespaces,
+    Counter::Evictions,
 ];
 
 #[derive(Debug, clap::Args)]
@@ -207,17 +206,20 @@ impl Pairing {
         before: &[BTreeMap<String, u64>; 2],
     ) -> anyhow::Result<()> {
         let after = self.counters()?;
-        let names: std::collections::BTreeSet<&String> =
-            after.iter().flat_map(BTreeMap::keys).collect();
-        for name in names {
-            let is_gauge = GAUGES.contains(&name.as_str());
-            if UNCOMPARED.iter().any(|other| name.starts_with(other))
-                || (is_gauge && !self.is_own_node)
-            {
+        // Sessions, closed connections and the lower tiers tell of other users, or of timing.
+        let totals = Counter::ALL
+            .iter()
+            .filter(|&&counter| counter.tier() == Tier::Dram && counter != Counter::Sessions)
+            .map(|counter| (counter.name().to_owned(), GAUGES.contains(counter)));
+        let outcomes = Op::ALL.iter().flat_map(|&op| {
+            kvdock_proto::Status::ALL.iter().map(move |&status| (outcome_name(op, status), false))
+        });
+        for (name, is_gauge) in totals.chain(outcomes) {
+            if is_gauge && !self.is_own_node {
                 continue;
             }
             let value = |counters: &BTreeMap<String, u64>| {
-                i128::from(counters.get(name).copied().unwrap_or(0))
+                i128::from(counters.get(&name).copied().unwrap_or(0))
             };
             let start = |side: usize| if is_gauge { 0 } else { value(&before[side]) };
             let [simulated, real] = [0, 1].map(|side| value(&after[side]) - start(side));

@@ -1,21 +1,21 @@
 //! What happened to one tenant's items and links.
 
+use std::ops::{Index, IndexMut};
+
+use kvdock_proto::counters::{Counter, Totals, closed_name, outcome_name};
 use kvdock_proto::{Item, Op, RefusalCode, Status};
 
-/// `received` equals `replayed`, plus all of `outcomes`, plus the items still in a transfer.
+// The tables are indexed by code, and a code that is retired leaves a gap.
+const OPS: usize = Op::ALL[Op::ALL.len() - 1] as usize + 1;
+const STATUSES: usize = Status::ALL[Status::ALL.len() - 1] as usize + 1;
+const CAUSES: usize = RefusalCode::ALL[RefusalCode::ALL.len() - 1] as usize + 1;
+
+/// The items received are those replayed, plus all of `outcomes`, plus those still in a transfer.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Counters {
-    pub received: u64,
-    pub replayed: u64,
-    pub lapsed_holds: u64,
-    pub throttled: u64,
-    /// The lookups and gets among the `ok` ones that DRAM could not answer.
-    pub flash_lookups: u64,
-    pub flash_gets: u64,
-    bytes_stored: u64,
-    bytes_served: u64,
-    outcomes: [[u64; Status::ALL.len()]; Op::ALL.len()],
-    closed_links: [u64; RefusalCode::ALL.len()],
+    pub totals: Totals,
+    outcomes: [[u64; STATUSES]; OPS],
+    closed_links: [u64; CAUSES],
 }
 
 impl Counters {
@@ -26,8 +26,8 @@ impl Counters {
             bytes += if item.status == Status::Ok { u64::from(item.length) } else { 0 };
         }
         match op {
-            Op::Put => self.bytes_stored += bytes,
-            Op::Get => self.bytes_served += bytes,
+            Op::Put => self[Counter::BytesStored] += bytes,
+            Op::Get => self[Counter::BytesServed] += bytes,
             _ => {}
         }
     }
@@ -37,8 +37,8 @@ impl Counters {
             on_flash.iter().filter(|&&at| items[usize::from(at)].status == Status::Ok).count()
                 as u64;
         match op {
-            Op::Lookup => self.flash_lookups += hits,
-            Op::Get => self.flash_gets += hits,
+            Op::Lookup => self[Counter::FlashLookupHits] += hits,
+            Op::Get => self[Counter::FlashGetHits] += hits,
             _ => {}
         }
     }
@@ -47,24 +47,32 @@ impl Counters {
         self.closed_links[cause as usize] += 1;
     }
 
-    /// Every total by name, then the outcomes and causes that have occurred.
-    pub fn list(&self) -> impl Iterator<Item = (String, u64)> {
-        let totals = [
-            ("items_received", self.received),
-            ("items_replayed", self.replayed),
-            ("lapsed_holds", self.lapsed_holds),
-            ("throttled_requests", self.throttled),
-            ("bytes_stored", self.bytes_stored),
-            ("bytes_served", self.bytes_served),
-        ];
-        let outcomes = Op::ALL.iter().zip(&self.outcomes).flat_map(|(op, counts)| {
-            Status::ALL.iter().zip(counts).map(|(status, &n)| (op.name(), status.name(), n))
+    /// By name, the outcomes and the causes of closed links that have occurred.
+    pub fn occurrences(&self) -> impl Iterator<Item = (String, u64)> {
+        let outcomes = Op::ALL.iter().flat_map(move |&op| {
+            Status::ALL.iter().filter_map(move |&status| {
+                let count = self.outcomes[op as usize][status as usize];
+                (count > 0).then(|| (outcome_name(op, status), count))
+            })
         });
-        let closed = RefusalCode::ALL.iter().zip(&self.closed_links);
-        let causes = outcomes
-            .chain(closed.map(|(cause, &n)| ("closed", cause.name(), n)))
-            .filter(|&(.., n)| n > 0)
-            .map(|(what, cause, n)| (format!("{what}.{cause}"), n));
-        totals.into_iter().map(|(name, n)| (name.into(), n)).chain(causes)
+        let closed = RefusalCode::ALL.iter().filter_map(|&cause| {
+            let count = self.closed_links[cause as usize];
+            (count > 0).then(|| (closed_name(cause), count))
+        });
+        outcomes.chain(closed)
+    }
+}
+
+impl Index<Counter> for Counters {
+    type Output = u64;
+
+    fn index(&self, counter: Counter) -> &u64 {
+        &self.totals[counter]
+    }
+}
+
+impl IndexMut<Counter> for Counters {
+    fn index_mut(&mut self, counter: Counter) -> &mut u64 {
+        &mut self.totals[counter]
     }
 }

@@ -87,7 +87,12 @@ async fn answer(plane: &Plane, method: &Method, path: &str) -> (StatusCode, Stri
         _ if ![Method::GET, Method::HEAD].contains(method) => {
             (StatusCode::METHOD_NOT_ALLOWED, "only GET is served")
         }
-        "/metrics" => return (StatusCode::OK, metrics::render(plane).await),
+        "/metrics" => {
+            return match metrics::render(plane).await {
+                Ok(page) => (StatusCode::OK, page),
+                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+            };
+        }
         "/readyz" if !plane.has_started() => (StatusCode::SERVICE_UNAVAILABLE, "it is starting"),
         "/readyz" if !plane.is_ready() => {
             (StatusCode::SERVICE_UNAVAILABLE, "it is not in the route table")

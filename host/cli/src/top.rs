@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use kvdock_fleet::admin::{Request, Usage};
+use kvdock_proto::counters::{Counter, Histogram, Snapshot};
+use kvdock_proto::{Op, Status};
 
 use crate::control::Control;
 use crate::output::{Output, Row, Value};
@@ -57,46 +59,34 @@ impl Load {
         }
     }
 
-    fn grown(&self, prefix: &str) -> f64 {
-        self.growth
-            .iter()
-            .filter(|(name, _)| name.starts_with(prefix))
-            .map(|(_, &n)| n as f64)
-            // The sum of nothing is negative zero.
-            .fold(0.0, |sum, part| sum + part)
-    }
-
-    /// The bound of the bucket that it is in.
+    /// The upper bound of the bucket that it is in.
     fn get_p99_us(&self) -> Option<u64> {
-        let bucket = |(name, &count): (&String, &u64)| {
-            Some((name.strip_prefix("latency.get.")?.parse().ok()?, count as f64))
-        };
-        let buckets: BTreeMap<u64, f64> = self.growth.iter().filter_map(bucket).collect();
-        let mut left = (buckets.values().sum::<f64>() + self.grown("latency.get.inf")) * 0.99;
+        let counts = Snapshot(&self.growth).latency(Op::Get).counts.map(|count| count as f64);
+        let mut left = counts.iter().sum::<f64>() * 0.99;
         let reaches = |&(_, count): &(u64, f64)| {
             left -= count;
             count > 0.0 && left <= 0.0
         };
-        buckets.into_iter().find(reaches).map(|(bound, _)| bound)
+        Histogram::BOUNDS_US.into_iter().zip(counts).find(reaches).map(|(bound, _)| bound)
     }
 
     fn figures(&self, seconds: f64) -> Row {
-        let now = |name: &str| self.now.get(name).copied();
-        let (asked, hits) = (self.grown("lookup."), self.grown("lookup.ok"));
+        let (now, growth) = (Snapshot(&self.now), Snapshot(&self.growth));
+        let per_second = |counter| growth.count(counter) as f64 / seconds;
+        let lookups = growth.outcomes(Op::Lookup).map(|(_, count)| count);
+        let asked = lookups.fold(0, u64::saturating_add) as f64;
+        let hits = growth.outcome(Op::Lookup, Status::Ok) as f64;
         let rate = |value: Value| if self.now.is_empty() { Value::Unknown } else { value };
         vec![
             ("lookups_per_s", rate(Value::Number(asked / seconds, 0))),
             ("hit_ratio", Value::or_unknown((asked > 0.0).then(|| Value::Number(hits / asked, 2)))),
-            ("load_bytes_per_s", rate(Value::BytesPerSecond(self.grown("bytes_served") / seconds))),
-            (
-                "store_bytes_per_s",
-                rate(Value::BytesPerSecond(self.grown("bytes_stored") / seconds)),
-            ),
+            ("load_bytes_per_s", rate(Value::BytesPerSecond(per_second(Counter::BytesServed)))),
+            ("store_bytes_per_s", rate(Value::BytesPerSecond(per_second(Counter::BytesStored)))),
             ("load_p99_us", Value::or_unknown(self.get_p99_us().map(Value::Count))),
-            ("evictions_per_s", rate(Value::Number(self.grown("evictions") / seconds, 0))),
-            ("memory_bytes", Value::or_unknown(now("used_bytes").map(Value::Bytes))),
-            ("flash_bytes", Value::or_unknown(now("flash_used_bytes").map(Value::Bytes))),
-            ("connections", Value::or_unknown(now("connections").map(Value::Count))),
+            ("evictions_per_s", rate(Value::Number(per_second(Counter::Evictions), 0))),
+            ("memory_bytes", Value::or_unknown(now.get(Counter::UsedBytes).map(Value::Bytes))),
+            ("flash_bytes", Value::or_unknown(now.get(Counter::FlashUsedBytes).map(Value::Bytes))),
+            ("connections", Value::or_unknown(now.get(Counter::Connections).map(Value::Count))),
         ]
     }
 }

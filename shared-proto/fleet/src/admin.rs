@@ -92,8 +92,7 @@ pub struct Changed {
 /// By name: its limits, and what each credential may do, by id.
 pub type Tenants = BTreeMap<String, (Limits, BTreeMap<String, Grant>)>;
 
-/// By tenant: its counters. `latency.OP.N` counts the requests that took up to N microseconds and
-/// no lower bound, with `inf` for the rest and `sum` for all their microseconds.
+/// By tenant: its counters and latencies, which [`kvdock_proto::counters::Snapshot`] reads.
 pub type Usage = BTreeMap<String, BTreeMap<String, u64>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

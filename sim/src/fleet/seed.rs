@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use kvdock::Outcome;
 use kvdock_fleet::{Member, TableChange};
+use kvdock_proto::counters::Counter;
 use kvdock_proto::{BlockId, Op, Placement};
 
 use super::context::{Context, Tally};
@@ -183,7 +184,14 @@ impl Run {
     fn rest(&mut self) {
         self.hosts.drain(..).for_each(Host::close);
         (0..QUIET_MS / 250).for_each(|_| self.tick(250));
-        let held = ["pinned_bytes", "quarantined_bytes", "items_moving", "holds", "sessions"];
+        let held = [
+            Counter::PinnedBytes,
+            Counter::QuarantinedBytes,
+            Counter::ItemsMoving,
+            Counter::Holds,
+            Counter::Sessions,
+        ]
+        .map(Counter::name);
         for shard in self.nodes.iter().flat_map(Node::shards) {
             let mut stats = (0..TENANTS.len()).flat_map(|tenant| shard.stats(tenant));
             let leak = stats.find(|(name, count)| *count > 0 && held.contains(&&**name));

@@ -3,21 +3,27 @@
 use std::collections::BTreeMap;
 
 use kvdock_core::{Shard, Usage};
+use kvdock_proto::Op;
+use kvdock_proto::counters::{Counter, Snapshot};
 
 use super::{Oracle, promise};
 use crate::record::{Mark, Record};
 use crate::world::Context;
 
-const MARKED: [(&str, Mark); 8] = [
-    ("quarantined_bytes", Mark::Quarantined),
-    ("lapsed_holds", Mark::LapsedHold),
-    ("flash_rewritten_bytes", Mark::FlashRewrite),
-    ("flash_evictions", Mark::FlashEviction),
-    ("flash_skipped", Mark::FlashSkip),
-    ("flash_bad_records", Mark::FlashBadRecord),
-    ("flash_failed_logs", Mark::FlashFailure),
-    ("cold_restored", Mark::ColdRestore),
+const MARKED: [(Counter, Mark); 8] = [
+    (Counter::QuarantinedBytes, Mark::Quarantined),
+    (Counter::LapsedHolds, Mark::LapsedHold),
+    (Counter::FlashRewrittenBytes, Mark::FlashRewrite),
+    (Counter::FlashEvictions, Mark::FlashEviction),
+    (Counter::FlashSkipped, Mark::FlashSkip),
+    (Counter::FlashBadRecords, Mark::FlashBadRecord),
+    (Counter::FlashFailedLogs, Mark::FlashFailure),
+    (Counter::ColdRestored, Mark::ColdRestore),
 ];
+
+/// These are zero once no host is at work.
+const HELD: [Counter; 4] =
+    [Counter::PinnedBytes, Counter::QuarantinedBytes, Counter::ItemsMoving, Counter::Holds];
 
 impl Oracle {
     pub fn usage(&self, shard: &Shard) -> Vec<Usage> {
@@ -34,24 +40,24 @@ impl Oracle {
     ) {
         let (limits, mut sessions) = (&self.plan.shard, 0);
         for (tenant, &received) in self.received[usize::from(number)].iter().enumerate() {
-            let stats: BTreeMap<String, u64> = shard.stats(tenant).into_iter().collect();
-            let is_outcome = |name: &str| name.contains('.') && !name.starts_with("closed.");
-            let outcomes: u64 =
-                stats.iter().filter(|(name, _)| is_outcome(name)).map(|s| s.1).sum();
-            let counted = outcomes + stats["items_replayed"] + stats["items_moving"];
-            let adds_up = counted == received && stats["items_received"] == received;
+            let pairs: BTreeMap<String, u64> = shard.stats(tenant).into_iter().collect();
+            let stats = Snapshot(&pairs);
+            let outcomes = Op::ALL.iter().flat_map(|&op| stats.outcomes(op));
+            let outcomes: u64 = outcomes.map(|(_, count)| count).sum();
+            let counted =
+                outcomes + stats.count(Counter::ItemsReplayed) + stats.count(Counter::ItemsMoving);
+            let adds_up = counted == received && stats.count(Counter::ItemsReceived) == received;
             promise!("faults_add_up", adds_up, "{received} items came in: {stats:?}");
-            let held = ["pinned_bytes", "quarantined_bytes", "items_moving", "holds"];
-            let leaks = is_at_rest && held.iter().any(|&name| stats[name] > 0);
+            let leaks = is_at_rest && HELD.iter().any(|&held| stats.count(held) > 0);
             promise!("faults_add_up", !leaks, "something is held at rest: {stats:?}");
-            let fits = stats["holds"] <= limits.holds_per_tenant as u64
+            let fits = stats.count(Counter::Holds) <= limits.holds_per_tenant as u64
                 && limits.tenants[tenant]
                     .connections
-                    .is_none_or(|most| stats["connections"] <= most);
-            sessions += stats["sessions"];
+                    .is_none_or(|most| stats.count(Counter::Connections) <= most);
+            sessions += stats.count(Counter::Sessions);
             promise!("bounded", fits && sessions <= limits.max_sessions as u64, "{stats:?}");
-            for (name, mark) in MARKED {
-                if stats.get(name).is_some_and(|&count| count > 0) {
+            for (counter, mark) in MARKED {
+                if stats.count(counter) > 0 {
                     record.mark(mark);
                 }
             }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use fastrand::Rng;
 use kvdock::{CacheIdentity, Client, Options, RefusalCode, Status};
+use kvdock_proto::counters::{Counter, Snapshot};
 use kvdock_proto::{Op, Placement};
 use serde_json::{Value, json};
 
@@ -130,7 +131,7 @@ impl Run<'_> {
                 .and_then(|()| writer.send(&large[..SMALL / 2]))?;
             transfers.push((reader, writer));
         }
-        let pinned = self.client.stats()?.counters.get("pinned_bytes").copied().unwrap_or(0);
+        let pinned = Snapshot(&self.client.stats()?.counters).count(Counter::PinnedBytes);
         ensure!(
             pinned >= (old_count * LARGE) as u64,
             "the reads hold no pins, as if this machine's sockets held 12 MiB"

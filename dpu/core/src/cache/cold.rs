@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 use kvdock_proto::BlockKey;
+use kvdock_proto::counters::{Counter, Totals};
 
 use crate::namespaces::{NamespaceId, Namespaces};
 use crate::{ShardConfig, TenantId};
@@ -78,7 +79,8 @@ pub(crate) struct Outbox {
     pub notices: VecDeque<Notice>,
     invalidations: u64,
     acknowledged: u64,
-    restored: Vec<u64>,
+    /// By tenant.
+    counters: Vec<Totals>,
     /// The hashes of the addresses that the cold tier has.
     archived: BTreeSet<u64>,
     hasher: FixedState,
@@ -94,7 +96,7 @@ impl Outbox {
             notices: VecDeque::new(),
             invalidations: 0,
             acknowledged: 0,
-            restored: vec![0; config.tenants.len()],
+            counters: vec![Totals::default(); config.tenants.len()],
             archived: BTreeSet::new(),
             hasher: FixedState::with_seed(config.hash_seed),
             awaited_since: None,
@@ -162,7 +164,7 @@ impl Outbox {
     }
 
     pub fn add_tenant(&mut self, tenant: TenantId) {
-        self.restored.push(0);
+        self.counters.push(Totals::default());
         self.tell(Notice::Added(tenant));
     }
 
@@ -178,10 +180,10 @@ impl Outbox {
     }
 
     pub fn count_restored(&mut self, tenant: TenantId) {
-        self.restored[tenant] += 1;
+        self.counters[tenant][Counter::ColdRestored] += 1;
     }
 
-    pub fn stats(&self, tenant: TenantId) -> Option<(&'static str, u64)> {
-        self.has_cold_tier().then(|| ("cold_restored", self.restored[tenant]))
+    pub fn stats(&self, tenant: TenantId) -> &Totals {
+        &self.counters[tenant]
     }
 }

@@ -20,6 +20,7 @@ mod waits;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use kvdock_proto::counters::Counter;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
@@ -161,7 +162,7 @@ impl Shard {
         }
         self.holds.end_where(&mut self.cache.dram, |hold| {
             let lapsed = hold.lapses_at < now;
-            self.counters[hold.tenant].lapsed_holds += u64::from(lapsed);
+            self.counters[hold.tenant][Counter::LapsedHolds] += u64::from(lapsed);
             lapsed
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use foldhash::quality::FixedState;
+use kvdock_proto::counters::Counter;
 use kvdock_proto::{FrameError, Item, Message, Op, ReplyHead, RequestHead, Status};
 
 use super::operations::Operation;
@@ -51,7 +52,7 @@ impl Shard {
         }
         let id = self.requests.open(origin, items).ok_or(Rejected::Backpressure)?;
         self.cache.note_request(tenant);
-        self.counters[tenant].received += items.len() as u64;
+        self.counters[tenant][Counter::ItemsReceived] += items.len() as u64;
         if let Err(status) = self.run(id, items) {
             self.requests[id].items.iter_mut().for_each(|item| item.status = status);
             if status == Status::Denied {
@@ -77,7 +78,7 @@ impl Shard {
     /// A request of this session has had to wait for its tenant's limits.
     pub(crate) fn count_throttled(&mut self, handle: SessionHandle) {
         if let Some(tenant) = self.tenant_of(handle) {
-            self.counters[tenant].throttled += 1;
+            self.counters[tenant][Counter::ThrottledRequests] += 1;
         }
     }
 
@@ -216,7 +217,7 @@ impl Shard {
         let in_flight = &self.requests[id];
         let counters = &mut self.counters[in_flight.origin.tenant];
         if in_flight.recording == Recording::Repeat {
-            counters.replayed += in_flight.items.len() as u64;
+            counters[Counter::ItemsReplayed] += in_flight.items.len() as u64;
         } else {
             counters.count_outcomes(in_flight.origin.head.op, &in_flight.items);
             counters.count_flash_hits(

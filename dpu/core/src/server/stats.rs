@@ -1,6 +1,7 @@
 //! A tenant's view of the shard. It says nothing of other tenants.
 
 use kvdock_proto::Message;
+use kvdock_proto::counters::{Counter, Tier, Totals};
 
 use super::Shard;
 use crate::cache::dram::Account;
@@ -25,12 +26,30 @@ impl Shard {
             blocks,
             used_bytes: share.held,
             evictions,
-            received: self.counters[tenant].received,
+            received: self.counters[tenant][Counter::ItemsReceived],
         }
     }
 
     /// The tenant's gauges and counters, by name.
     pub fn stats(&self, tenant: TenantId) -> Vec<(String, u64)> {
+        let (counters, flash, cold) =
+            (&self.counters[tenant], self.cache.flash(), &self.cache.cold);
+        let mut totals = self.gauges(tenant);
+        totals += &counters.totals;
+        totals += cold.stats(tenant);
+        if let Some(flash) = flash {
+            totals += &flash.stats(tenant);
+        }
+        let shown = Counter::ALL.iter().filter(|counter| match counter.tier() {
+            Tier::Dram => true,
+            Tier::Flash => flash.is_some(),
+            Tier::Cold => cold.has_cold_tier(),
+        });
+        let shown = shown.map(|&counter| (counter.name().into(), totals[counter]));
+        shown.chain(counters.occurrences()).collect()
+    }
+
+    fn gauges(&self, tenant: TenantId) -> Totals {
         let account = self.cache.dram.account(tenant);
         let requests = |phase| {
             let all = self.requests.ids().map(|id| &self.requests[id]);
@@ -44,37 +63,22 @@ impl Shard {
         };
         let sessions = self.sessions.iter().filter(|(_, session)| session.tenant == tenant);
         let moving = requests(Phase::Transferring).chain(requests(Phase::Waiting));
-        let gauges = [
-            ("blocks", account.blocks),
-            ("block_bytes", account.block_bytes),
-            ("used_bytes", account.share.held),
-            ("capacity_bytes", account.share.cap),
-            ("guaranteed_bytes", account.share.guaranteed),
-            ("pinned_bytes", account.pinned()),
-            ("quarantined_bytes", requests(Phase::Quarantined).map(pinned_bytes).sum()),
-            ("items_moving", moving.map(|in_flight| in_flight.items.len() as u64).sum()),
-            ("holds", self.holds.count(tenant) as u64),
-            (
-                "connections",
-                sessions.clone().filter(|(_, session)| session.link.is_some()).count() as u64,
-            ),
-            ("sessions", sessions.count() as u64),
-            ("namespaces", self.cache.dram.namespaces.count(tenant) as u64),
-            ("evictions", account.evictions),
-        ];
-        let counters = &self.counters[tenant];
-        let hits = [
-            ("flash_lookup_hits", counters.flash_lookups),
-            ("flash_get_hits", counters.flash_gets),
-        ];
-        let flash = self
-            .cache
-            .flash()
-            .into_iter()
-            .flat_map(|flash| flash.stats(tenant).into_iter().chain(hits));
-        let gauges = gauges.into_iter().chain(flash).chain(self.cache.cold.stats(tenant));
-        let gauges = gauges.map(|(name, value)| (name.into(), value));
-        gauges.chain(self.counters[tenant].list()).collect()
+        let connected = sessions.clone().filter(|(_, session)| session.link.is_some());
+        let mut gauges = Totals::default();
+        gauges[Counter::Blocks] = account.blocks;
+        gauges[Counter::BlockBytes] = account.block_bytes;
+        gauges[Counter::UsedBytes] = account.share.held;
+        gauges[Counter::CapacityBytes] = account.share.cap;
+        gauges[Counter::GuaranteedBytes] = account.share.guaranteed;
+        gauges[Counter::PinnedBytes] = account.pinned();
+        gauges[Counter::QuarantinedBytes] = requests(Phase::Quarantined).map(pinned_bytes).sum();
+        gauges[Counter::ItemsMoving] = moving.map(|in_flight| in_flight.items.len() as u64).sum();
+        gauges[Counter::Holds] = self.holds.count(tenant) as u64;
+        gauges[Counter::Connections] = connected.count() as u64;
+        gauges[Counter::Sessions] = sessions.count() as u64;
+        gauges[Counter::Namespaces] = self.cache.dram.namespaces.count(tenant) as u64;
+        gauges[Counter::Evictions] = account.evictions;
+        gauges
     }
 
     /// The answer to a session's stats query, unless the session has left that link.

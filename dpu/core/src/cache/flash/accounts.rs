@@ -6,19 +6,11 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
+use kvdock_proto::counters::Totals;
+
 use super::format::{TenantTag, tenant_tag};
 use crate::TenantId;
 use crate::cache::policy::Share;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Counters {
-    pub read_bytes: u64,
-    pub written_bytes: u64,
-    pub rewritten_bytes: u64,
-    pub skipped: u64,
-    pub evictions: u64,
-    pub bad_records: u64,
-}
 
 /// Blocks in one zone.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,7 +31,7 @@ pub(super) struct Account {
     pub holdings: Vec<Holding>,
     /// Bytes that are queued or being written.
     pub backlog: u64,
-    pub counters: Counters,
+    pub counters: Totals,
 }
 
 #[derive(Debug)]
@@ -77,7 +69,7 @@ impl Accounts {
             share: Share { cap: u64::MAX, ..Share::default() },
             holdings: vec![Holding::default(); self.zones],
             backlog: 0,
-            counters: Counters::default(),
+            counters: Totals::default(),
         });
         Some(account)
     }

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use kvdock_proto::counters::Counter;
+
 use super::accounts::{Accounts, Holding};
 use super::config::FlashConfig;
 use super::dirty::Need;
@@ -236,7 +238,7 @@ impl Index {
     fn evict(&mut self, slot: usize) {
         let name = self.entry(slot).name;
         if self.zones[self.zone_of(slot)].is_in_use() {
-            self.accounts[name.account].counters.evictions += 1;
+            self.accounts[name.account].counters[Counter::FlashEvictions] += 1;
         }
         self.policy.evict(name.for_history(), self.recency.access_record(slot));
         self.kill(slot);

@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use slab::Slab;
 
+use kvdock_proto::counters::Counter;
+
 use super::format::PAGE;
 use super::index::Index;
 use super::io::{IoKind, Part, Purpose, Scheduler, cut_into_parts};
@@ -103,7 +105,7 @@ impl Jobs {
         if !is_done {
             self.fail(job, index);
             if entry.is_block() && is_in_use {
-                index.accounts[name.account].counters.bad_records += 1;
+                index.accounts[name.account].counters[Counter::FlashBadRecords] += 1;
                 index.kill(slot);
             }
         }
@@ -113,7 +115,7 @@ impl Jobs {
         }
         let Job { kind, token, slots, bytes, has_failed, .. } = self.jobs.remove(job);
         if kind == IoKind::Read {
-            index.accounts[name.account].counters.read_bytes += bytes;
+            index.accounts[name.account].counters[Counter::FlashReadBytes] += bytes;
         } else if !has_failed {
             self.end_backlog(name.account, bytes, index);
             index.mark_written(slot);

@@ -26,6 +26,7 @@ mod zone;
 use std::collections::{BTreeSet, VecDeque};
 
 use kvdock_proto::BlockKey;
+use kvdock_proto::counters::{Counter, Totals};
 
 use self::accounts::Holding;
 use self::budget::WriteBudget;
@@ -180,7 +181,7 @@ impl Flash {
     pub fn reject(&mut self, name: Name, generation: u64) {
         let is_meant = |_: &Zone, entry: &Entry| entry.is_block() && entry.generation == generation;
         if let Some(slot) = self.index.find(name, is_meant) {
-            self.index.accounts[name.account].counters.bad_records += 1;
+            self.index.accounts[name.account].counters[Counter::FlashBadRecords] += 1;
             self.index.kill(slot);
         }
     }
@@ -191,7 +192,7 @@ impl Flash {
         let is_taken = self.zones_in_use().next().is_some() && self.budget.allows(bytes, is_reused);
         let account = &mut self.index.accounts[block.name.account];
         if !is_taken {
-            account.counters.skipped += 1;
+            account.counters[Counter::FlashSkipped] += 1;
             return false;
         }
         if self.jobs.backlog == 0 {
@@ -386,23 +387,17 @@ impl Flash {
         self.holdings(tenant).map(|holding| holding.blocks).sum()
     }
 
-    pub fn stats(&self, tenant: TenantId) -> [(&'static str, u64); 11] {
+    pub fn stats(&self, tenant: TenantId) -> Totals {
         let account = &self.index.accounts[self.index.accounts.of_tenant(tenant)];
-        let (zones, counters) = (|| self.zones_in_use(), account.counters);
-        let capacity: u64 = zones().map(|zone| zone.geometry().data_pages * PAGE).sum();
-        [
-            ("flash_blocks", self.blocks(tenant)),
-            ("flash_used_bytes", self.holdings(tenant).map(|holding| holding.bytes).sum()),
-            ("flash_capacity_bytes", capacity),
-            ("flash_capacity_blocks", zones().map(|zone| zone.table.capacity() as u64).sum()),
-            ("flash_failed_logs", (self.index.zones.len() - zones().count()) as u64),
-            ("flash_read_bytes", counters.read_bytes),
-            ("flash_written_bytes", counters.written_bytes),
-            ("flash_rewritten_bytes", counters.rewritten_bytes),
-            ("flash_skipped", counters.skipped),
-            ("flash_evictions", counters.evictions),
-            ("flash_bad_records", counters.bad_records),
-        ]
+        let (zones, mut stats) = (|| self.zones_in_use(), account.counters.clone());
+        stats[Counter::FlashBlocks] = self.blocks(tenant);
+        stats[Counter::FlashUsedBytes] = self.holdings(tenant).map(|holding| holding.bytes).sum();
+        stats[Counter::FlashCapacityBytes] =
+            zones().map(|zone| zone.geometry().data_pages * PAGE).sum();
+        stats[Counter::FlashCapacityBlocks] =
+            zones().map(|zone| zone.table.capacity() as u64).sum();
+        stats[Counter::FlashFailedLogs] = (self.index.zones.len() - zones().count()) as u64;
+        stats
     }
 
     fn schedule(&mut self, memory: &mut impl Memory) {

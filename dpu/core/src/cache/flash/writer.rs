@@ -4,6 +4,8 @@ use std::collections::{HashMap, VecDeque};
 
 use foldhash::fast::FixedState;
 
+use kvdock_proto::counters::Counter;
+
 use super::format::{PAGE, pages_for};
 use super::index::Index;
 use super::io::{MOST_BYTES, Scheduler};
@@ -138,7 +140,8 @@ impl Writer {
                 self.cancel(name);
             }
             let Some(zone) = zone else {
-                index.accounts[name.account].counters.skipped += u64::from(is_wanted);
+                index.accounts[name.account].counters[Counter::FlashSkipped] +=
+                    u64::from(is_wanted);
                 jobs.give_back(name.account, &block.buffer, index);
                 continue;
             };
@@ -230,9 +233,8 @@ fn write(
     if let Some(last) = buffer.pieces.last().filter(|_| padding > 0) {
         memory.bytes_mut(last.end - padding..last.end).fill(0);
     }
-    let counters = &mut index.accounts[name.account].counters;
-    *(if is_again { &mut counters.rewritten_bytes } else { &mut counters.written_bytes }) +=
-        buffer.bytes();
+    let counter = if is_again { Counter::FlashRewrittenBytes } else { Counter::FlashWrittenBytes };
+    index.accounts[name.account].counters[counter] += buffer.bytes();
     let slot = index.insert(zone, Entry::new(name, generation, seal, length), after);
     jobs.write(slot, &buffer, index, io);
 }
