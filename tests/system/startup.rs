@@ -110,6 +110,25 @@ fn a_config_file_sets_tenants_and_flags_override_it() {
 }
 
 #[test]
+fn a_flag_replaces_only_its_own_setting() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = "join = true\netcd = \"ftp://old\"\nflash = [\"first\"]\nflash_size = \"64MiB\"\n";
+    fs::write(dir.path().join("joins.toml"), "join = true\n").unwrap();
+    fs::write(dir.path().join("node.toml"), config).unwrap();
+    for (flags, cause) in [
+        ("--config joins.toml --shards 1", "need --etcd"),
+        ("--config node.toml --shards 1", "an etcd endpoint must look like"),
+        ("--config node.toml --etcd https://localhost", "needs --etcd-ca"),
+    ] {
+        refusal(dir.path(), flags).assert_fails_with(cause);
+    }
+    let mut doctor = Command::new(KVDOCKD);
+    doctor.args("doctor --config node.toml --etcd localhost --flash second".split(' '));
+    let report = String::from_utf8(doctor.current_dir(&dir).output().unwrap().stdout).unwrap();
+    assert!(report.contains("second\" will be made") && !report.contains("first\""), "{report}");
+}
+
+#[test]
 fn a_mistake_in_the_settings_is_named() {
     let dir = tempfile::tempdir().unwrap();
     let tenant = |rest: &str| format!("memory = \"8m\"\n[[tenant]]\nname = {rest}");

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
@@ -53,18 +53,26 @@ struct Setup {
 }
 
 impl Setup {
-    fn read(self) -> anyhow::Result<Settings> {
-        let file = self.config.as_deref().map(Settings::read).transpose()?;
-        Ok(self.settings.or(file.unwrap_or_default()))
+    /// `flags` is what this was parsed from.
+    fn read(self, flags: &ArgMatches) -> anyhow::Result<Settings> {
+        let Some(path) = self.config else { return Ok(self.settings) };
+        let mut settings = Settings::read(&path)?;
+        settings.override_with(flags)?;
+        Ok(settings)
     }
 }
 
 /// Runs `kvdockd` with this command line, and gives its exit status.
 pub fn run(command_line: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { command, setup } = Arguments::parse_from(command_line);
+    let matches = Arguments::command().get_matches_from(command_line);
+    let Arguments { command, setup } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
     let ended = match command {
-        Some(Command::Doctor { json, setup }) => setup.read().map(|found| doctor::run(found, json)),
-        None => setup.read().and_then(serve).map(|()| 0),
+        Some(Command::Doctor { json, setup }) => {
+            setup.read(flags).map(|found| doctor::run(found, json))
+        }
+        None => setup.read(flags).and_then(serve).map(|()| 0),
     };
     match ended {
         Ok(status) => status,

@@ -6,6 +6,8 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, FromArgMatches};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -184,51 +186,15 @@ impl Settings {
         Ok(settings)
     }
 
-    /// These settings, with `fallback`'s where these are silent.
-    pub fn or(self, fallback: Self) -> Self {
-        Self {
-            listen: self.listen.or(fallback.listen),
-            trusted_fabric: self.trusted_fabric || fallback.trusted_fabric,
-            join: self.join || fallback.join,
-            etcd: if self.etcd.is_empty() { fallback.etcd } else { self.etcd },
-            admin: self.admin.or(fallback.admin),
-            tls_cert: self.tls_cert.or(fallback.tls_cert),
-            tls_key: self.tls_key.or(fallback.tls_key),
-            tls_client_ca: self.tls_client_ca.or(fallback.tls_client_ca),
-            routes: self.routes.or(fallback.routes),
-            etcd_prefix: self.etcd_prefix.or(fallback.etcd_prefix),
-            etcd_ca: self.etcd_ca.or(fallback.etcd_ca),
-            etcd_cert: self.etcd_cert.or(fallback.etcd_cert),
-            etcd_key: self.etcd_key.or(fallback.etcd_key),
-            etcd_user_file: self.etcd_user_file.or(fallback.etcd_user_file),
-            name: self.name.or(fallback.name),
-            advertise: self.advertise.or(fallback.advertise),
-            weight: self.weight.or(fallback.weight),
-            data_dir: self.data_dir.or(fallback.data_dir),
-            memory: self.memory.or(fallback.memory),
-            shards: self.shards.or(fallback.shards),
-            flash: if self.flash.is_empty() { fallback.flash } else { self.flash },
-            flash_size: self.flash_size.or(fallback.flash_size),
-            flash_overwrite: self.flash_overwrite,
-            flash_index: self.flash_index.or(fallback.flash_index),
-            flash_write_budget: self.flash_write_budget.or(fallback.flash_write_budget),
-            spdk_config: self.spdk_config.or(fallback.spdk_config),
-            purge_tenant: self.purge_tenant,
-            cold: self.cold.or(fallback.cold),
-            cores: self.cores.or(fallback.cores),
-            links: self.links.or(fallback.links),
-            shm_socket: self.shm_socket.or(fallback.shm_socket),
-            rdma: if self.rdma.is_empty() { fallback.rdma } else { self.rdma },
-            rdma_traffic_class: self.rdma_traffic_class.or(fallback.rdma_traffic_class),
-            doca_device: self.doca_device.or(fallback.doca_device),
-            doca_representor: self.doca_representor.or(fallback.doca_representor),
-            io: self.io.or(fallback.io),
-            max_connections: self.max_connections.or(fallback.max_connections),
-            stall_timeout: self.stall_timeout.or(fallback.stall_timeout),
-            drain_timeout: self.drain_timeout.or(fallback.drain_timeout),
-            log_level: self.log_level.or(fallback.log_level),
-            tenants: if self.tenants.is_empty() { fallback.tenants } else { self.tenants },
+    /// Replaces each setting that has a flag on the command line.
+    pub fn override_with(&mut self, flags: &ArgMatches) -> anyhow::Result<()> {
+        // clap reads an absent switch as false, which must not undo the file's `true`.
+        let is_absent = |id: &&str| flags.value_source(id) == Some(ValueSource::DefaultValue);
+        let mut given = flags.clone();
+        for id in flags.ids().map(clap::Id::as_str).filter(is_absent) {
+            given.try_clear_id(id)?;
         }
+        Ok(self.update_from_arg_matches_mut(&mut given)?)
     }
 }
 
