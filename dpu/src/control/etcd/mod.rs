@@ -1,16 +1,21 @@
 //! The few calls of etcd's v3 API that a node makes, through its JSON gateway.
+//!
+//! It talks only to the configured endpoints, and knows nothing of what the keys hold.
+
+mod messages;
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use kvdock_links::tls;
 use reqwest::{Client, Response, Url};
-use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
+use self::messages::{
+    Authenticate, Base64, Compare, Empty, EventKind, Int64, KeyValue, LeaseGrant, LeaseKeepAlive,
+    LeaseRevoke, Operation, Range, Request, Streamed, Txn, WatchRequest, WatchResponse, parse,
+};
 use crate::config::EtcdSettings;
 use crate::storage::data_dir::read_small;
 
@@ -24,7 +29,7 @@ pub(super) struct Etcd {
     client: RefCell<Client>,
     endpoint: Cell<usize>,
     token: RefCell<Option<Zeroizing<String>>>,
-    /// The last that was granted.
+    /// The last lease that etcd granted to this node.
     pub lease: Cell<Option<i64>>,
 }
 
@@ -34,7 +39,7 @@ impl std::fmt::Debug for Etcd {
     }
 }
 
-/// A key's value, or none if it was deleted, and the revision of that.
+/// A key's value, or `None` if it was deleted, and the revision of that change.
 pub(super) struct Entry {
     pub key: String,
     pub value: Option<Vec<u8>>,
@@ -44,6 +49,11 @@ pub(super) struct Entry {
 pub(super) struct Watch {
     response: Response,
     unread: Vec<u8>,
+}
+
+struct User {
+    name: String,
+    password: Zeroizing<String>,
 }
 
 impl Etcd {
@@ -71,19 +81,18 @@ impl Etcd {
     pub async fn connect(&self) -> anyhow::Result<()> {
         self.client.replace(client(&self.settings)?);
         self.token.replace(None);
-        if let Some(user) = read_user(&self.settings)? {
-            let answer = self.call("auth/authenticate", user).await?;
-            self.token.replace(answer["token"].as_str().map(|token| Zeroizing::new(token.into())));
+        if let Some(User { name, password }) = &read_user(&self.settings)? {
+            let answer = self.call(&Authenticate { name, password }).await?;
+            self.token.replace(answer.token.map(Zeroizing::new));
         }
         Ok(())
     }
 
     /// Every key of the fleet, and the revision that they were read at.
     pub async fn list(&self) -> anyhow::Result<(Vec<Entry>, i64)> {
-        let answer = self.call("kv/range", self.range()).await?;
-        let entries =
-            answer["kvs"].as_array().into_iter().flatten().map(|pair| self.entry(pair, false));
-        Ok((entries.collect::<Result<_, _>>()?, number(&answer["header"]["revision"])))
+        let answer = self.call(&self.range()).await?;
+        let entries = answer.kvs.into_iter().map(|pair| self.entry(pair, EventKind::Put));
+        Ok((entries.collect(), answer.header.revision.0))
     }
 
     /// Puts each value, or deletes the key that has none. False, with nothing done, if `key` is no
@@ -94,46 +103,45 @@ impl Etcd {
         changes: &[(String, Option<&[u8]>)],
         lease: Option<i64>,
     ) -> anyhow::Result<bool> {
-        let encode = |key: &str| BASE64_STANDARD.encode(self.settings.prefix.clone() + key);
-        let change = |(key, value): &(String, Option<&[u8]>)| match value {
-            Some(value) => json!({"request_put": {
-                "key": encode(key),
-                "value": BASE64_STANDARD.encode(value),
-                "lease": lease.unwrap_or(0).to_string(),
-            }}),
-            None => json!({"request_delete_range": {"key": encode(key)}}),
+        let encode = |key: &str| Base64((self.settings.prefix.clone() + key).into());
+        let lease = Int64(lease.unwrap_or(0));
+        let operation = |(key, value): &(String, Option<&[u8]>)| match *value {
+            Some(value) => Operation::Put { key: encode(key), value: Base64(value.into()), lease },
+            None => Operation::Delete { key: encode(key) },
         };
-        let changes: Vec<_> = changes.iter().map(change).collect();
-        let compare = json!({"key": encode(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string()});
-        let answer = self.call("kv/txn", json!({"compare": [compare], "success": changes})).await?;
-        Ok(answer["succeeded"] == true)
+        let txn = Txn {
+            compare: [Compare::unchanged_since(encode(key), revision)],
+            success: changes.iter().map(operation).collect(),
+        };
+        Ok(self.call(&txn).await?.succeeded)
     }
 
     pub async fn grant(&self, seconds: u64) -> anyhow::Result<i64> {
-        let lease = number(&self.call("lease/grant", json!({"TTL": seconds})).await?["ID"]);
+        let Int64(lease) = self.call(&LeaseGrant { ttl: seconds }).await?.id;
         ensure!(lease != 0, "it granted no lease");
         self.lease.set(Some(lease));
         Ok(lease)
     }
 
     pub async fn renew(&self, lease: i64) -> anyhow::Result<()> {
-        let answer = self.call("lease/keepalive", json!({"ID": lease.to_string()})).await?;
-        ensure!(number(&answer["result"]["TTL"]) > 0, "the node's lease has lapsed");
+        let answer = self.call(&LeaseKeepAlive { id: Int64(lease) }).await?;
+        ensure!(answer.result.ttl.0 > 0, "the node's lease has lapsed");
         Ok(())
     }
 
     pub async fn revoke(&self, lease: i64) -> anyhow::Result<()> {
-        self.call("lease/revoke", json!({"ID": lease.to_string()})).await.map(drop)
+        self.call(&LeaseRevoke { id: Int64(lease) }).await.map(drop)
     }
 
     pub async fn watch(&self, after: i64) -> anyhow::Result<Watch> {
-        let mut range = self.range();
-        range["start_revision"] = json!((after + 1).to_string());
-        let response = in_time(self.post("watch", json!({"create_request": range}))).await?;
-        Ok(Watch { response, unread: Vec::new() })
+        let Range { key, range_end } = self.range();
+        let start_revision = Int64(after.saturating_add(1));
+        let request = WatchRequest::Create { key, range_end, start_revision };
+        Ok(Watch { response: in_time(self.post(&request)).await?, unread: Vec::new() })
     }
 
-    /// It can be cancelled, and loses nothing. After an error, such as a compaction, list again.
+    /// Waits for the next changes. Dropping the future loses none. After an error, such as a
+    /// compaction, list again.
     pub async fn changes(&self, watch: &mut Watch) -> anyhow::Result<Vec<Entry>> {
         let mut searched = 0;
         let end = loop {
@@ -144,51 +152,50 @@ impl Etcd {
             ensure!(searched <= MAX_ANSWER, "the watch is too far behind");
             watch.unread.extend(watch.response.chunk().await?.context("the watch has ended")?);
         };
-        let result = parse(watch.unread.drain(..=end).as_slice())?["result"].take();
-        ensure!(result["canceled"] != true, "the watch was cancelled, as after a compaction");
-        let events = result["events"].as_array().into_iter().flatten();
-        events.map(|event| self.entry(&event["kv"], event["type"] == "DELETE")).collect()
+        let Streamed::<WatchResponse> { result } = parse(watch.unread.drain(..=end).as_slice())?;
+        ensure!(!result.canceled, "the watch was cancelled, as after a compaction");
+        Ok(result.events.into_iter().map(|event| self.entry(event.kv, event.kind)).collect())
     }
 
-    fn range(&self) -> Value {
+    /// Every key under the fleet's prefix.
+    fn range(&self) -> Range {
         let prefix = &self.settings.prefix;
-        // The character after the slash.
+        // The prefix ends in a slash, and `0` is the character after that.
         let end = format!("{}0", &prefix[..prefix.len() - 1]);
-        json!({"key": BASE64_STANDARD.encode(prefix), "range_end": BASE64_STANDARD.encode(end)})
+        Range { key: Base64(prefix.clone().into()), range_end: Base64(end.into()) }
     }
 
-    fn entry(&self, pair: &Value, is_deleted: bool) -> anyhow::Result<Entry> {
-        let bytes = |field: &str| {
-            BASE64_STANDARD
-                .decode(pair[field].as_str().unwrap_or(""))
-                .context("its answer is not etcd's")
-        };
-        let key = String::from_utf8_lossy(&bytes("key")?).into_owned();
-        let key = key.strip_prefix(&self.settings.prefix).unwrap_or("").into();
-        Ok(Entry {
-            key,
-            value: Some(bytes("value")?).filter(|_| !is_deleted),
-            revision: number(&pair["mod_revision"]),
-        })
+    fn entry(&self, pair: KeyValue, kind: EventKind) -> Entry {
+        let key = String::from_utf8_lossy(&pair.key.0);
+        Entry {
+            key: key.strip_prefix(&self.settings.prefix).unwrap_or("").into(),
+            value: (kind == EventKind::Put).then_some(pair.value.0),
+            revision: pair.mod_revision.0,
+        }
     }
 
-    async fn call(&self, path: &str, request: Value) -> anyhow::Result<Value> {
-        in_time(async { parse(&body(self.post(path, request).await?).await?) }).await
+    async fn call<R: Request>(&self, request: &R) -> anyhow::Result<R::Response> {
+        in_time(async { parse(&body(self.post(request).await?).await?) }).await
     }
 
-    async fn post(&self, path: &str, request: Value) -> anyhow::Result<Response> {
-        let mut post = self.client.borrow().post(self.endpoint().join(&format!("/v3/{path}"))?);
+    async fn post<R: Request>(&self, request: &R) -> anyhow::Result<Response> {
+        let mut post =
+            self.client.borrow().post(self.endpoint().join(&format!("/v3/{}", R::PATH))?);
         // A member that is cut off from its leader then says so, and does not just fall silent.
         post = post.header("Grpc-Metadata-Hasleader", "true");
         if let Some(token) = &*self.token.borrow() {
             post = post.header("Authorization", token.as_str());
         }
-        let response =
-            post.body(request.to_string()).send().await.map_err(reqwest::Error::without_url)?;
+        let response = post
+            .body(serde_json::to_vec(request)?)
+            .send()
+            .await
+            .map_err(reqwest::Error::without_url)?;
         if let status = response.status()
             && !status.is_success()
         {
-            parse(&body(response).await?).with_context(|| format!("it answered {status}"))?;
+            parse::<Empty>(&body(response).await?)
+                .with_context(|| format!("it answered {status}"))?;
             bail!("it answered {status}");
         }
         Ok(response)
@@ -208,14 +215,14 @@ fn client(settings: &EtcdSettings) -> anyhow::Result<Client> {
     })
 }
 
-fn read_user(settings: &EtcdSettings) -> anyhow::Result<Option<Value>> {
+fn read_user(settings: &EtcdSettings) -> anyhow::Result<Option<User>> {
     let read = |path| {
         let bytes = read_small(path)?.context("it does not exist")?;
         let text =
             str::from_utf8(&bytes).ok().map(|text| text.trim_start_matches('\u{feff}').trim());
         let (name, password) =
             text.and_then(|text| text.split_once(':')).context("it must hold USER:PASSWORD")?;
-        anyhow::Ok(json!({"name": name, "password": password}))
+        anyhow::Ok(User { name: name.into(), password: Zeroizing::new(password.into()) })
     };
     settings
         .user_file
@@ -235,22 +242,4 @@ async fn body(mut response: Response) -> anyhow::Result<Vec<u8>> {
         ensure!(bytes.len() <= MAX_ANSWER, "its answer is too long");
     }
     Ok(bytes)
-}
-
-fn parse(bytes: &[u8]) -> anyhow::Result<Value> {
-    let answer = serde_json::from_slice(bytes).ok().filter(Value::is_object);
-    let answer = answer.context(
-        "its answer is not JSON; it must be etcd 3.4 or later, with its gRPC gateway on",
-    )?;
-    // Versions, and streams, put it in different places.
-    let places = [&answer["error"]["message"], &answer["message"], &answer["error"]];
-    if let Some(message) = places.into_iter().find_map(Value::as_str) {
-        bail!("{}", message.escape_debug());
-    }
-    Ok(answer)
-}
-
-/// The gateway writes 64-bit numbers as text, and leaves zero out.
-fn number(value: &Value) -> i64 {
-    value.as_str().and_then(|text| text.parse().ok()).or(value.as_i64()).unwrap_or(0)
 }
