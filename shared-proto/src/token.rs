@@ -63,8 +63,10 @@ impl Token {
 
     /// Reads a token file's contents, whatever the byte-order mark, blank space or letter case.
     pub fn parse(contents: &[u8]) -> Result<Self, TokenError> {
-        let text = str::from_utf8(contents).map_err(|_| TokenError::Malformed)?;
-        let text = text.trim_start_matches('\u{feff}').trim();
+        // Checked first, since the decoder would mend bad text in a copy that is not wiped.
+        str::from_utf8(contents).map_err(|_| TokenError::Malformed)?;
+        let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(contents);
+        let text = text.trim();
         if text.is_empty() {
             return Err(TokenError::Empty);
         }

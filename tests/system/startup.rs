@@ -146,8 +146,10 @@ fn a_mistake_in_the_settings_is_named() {
         fs::write(dir.path().join("node.toml"), config).unwrap();
         refusal(dir.path(), "--config node.toml").assert_fails_with(cause);
     }
+    fs::write(dir.path().join("utf16.toml"), b"\xff\xfe#\0").unwrap();
     for (flags, cause) in [
         ("--config missing.toml", "No such file"),
+        ("--config utf16.toml", "it is not UTF-8"),
         ("--listen 0.0.0.0:0", "--trusted-fabric"),
         ("--listen 7460", "give HOST:PORT"),
         ("--memory 1PiB", "lower --memory"),

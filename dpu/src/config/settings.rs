@@ -1,11 +1,9 @@
 //! What the operator asked for, in flags or in the config file.
 
-use std::fs::File;
-use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 use serde::Deserialize;
@@ -199,10 +197,7 @@ impl Settings {
 }
 
 pub(crate) fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_LEN, "it is larger than 1 MiB; is it the right file?");
-    let text = String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8; save it so"))?;
+    let text = kvdock_text::read(path, MAX_FILE_LEN)?;
     // The library's own message quotes the line, which is a secret if this is a token file.
     toml::from_str(&text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");

@@ -12,6 +12,8 @@ use super::{Check, Status};
 use crate::config::Config;
 use crate::config::machine;
 
+const MAX_SPDK_CONFIG_LEN: u64 = 16 << 20;
+
 pub(super) fn is_writable(directory: &Path) -> bool {
     directory.is_dir() && rustix::fs::access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok()
 }
@@ -34,10 +36,8 @@ pub(super) fn spdk(config: &Config) -> Check {
         };
         return Check::amiss("spdk", Status::Unused, found, fix);
     };
-    let read = std::fs::read(file).map_err(|error| error.to_string()).and_then(|bytes| {
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        serde_json::from_slice::<serde_json::Value>(text).map_err(|error| error.to_string())
-    });
+    let read = kvdock_text::read(file, MAX_SPDK_CONFIG_LEN)
+        .and_then(|text| Ok(serde_json::from_str::<serde_json::Value>(&text)?));
     match read {
         Err(error) => Check::amiss(
             "spdk",

@@ -145,7 +145,7 @@ fn read_or_make_token(path: &Path, tenant: &str) -> anyhow::Result<Token> {
     Ok(token)
 }
 
-pub(crate) fn read_small(path: &Path) -> io::Result<Option<Zeroizing<Vec<u8>>>> {
+fn read_small(path: &Path) -> io::Result<Option<Zeroizing<Vec<u8>>>> {
     let mut contents = Zeroizing::new(Vec::new());
     match File::open(path) {
         Ok(file) => file.take(Token::MAX_FILE_LEN).read_to_end(&mut contents)?,

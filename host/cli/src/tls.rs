@@ -14,6 +14,7 @@ use rcgen::{
 use crate::output::{Output, Value};
 use crate::secret_file;
 
+const MAX_FILE_LEN: u64 = 1 << 20;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const CA_DAYS: u32 = 3650;
 const FILES: [&str; 4] = ["node.key", "node.pem", "client.key", "client.pem"];
@@ -69,9 +70,7 @@ fn authority(directory: &Path) -> anyhow::Result<Issuer<'static, KeyPair>> {
     let (key_path, certificate_path) = (directory.join("ca.key"), directory.join("ca.pem"));
     let is_new = !key_path.exists() && !certificate_path.exists();
     let read = |path: &Path| {
-        fs::read_to_string(path)
-            .map(|text| text.trim_start_matches('\u{feff}').to_owned())
-            .with_context(|| format!("cannot read {path:?}"))
+        kvdock_text::read(path, MAX_FILE_LEN).with_context(|| format!("cannot read {path:?}"))
     };
     let key = match is_new {
         true => KeyPair::generate()?,

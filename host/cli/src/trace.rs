@@ -4,13 +4,15 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
+use encoding_rs::UTF_8;
 use kvdock::{BlockId, KeySpace};
 use serde::Deserialize;
 
 const MAX_BLOCKS: usize = 65_536;
 /// Room for that many ids of any size.
 const MAX_LINE: u64 = 4 << 20;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 #[derive(Deserialize)]
 struct Request {
@@ -52,7 +54,10 @@ impl Trace {
                 length <= MAX_LINE,
                 "it is longer than 4 MiB; put each request on its own line"
             );
-            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            ensure!(!line.starts_with(&GZIP_MAGIC), "the file is compressed; gunzip it first");
+            let (text, encoding, _) = UTF_8.decode(&line);
+            ensure!(encoding == UTF_8, "the file is UTF-16; save it as UTF-8");
+            let text = text.trim_ascii();
             if !text.is_empty() {
                 return parse(text).map(Some);
             } else if length == 0 {
@@ -70,15 +75,10 @@ pub fn chain(keys: &KeySpace, names: &[i128]) -> Vec<BlockId> {
     ids
 }
 
-fn parse(line: &[u8]) -> anyhow::Result<Vec<i128>> {
+fn parse(line: &str) -> anyhow::Result<Vec<i128>> {
     const EXPECTED: &str = r#"each line must look like {"hash_ids": [1, 2, 3]}"#;
-    match line {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("the file is UTF-16; save it as UTF-8"),
-        [0x1f, 0x8b, ..] => bail!("the file is compressed; gunzip it first"),
-        [b'{', ..] => {}
-        _ => bail!("it is not a JSON object; {EXPECTED}"),
-    }
-    let Request { hash_ids } = serde_json::from_slice(line).map_err(|error| {
+    ensure!(line.starts_with('{'), "it is not a JSON object; {EXPECTED}");
+    let Request { hash_ids } = serde_json::from_str(line).map_err(|error| {
         let message = error.to_string();
         let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
         anyhow!("{cause} at column {}; {EXPECTED}", error.column())

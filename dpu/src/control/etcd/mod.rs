@@ -5,6 +5,7 @@
 mod messages;
 
 use std::cell::{Cell, RefCell};
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -17,11 +18,11 @@ use self::messages::{
     LeaseRevoke, Operation, Range, Request, Streamed, Txn, WatchRequest, WatchResponse, parse,
 };
 use crate::config::EtcdSettings;
-use crate::storage::data_dir::read_small;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 /// etcd sends a watcher that is behind up to a thousand revisions at once.
 const MAX_ANSWER: usize = 64 << 20;
+const MAX_USER_FILE_LEN: u64 = 4096;
 
 /// Keys are given without the fleet's prefix.
 pub(super) struct Etcd {
@@ -217,11 +218,11 @@ fn client(settings: &EtcdSettings) -> anyhow::Result<Client> {
 
 fn read_user(settings: &EtcdSettings) -> anyhow::Result<Option<User>> {
     let read = |path| {
-        let bytes = read_small(path)?.context("it does not exist")?;
-        let text =
-            str::from_utf8(&bytes).ok().map(|text| text.trim_start_matches('\u{feff}').trim());
-        let (name, password) =
-            text.and_then(|text| text.split_once(':')).context("it must hold USER:PASSWORD")?;
+        let text = match kvdock_text::read(path, MAX_USER_FILE_LEN) {
+            Err(error) if error.kind() == ErrorKind::NotFound => bail!("it does not exist"),
+            read => read?,
+        };
+        let (name, password) = text.trim().split_once(':').context("it must hold USER:PASSWORD")?;
         anyhow::Ok(User { name: name.into(), password: Zeroizing::new(password.into()) })
     };
     settings

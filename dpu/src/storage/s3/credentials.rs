@@ -1,24 +1,19 @@
 //! Reads the one file that the bucket's credentials come from.
 
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use object_store::aws::AwsCredential;
-use zeroize::Zeroizing;
 
 const MAX_FILE_LEN: u64 = 64 << 10;
 
 /// Takes AWS's credentials file, of which the default profile counts, or `NAME=value` lines.
 /// No error quotes the file.
 pub(super) fn read(path: &Path) -> anyhow::Result<AwsCredential> {
-    let mut bytes = Zeroizing::new(Vec::new());
-    std::fs::File::open(path)?.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_LEN, "it is larger than 64 KiB; is it the right file?");
-    let text = str::from_utf8(&bytes).map_err(|_| anyhow!("it is not UTF-8; save it so"))?;
+    let text = kvdock_text::read(path, MAX_FILE_LEN)?;
     let find = |wanted: &str| {
         let mut is_default = true;
-        text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim).find_map(|line| {
+        text.split(['\n', '\r']).map(str::trim).find_map(|line| {
             if line.starts_with('[') {
                 is_default = line.to_ascii_lowercase().starts_with("[default]");
             }

@@ -1,11 +1,10 @@
 //! What was asked for, and its blocks under any identity.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use kvdock::{BlockId, KeySpace};
+use zeroize::Zeroizing;
 
 const MAX_FILE_LEN: u64 = 16 << 20;
 
@@ -66,13 +65,6 @@ fn as_vllm_names_them(keys: &KeySpace, tokens: &[u32], mut salt: Option<&str>) -
     chain
 }
 
-pub fn read_text(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_string(&mut text));
-    ensure!(
-        read.with_context(|| format!("cannot read {path:?}"))? as u64 <= MAX_FILE_LEN,
-        "{path:?} is longer than 16 MiB"
-    );
-    Ok(text.trim_start_matches('\u{feff}').into())
+pub fn read_text(path: &Path) -> anyhow::Result<Zeroizing<String>> {
+    kvdock_text::read(path, MAX_FILE_LEN).with_context(|| format!("cannot read {path:?}"))
 }
