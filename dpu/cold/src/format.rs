@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use kvdock_core::Invalidation;
+use bytes::Bytes;
+use kvdock_core::{Address, Invalidation};
 use kvdock_history::Stamp;
-use kvdock_proto::{BlockKey, Checksum, Token};
+use kvdock_proto::{BlockKey, Checksum, Checksummer, Token};
 
 const MAGIC: [u8; 8] = *b"KVDOCKCD";
 const VERSION: u32 = 1;
@@ -69,6 +70,13 @@ pub(crate) struct Listed {
     pub name: Name,
     pub length: u32,
     pub checksum: Checksum,
+}
+
+/// Whether a block's bytes give the checksum that its writer sent.
+pub(crate) fn is_intact(address: &Address, (checksum, bytes): &(Checksum, Bytes)) -> bool {
+    let mut found = Checksummer::new(&address.key, bytes.len().try_into().unwrap_or(u32::MAX));
+    found.update(bytes);
+    found.finish() == *checksum
 }
 
 /// What one tenant has withdrawn.

@@ -8,12 +8,14 @@
 
 mod candidates;
 mod catalogue;
+mod claim;
 mod format;
 mod load;
 mod maintenance;
 mod owner;
 mod relay;
 mod restore;
+mod restore_queue;
 mod state;
 
 use std::cell::RefCell;
@@ -196,7 +198,7 @@ impl<B: Bucket> Archive<B> {
 
     pub fn poll_job(&self) -> Option<Job> {
         maintenance::poll_job(&self.state, &self.bucket)
-            .or_else(|| owner::poll_job(&self.state, &self.bucket))
+            .or_else(|| claim::poll_job(&self.state, &self.bucket))
             .or_else(|| restore::poll_job(&self.state, &self.bucket))
     }
 

@@ -6,22 +6,11 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use crate::format::{self, Kind, Listed, Object, Tombstones};
-use crate::state::ArchiveState;
+use crate::state::{ArchiveState, SealedPack};
 use crate::{Bucket, BucketError, Job, Report, load};
 
 const FIRST_BACKOFF_MS: u64 = 250;
 const LONGEST_BACKOFF_MS: u64 = 30_000;
-
-/// A pack that has its stamp and is in the catalogue. It is tried until it is written.
-#[derive(Clone, Debug)]
-pub(crate) struct SealedPack {
-    pub object: Object,
-    bytes: Bytes,
-    manifest: Bytes,
-    cost: u64,
-    /// It waits until the head has this much of the journal, which a start would apply again.
-    position: u64,
-}
 
 enum Chore {
     Load,

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use bytes::Bytes;
 use kvdock_core::{Address, Invalidation, TenantId};
 use kvdock_history::Doubt;
 
 use crate::catalogue::Catalogue;
-use crate::format::{Name, Object, Tombstones};
+use crate::format::{Name, Object, Tombstones, is_intact};
 use crate::owner::Owner;
-use crate::restore::Restores;
+use crate::restore_queue::RestoreQueue;
 use crate::{Block, ColdConfig, Report};
 
 /// What a block costs besides its bytes, which also bounds the blocks in a pack.
@@ -23,6 +24,17 @@ pub(crate) struct OpenPack {
     pub since: u64,
 }
 
+/// A pack that has its stamp and is in the catalogue. It is tried until it is written.
+#[derive(Clone, Debug)]
+pub(crate) struct SealedPack {
+    pub object: Object,
+    pub bytes: Bytes,
+    pub manifest: Bytes,
+    pub cost: u64,
+    /// It waits until the head has this much of the journal, which a start would apply again.
+    pub position: u64,
+}
+
 #[derive(Debug)]
 pub(crate) struct ArchiveState {
     /// Its tenants grow by those that only the bucket has.
@@ -34,7 +46,7 @@ pub(crate) struct ArchiveState {
     pub last_stamp: u64,
     pub is_loaded: bool,
     pub catalogue: Catalogue,
-    pub restores: Restores,
+    pub restores: RestoreQueue,
     pub reports: VecDeque<Report>,
 
     pub owner: Owner,
@@ -53,7 +65,7 @@ pub(crate) struct ArchiveState {
     pub open_packs: BTreeMap<TenantId, OpenPack>,
     /// Bytes of blocks that are wanted, or kept and not yet written.
     pub staged_bytes: u64,
-    pub sealed: Option<crate::maintenance::SealedPack>,
+    pub sealed: Option<SealedPack>,
 
     /// Whether the one job that changes the bucket is running.
     pub is_busy: bool,
@@ -76,7 +88,7 @@ impl ArchiveState {
             last_stamp: 0,
             is_loaded: false,
             catalogue: Catalogue::default(),
-            restores: Restores::default(),
+            restores: RestoreQueue::default(),
             reports: VecDeque::new(),
             position: owner.wanted.stamp.position,
             owner,
@@ -188,7 +200,7 @@ impl ArchiveState {
     pub fn keep(&mut self, address: &Address, block: Option<Block>) {
         let Some(length) = self.wanted.remove(address) else { return };
         self.staged_bytes -= cost(length as usize);
-        if let Some(block) = block.filter(|block| crate::restore::is_intact(address, block)) {
+        if let Some(block) = block.filter(|block| is_intact(address, block)) {
             let fresh = OpenPack { since: self.now, ..OpenPack::default() };
             let pack = self.open_packs.entry(address.tenant).or_insert(fresh);
             pack.bytes += cost(block.1.len());

@@ -15,7 +15,8 @@ mod server;
 
 use std::ops::Range;
 
-pub use cache::cold::{Address, Backing, Invalidation, Notice};
+pub use cache::cold::{Address, Backing, Notice};
+pub use cache::invalidation::Invalidation;
 pub use cache::policy::Scoreboard;
 pub use cache::{Export, flash};
 pub use config::{MemoryPlan, ShardConfig};

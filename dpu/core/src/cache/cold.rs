@@ -8,8 +8,8 @@ use foldhash::quality::FixedState;
 use kvdock_proto::BlockKey;
 use kvdock_proto::counters::{Counter, Totals};
 
+use crate::TenantId;
 use crate::namespaces::{NamespaceId, Namespaces};
-use crate::{ShardConfig, TenantId};
 
 /// Past so many, misses and blocks go untold, and invalidations wait.
 const MAX_NOTICES: usize = 16_384;
@@ -39,16 +39,6 @@ impl Address {
     pub(crate) fn of(namespaces: &Namespaces, namespace: NamespaceId, key: BlockKey) -> Self {
         Self { tenant: namespaces.tenant(namespace), identity: *namespaces.digest(namespace), key }
     }
-}
-
-/// An invalidation or a purge, in the form that outlasts a start.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invalidation {
-    pub tenant: String,
-    /// What it is filed under, and its key. `None` is all of the tenant's.
-    pub block: Option<([u8; 32], BlockKey)>,
-    /// It spares this generation and later ones, so it can be applied twice.
-    pub before: u64,
 }
 
 /// The outer tiers must act on these in order.
@@ -89,16 +79,16 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(config: &ShardConfig) -> Self {
+    pub fn new(backing: Backing, first_generation: u64, tenants: usize, hash_seed: u64) -> Self {
         Self {
-            backing: config.backing,
-            first_generation: config.generations.start,
+            backing,
+            first_generation,
             notices: VecDeque::new(),
             invalidations: 0,
             acknowledged: 0,
-            counters: vec![Totals::default(); config.tenants.len()],
+            counters: vec![Totals::default(); tenants],
             archived: BTreeSet::new(),
-            hasher: FixedState::with_seed(config.hash_seed),
+            hasher: FixedState::with_seed(hash_seed),
             awaited_since: None,
         }
     }

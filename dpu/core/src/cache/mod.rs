@@ -8,6 +8,7 @@ pub(crate) mod cold;
 pub(crate) mod dram;
 mod fetch;
 pub mod flash;
+pub(crate) mod invalidation;
 pub(crate) mod policy;
 mod relay;
 mod tasks;
@@ -20,7 +21,7 @@ pub(crate) use self::chain::{Chain, Position};
 use self::cold::{Address, Outbox};
 use self::dram::{BlockState, Dram, Slot};
 use self::fetch::Verification;
-use self::flash::{Buffer, Flash, Name, NewBlock, seal};
+use self::flash::{Buffer, Flash, Name, NewBlock, ShardPlacement, seal};
 pub use self::relay::Export;
 use self::tasks::Task;
 use crate::namespaces::NamespaceId;
@@ -64,10 +65,13 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub fn new(config: &ShardConfig) -> Self {
+        let &ShardConfig { shard, shards, hash_seed, backing, .. } = config;
+        let staging_start = config.memory.arena_bytes();
+        let placement = ShardPlacement { shard, shards, staging_start, hash_seed };
         let mut cache = Self {
             dram: Dram::new(config),
-            flash: config.flash.as_ref().map(|flash| Flash::new(config, flash)),
-            cold: Outbox::new(config),
+            flash: config.flash.as_ref().map(|flash| Flash::new(placement, flash)),
+            cold: Outbox::new(backing, config.generations.start, config.tenants.len(), hash_seed),
             verifications: VecDeque::new(),
             tasks: VecDeque::new(),
             last_requests: Vec::new(),

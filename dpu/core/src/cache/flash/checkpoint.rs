@@ -4,8 +4,9 @@
 //! no entry is durable before its block, and the superblock never takes in a page that is not.
 
 use super::format::{Record, SUPERBLOCK, Superblock};
+use super::io::TableIo;
 use super::names::Names;
-use super::staging::{Staging, TableIo};
+use super::staging::Staging;
 use super::table::{Entry, Life, Table};
 use crate::Memory;
 

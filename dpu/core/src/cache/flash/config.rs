@@ -1,8 +1,8 @@
 //! A shard's flash, and the memory that it takes.
 
-use super::Missed;
 use super::format::{ENTRIES_PER_PAGE, Label, PAGE};
 use super::geometry::Geometry;
+use super::missed::Missed;
 use super::staging::Staging;
 use super::table::Entry;
 use crate::cache::policy::{Policy, Recency, Scoreboard};
@@ -32,6 +32,16 @@ pub(super) struct ZonePlan {
     pub device: usize,
     pub geometry: Geometry,
     pub slots: usize,
+}
+
+/// What flash needs to know of the shard that it belongs to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ShardPlacement {
+    pub shard: u16,
+    pub shards: u16,
+    /// Where flash's staging memory begins in the driver's memory.
+    pub staging_start: u64,
+    pub hash_seed: u64,
 }
 
 impl FlashConfig {

@@ -5,16 +5,17 @@ use std::cmp::Reverse;
 use kvdock_proto::counters::Counter;
 
 use super::accounts::{Accounts, Holding};
-use super::config::FlashConfig;
+use super::config::{FlashConfig, ShardPlacement};
 use super::dirty::Need;
 use super::format::{PAGE, Record, pages_for};
+use super::io::TableIo;
 use super::missed::Missed;
 use super::names::{Name, Names};
-use super::staging::{Staging, TableIo};
+use super::staging::Staging;
 use super::table::{Entry, Life};
 use super::zone::{Health, Zone};
 use crate::cache::policy::{AccessRecord, Candidate, Policy, Recency, pick_victim};
-use crate::{Memory, ShardConfig, narrow};
+use crate::{Memory, narrow};
 
 #[derive(Debug)]
 pub(super) struct Index {
@@ -31,9 +32,9 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn new(config: &ShardConfig, flash: &FlashConfig) -> Self {
-        let (mut zones, mut slots, mut memory) = (Vec::new(), 0, config.memory.arena_bytes());
-        for plan in flash.zones(config.shard) {
+    pub fn new(placement: ShardPlacement, flash: &FlashConfig) -> Self {
+        let (mut zones, mut slots, mut memory) = (Vec::new(), 0, placement.staging_start);
+        for plan in flash.zones(placement.shard) {
             let staging = Staging::new(plan.geometry, memory);
             zones.push(Zone::new(plan.device, slots..slots + plan.slots, staging));
             (slots, memory) = (slots + plan.slots, memory + Staging::bytes(&plan.geometry));
@@ -42,9 +43,9 @@ impl Index {
         Self {
             accounts: Accounts::new(zones.len()),
             zones,
-            names: Names::new(slots, config.hash_seed),
+            names: Names::new(slots, placement.hash_seed),
             recency: Recency::new(slots),
-            policy: Policy::new(capacity, config.shards, slots, flash.scoreboard.clone()),
+            policy: Policy::new(capacity, placement.shards, slots, flash.scoreboard.clone()),
             missed: flash.missed.clone(),
             capacity,
             least_weight: capacity / slots.max(1) as u64,

@@ -5,8 +5,6 @@ use std::ops::Range;
 
 use slab::Slab;
 
-use super::staging::TableIo;
-
 /// No read or write is longer, so that nothing queues behind much and progress is seen often.
 pub(super) const MOST_BYTES: u64 = 4 << 20;
 
@@ -38,6 +36,20 @@ pub struct FlashIo {
     pub offset: u64,
     /// Whole pages of the shard's memory, which lie one after another on the device.
     pub pieces: Vec<Range<u64>>,
+}
+
+/// Work on a table.
+#[derive(Debug)]
+pub(super) struct TableIo {
+    pub kind: IoKind,
+    pub offset: u64,
+    pub memory: Range<u64>,
+}
+
+impl TableIo {
+    pub fn flush() -> Self {
+        Self { kind: IoKind::Flush, offset: 0, memory: 0..0 }
+    }
 }
 
 /// Between `least` and `most` I/Os, another starts while less than `bytes` is in flight.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::format::{Fingerprint, Record, TenantTag, fingerprint, tenant_tag};
-use crate::Invalidation;
+use crate::cache::invalidation::Invalidation;
 
 /// By tenant and block: the first generation that is spared. A node's shards share one.
 #[derive(Clone, Debug, Default)]

@@ -30,6 +30,7 @@ use kvdock_proto::counters::{Counter, Totals};
 
 use self::accounts::Holding;
 use self::budget::WriteBudget;
+pub(crate) use self::config::ShardPlacement;
 use self::config::scale;
 pub use self::config::{FlashConfig, INDEX_BYTES_PER_BLOCK, MAX_DEVICES};
 use self::dirty::Need;
@@ -48,7 +49,7 @@ use self::table::{Entry, Life};
 pub(crate) use self::writer::NewBlock;
 use self::writer::Writer;
 use self::zone::{Health, Zone};
-use crate::{Memory, ShardConfig, TenantId};
+use crate::{Memory, TenantId};
 
 /// A read that takes longer than this makes its device slow.
 const SLOW_MS: u64 = 1000;
@@ -96,12 +97,12 @@ pub(crate) struct Flash {
 }
 
 impl Flash {
-    pub fn new(config: &ShardConfig, flash: &FlashConfig) -> Self {
-        let index = Index::new(config, flash);
+    pub fn new(placement: ShardPlacement, flash: &FlashConfig) -> Self {
+        let index = Index::new(placement, flash);
         Self {
             io: Scheduler::new(index.zones.iter().map(|zone| zone.device)),
             index,
-            writer: Writer::new(config.hash_seed),
+            writer: Writer::new(placement.hash_seed),
             jobs: Jobs::default(),
             budget: WriteBudget::new(flash.bytes_per_day),
             is_recovered: false,

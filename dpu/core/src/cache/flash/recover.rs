@@ -6,7 +6,8 @@
 use super::dirty::Need;
 use super::format::{ENTRIES_PER_PAGE, Record, SUPERBLOCK, Superblock};
 use super::geometry::Geometry;
-use super::staging::{Staging, TableIo};
+use super::io::TableIo;
+use super::staging::Staging;
 use super::table::{Entry, Table};
 use crate::Memory;
 

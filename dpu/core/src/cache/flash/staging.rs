@@ -4,23 +4,9 @@ use std::ops::Range;
 
 use super::format::PAGE;
 use super::geometry::Geometry;
-use super::io::IoKind;
+use super::io::{IoKind, TableIo};
 
 const MOST_PAGES: u64 = 64;
-
-/// Work on a table.
-#[derive(Debug)]
-pub(super) struct TableIo {
-    pub kind: IoKind,
-    pub offset: u64,
-    pub memory: Range<u64>,
-}
-
-impl TableIo {
-    pub fn flush() -> Self {
-        Self { kind: IoKind::Flush, offset: 0, memory: 0..0 }
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct Staging {

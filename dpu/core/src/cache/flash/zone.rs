@@ -6,9 +6,10 @@ use super::checkpoint::Checkpoint;
 use super::dirty::Need;
 use super::format::{ENTRIES_PER_PAGE, PAGE, Record, Superblock};
 use super::geometry::Geometry;
+use super::io::TableIo;
 use super::names::Names;
 use super::recover::Recovery;
-use super::staging::{Staging, TableIo};
+use super::staging::Staging;
 use super::table::{Entry, Room, Table};
 use crate::Memory;
 
