@@ -8,14 +8,14 @@ use std::time::Instant;
 use anyhow::{Context, bail};
 use kvdock_proto::{Link, size};
 
+use crate::common::doorbell::Doorbell;
+use crate::common::events::Reporter;
 use crate::config::machine;
 use crate::config::{Config, DEFAULT_TENANT};
-use crate::control::audit::Reporter;
 use crate::control::{Bootstrap, Control, OwnRun, Shards};
 use crate::net::acceptor::{Acceptor, Terms};
 use crate::net::direct::Hardware;
 use crate::net::listener::{Listener, bind};
-use crate::shard::doorbell::Doorbell;
 use crate::shard::{Worker, WorkerReport};
 use crate::storage::data_dir::DataDir;
 use crate::storage::device_history::Past;
@@ -74,7 +74,7 @@ impl Node {
         let blocks: u64 = reports.iter().map(|report| report.recovered.0).sum();
         if let Some(driver) = reports[0].flash_driver {
             let tables = size::format(reports.iter().map(|report| report.recovered.1).sum());
-            let milliseconds = crate::milliseconds(started.elapsed());
+            let milliseconds = crate::common::milliseconds(started.elapsed());
             tracing::info!(%driver, blocks, tables, milliseconds, "flash ready");
         }
         if let Some(mut recorder) = recorder {

@@ -4,10 +4,10 @@ use kvdock_core::ShardConfig;
 use kvdock_core::flash::{FlashConfig, Label};
 use kvdock_core::stream::StreamServer;
 
+use crate::common::arena::HUGE_PAGE;
 use crate::config::layout;
 use crate::config::{ColdSettings, Config};
 use crate::net::tcp::SINK_LEN;
-use crate::shard::arena::HUGE_PAGE;
 
 /// The setting `memory` is the arenas, their tables and the flash index. The rest comes on top.
 #[derive(Clone, Copy, Debug)]

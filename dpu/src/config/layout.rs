@@ -8,8 +8,8 @@ use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label};
 use kvdock_core::{Backing, MemoryPlan, ShardConfig};
 use kvdock_proto::size;
 
+use crate::common::random;
 use crate::config::Config;
-use crate::random;
 
 /// A shard of this much takes the largest block. By default none is smaller.
 const ROOMY_SHARD: u64 = 144 << 20;

@@ -1,7 +1,6 @@
 //! Settings, checked and completed with defaults.
 
 pub(crate) mod budget;
-pub(crate) mod command;
 mod fleet;
 pub(crate) mod layout;
 mod links;
@@ -28,7 +27,7 @@ use self::settings::expand_home;
 pub(crate) use self::settings::read_toml;
 pub use self::settings::{Settings, TenantSettings};
 pub use self::storage::ColdSettings;
-pub(crate) use self::storage::FlashSettings;
+pub(crate) use self::storage::{FlashSettings, NO_SPDK};
 pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time};
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -140,7 +139,7 @@ fn flash(settings: &Settings) -> anyhow::Result<Option<FlashSettings>> {
         settings.flash.len() <= MAX_DEVICES,
         "a node takes at most {MAX_DEVICES} flash devices"
     );
-    ensure!(cfg!(feature = "spdk") || spdk_config.is_none(), crate::storage::flash::NO_SPDK);
+    ensure!(cfg!(feature = "spdk") || spdk_config.is_none(), NO_SPDK);
     let devices = settings.flash.iter().cloned().map(expand_home).collect();
     Ok(Some(FlashSettings { devices, size, overwrite, index, write_budget, spdk_config }))
 }

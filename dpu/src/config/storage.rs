@@ -15,6 +15,9 @@ const PACK_BYTES: u64 = 32 << 20;
 const LINGER_MS: u64 = 5000;
 const BEAT_MS: u64 = 5000;
 
+pub(crate) const NO_SPDK: &str = "this kvdockd was built without SPDK; build it with --features spdk, \
+    or leave --spdk-config out and give --flash a file or block device, for io_uring";
+
 #[derive(Clone, Debug)]
 pub(crate) struct FlashSettings {
     pub devices: Vec<PathBuf>,
@@ -82,7 +85,7 @@ impl ColdSettings {
         warm_bytes: u64,
     ) -> anyhow::Result<ColdConfig> {
         let retention_ms =
-            crate::milliseconds(self.retention.map_or(DEFAULT_RETENTION, |time| time.0));
+            crate::common::milliseconds(self.retention.map_or(DEFAULT_RETENTION, |time| time.0));
         let max_blocks = self.max_blocks.unwrap_or(DEFAULT_MAX_BLOCKS) as usize;
         ensure!(retention_ms >= 1000, "cold.retention must be 1s or more");
         ensure!(max_blocks > 0, "cold.max_blocks is 0, so nothing could be kept");

@@ -9,36 +9,28 @@ use kvdock_history::Stamp;
 
 use super::etcd::Etcd;
 use super::own_run::stamp_of;
+use super::plane::{PlaneParts, report_id};
+use super::salts::{clear_own_salts, own_salts};
 use super::tenants::{self, Room};
-use super::{member, peers, routes_file, runtime, wall_time};
+use super::{member, peers, routes_file};
+use crate::common::{runtime, wall_time};
 use crate::config::{Config, EtcdSettings, Fleet};
 use crate::storage::data_dir::DataDir;
 use crate::storage::device_history::Past;
-
-/// How far a new node's stores have come.
-#[derive(Debug)]
-pub(crate) struct Inheritance {
-    pub stamp: Stamp,
-    pub start: u32,
-    /// `None` if a fleet keeps them, or they did not fit.
-    pub salts: Option<PurgeSalts>,
-}
+use crate::storage::{FleetView, Inheritance};
 
 #[derive(Debug)]
 pub(crate) struct Bootstrap {
-    pub(super) config: Config,
-    pub(super) data_dir: Arc<DataDir>,
-    pub(super) name: String,
-    pub(super) address: String,
-    pub(super) etcd: Option<Etcd>,
-    pub(super) saved: State,
-    pub(super) state: State,
-    /// The tenants whose blocks have gone out of reach since the node last ran.
-    pub missed_purges: Vec<String>,
-    /// The count of starts of the node whose place this one takes.
-    pub known_start: u32,
-    /// The salt in the table under which its stores hold blocks, if they may hold any.
-    pub(super) held_salt: Option<u64>,
+    config: Config,
+    data_dir: Arc<DataDir>,
+    name: String,
+    address: String,
+    etcd: Option<Etcd>,
+    saved: State,
+    state: State,
+    missed_purges: Vec<String>,
+    known_start: u32,
+    held_salt: Option<u64>,
     /// Whether the history is about to rely on a state that the data directory lacks.
     is_unsaved: bool,
 }
@@ -126,28 +118,9 @@ impl Bootstrap {
         Ok(own)
     }
 
-    /// Before the history is written, so that a start that fails later loses no salts.
-    pub fn save_early(&self) -> anyhow::Result<()> {
-        match self.is_unsaved {
-            true => self.data_dir.save_fleet_state(&self.state, &self.saved),
-            false => Ok(()),
-        }
-    }
-
-    /// A name that is new to etcd has no right to a bucket that another node has used.
-    pub fn may_inherit(&self) -> bool {
-        self.etcd.is_none()
-            || self.state.runs.contains_key(&self.name)
-            || self.state.table.epoch == 0
-    }
-
-    pub fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
-        tenants::configs(&self.state, &self.name, Room::of(shard), wall_time())
-    }
-
-    /// Those that travel with the node's blocks.
-    pub fn salts(&self) -> Option<PurgeSalts> {
-        self.etcd.is_none().then(|| routes_file::own_salts(&self.state, &self.name))
+    pub(super) fn into_parts(self) -> PlaneParts {
+        let Self { config, data_dir, name, address, etcd, saved, state, held_salt, .. } = self;
+        PlaneParts { config, data_dir, name, address, etcd, saved, state, held_salt }
     }
 
     /// What its last table called it.
@@ -185,7 +158,7 @@ impl Bootstrap {
             self.name.clone_from(&member.name);
         }
         if salts.is_some() {
-            routes_file::clear_own_salts(&mut self.saved, &self.name);
+            clear_own_salts(&mut self.saved, &self.name);
         }
         let table =
             routes_file::succeed(path, &self.saved.table, listed, &self.name, salts.is_some())?;
@@ -214,7 +187,7 @@ impl Bootstrap {
     ) -> anyhow::Result<bool> {
         let (client, runtime) = (Etcd::new(settings)?, runtime()?);
         let first = || Ok(State { retired: Default::default(), ..self.lone_state(salts.clone())? });
-        let own = (&*self.name, super::plane::report_id(&self.data_dir, &self.address));
+        let own = (&*self.name, report_id(&self.data_dir, &self.address));
         let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
         runtime.shutdown_background();
         // That one's connections have ended with its runtime.
@@ -238,6 +211,38 @@ impl Bootstrap {
         for name in tenants.filter(|name| !self.state.tenants.contains_key(*name)) {
             tracing::warn!("the fleet has no tenant {name}; with etcd, use `kvdock tenant add`");
         }
+    }
+}
+
+impl FleetView for Bootstrap {
+    fn known_start(&self) -> u32 {
+        self.known_start
+    }
+
+    fn missed_purges(&self) -> &[String] {
+        &self.missed_purges
+    }
+
+    fn save_early(&self) -> anyhow::Result<()> {
+        match self.is_unsaved {
+            true => self.data_dir.save_fleet_state(&self.state, &self.saved),
+            false => Ok(()),
+        }
+    }
+
+    /// A name that is new to etcd has no right to a bucket that another node has used.
+    fn may_inherit(&self) -> bool {
+        self.etcd.is_none()
+            || self.state.runs.contains_key(&self.name)
+            || self.state.table.epoch == 0
+    }
+
+    fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
+        tenants::configs(&self.state, &self.name, Room::of(shard), wall_time())
+    }
+
+    fn salts(&self) -> Option<PurgeSalts> {
+        self.etcd.is_none().then(|| own_salts(&self.state, &self.name))
     }
 }
 

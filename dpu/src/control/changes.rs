@@ -10,10 +10,9 @@ use kvdock_proto::{Deferral, Message, Token};
 
 use super::etcd::Etcd;
 use super::plane::Plane;
-use super::wall_time;
 use super::watch_cache::WatchCache;
-use crate::control::audit::Event;
-use crate::random;
+use crate::common::events::Event;
+use crate::common::{random, wall_time};
 
 /// How long a change waits for every node to apply it.
 const TIME_TO_SPREAD: Duration = Duration::from_secs(3);

@@ -16,12 +16,13 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::metrics;
 use super::plane::Plane;
-use super::{TICK, metrics};
 
 /// Past this the oldest is dropped, so that idlers shut no probe out.
 const MAX_CONNECTIONS: usize = 256;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 const SHARD_TIME: Duration = Duration::from_secs(3);
 
 pub(super) fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {
@@ -35,7 +36,7 @@ pub(super) async fn serve(plane: Rc<Plane>, listener: TcpListener) {
     let mut open = VecDeque::<JoinHandle<_>>::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(TICK).await;
+            tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
         open.retain(|task| !task.is_finished());

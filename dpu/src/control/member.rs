@@ -12,9 +12,9 @@ use tokio::time::sleep;
 
 use super::etcd::Etcd;
 use super::plane::Plane;
-use super::shards::tenant_id;
+use super::tenants::tenant_id;
 use super::watch_cache::WatchCache;
-use crate::{milliseconds, random};
+use crate::common::{milliseconds, random};
 
 const LEASE_SECONDS: u64 = 5;
 const RENEWAL: Duration = Duration::from_secs(1);

@@ -13,10 +13,12 @@ mod metrics;
 mod models;
 mod own_run;
 mod peer_link;
+mod peer_status;
 mod peers;
 mod plane;
 mod requests;
 mod routes_file;
+mod salts;
 mod sessions;
 mod shards;
 mod tenants;
@@ -32,17 +34,18 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc as bounded;
 use tokio::task::{LocalSet, spawn_local};
 
-pub(crate) use self::bootstrap::{Bootstrap, Inheritance};
+pub(crate) use self::bootstrap::Bootstrap;
 use self::certificates::Certificates;
 use self::models::Directory;
 pub(crate) use self::own_run::OwnRun;
 use self::plane::Plane;
 pub(crate) use self::shards::Shards;
+use crate::common::doorbell::Doorbell;
+use crate::common::events::Event;
+use crate::common::runtime;
 use crate::config::Fleet;
-use crate::control::audit::Event;
 use crate::net::auth::AuthTable;
 use crate::net::peer::Arrival;
-use crate::shard::doorbell::Doorbell;
 
 const REQUESTS_LEN: usize = 256;
 const TICK: Duration = Duration::from_millis(250);
@@ -65,12 +68,13 @@ impl Control {
         mut events: bounded::Receiver<Event>,
         stop: Doorbell,
     ) -> anyhow::Result<(Self, impl FnOnce() + Send + use<>)> {
-        let (runtime, models) = (runtime()?, Directory::open(bootstrap.data_dir.file("models"))?);
+        let parts = bootstrap.into_parts();
+        let (runtime, models) = (runtime()?, Directory::open(parts.data_dir.file("models"))?);
         let (auth_table, (requests, arrivals), (ready, is_ready)) =
             (AuthTable::default(), bounded::channel(REQUESTS_LEN), mpsc::channel());
         let control = Self { auth_table: auth_table.clone(), requests, is_ready };
         let run = move || {
-            let plane = Rc::new(Plane::new((bootstrap, own, models), shards, auth_table, ready));
+            let plane = Rc::new(Plane::new((parts, own, models), shards, auth_table, ready));
             let ended = LocalSet::new().block_on(&runtime, async {
                 // It is only waited on, which works for any descriptor.
                 let stop =
@@ -99,10 +103,6 @@ impl Control {
         };
         Ok((control, run))
     }
-}
-
-fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 /// Keeps the shards in step with the fleet. It returns only if the start fails.
@@ -138,9 +138,4 @@ async fn keep_house(
             }
         }
     }
-}
-
-/// Seconds since 1970.
-fn wall_time() -> u64 {
-    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -1,7 +1,6 @@
 //! With a routes file there is no etcd to remember for a node, so its peers do: which credentials
 //! were retired, and who last served under its name.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -12,37 +11,12 @@ use kvdock_fleet::{Member, Run, State, Table};
 use kvdock_proto::Token;
 
 use super::peer_link::{self, Failure};
+use super::peer_status::{Obstacle, PeerStatus};
 use super::plane::Plane;
+use crate::common::random;
 use crate::config::{DEFAULT_TENANT, Fleet};
-use crate::random;
 
 const RETRY: Duration = Duration::from_secs(1);
-
-/// Why a node serves nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Obstacle {
-    Unconfirmed,
-    Refused,
-    Unvouched,
-}
-
-impl std::fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Unconfirmed => {
-                "it is newly listed, and no other node has told it yet which credentials are retired"
-            }
-            Self::Unvouched => {
-                "no other node has confirmed yet that it was the last under its name; start \
-                 another, or take the others out of the routes file"
-            }
-            Self::Refused => {
-                "the other nodes refuse its token; stop it, and give it a copy of a listed node's \
-                 `token` and `fleet` files"
-            }
-        })
-    }
-}
 
 /// A run with no id stands for one that has yet to hear from a peer.
 pub(super) fn await_peers(state: &mut State, name: &str) {
@@ -59,14 +33,6 @@ pub(super) fn note_departures(state: &mut State, next: &Table, own: &str) {
 
 fn is_confirmed(state: &State, name: &str) -> bool {
     state.runs.get(name).is_none_or(|run| run.id != 0)
-}
-
-/// What the peers have said since the start.
-#[derive(Debug, Default)]
-pub(super) struct PeerStatus {
-    is_vouched: Cell<bool>,
-    /// Others' runs under this name, for which the node has dropped its blocks already.
-    displaced: RefCell<BTreeSet<u64>>,
 }
 
 pub(super) async fn answer(

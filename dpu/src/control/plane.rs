@@ -11,14 +11,34 @@ use kvdock_fleet::{HANDOVER_MS, Report, Reports, State, Table, VERSION};
 use kvdock_links::tls::ServerConfig;
 use tokio::sync::Mutex;
 
+use super::audit::AuditLog;
 use super::etcd::Etcd;
 use super::models::Directory;
-use super::peers::{Obstacle, PeerStatus};
-use super::{Bootstrap, OwnRun, Shards, routes_file, tenants, wall_time};
+use super::own_run::OwnRun;
+use super::peer_status::{Obstacle, PeerStatus};
+use super::salts::own_salts;
+use super::shards::Shards;
+use super::tenants;
+use crate::common::events::Event;
+use crate::common::wall_time;
 use crate::config::{Config, Fleet};
-use crate::control::audit::{AuditLog, Event};
 use crate::net::auth::AuthTable;
 use crate::storage::data_dir::DataDir;
+
+/// What the bootstrap has settled before any thread starts.
+#[derive(Debug)]
+pub(super) struct PlaneParts {
+    pub config: Config,
+    pub data_dir: Arc<DataDir>,
+    pub name: String,
+    pub address: String,
+    pub etcd: Option<Etcd>,
+    /// The state that the data directory has, and the one to serve.
+    pub saved: State,
+    pub state: State,
+    /// The node's salt in the table when its stores' blocks were written. `None` if it has no stores.
+    pub held_salt: Option<u64>,
+}
 
 #[derive(Debug)]
 pub(super) struct Plane {
@@ -51,20 +71,19 @@ pub(super) struct Plane {
     /// Held while the state changes. It has the epoch that the shards serve.
     turn: Mutex<u64>,
     next_expiry: Cell<u64>,
-    /// As in [`Bootstrap`], until the node has found its place in a table.
+    /// As in [`PlaneParts`], until the node has found its place in a table.
     held_salt: Cell<Option<u64>>,
     ready: RefCell<Option<mpsc::Sender<anyhow::Result<()>>>>,
 }
 
 impl Plane {
     pub fn new(
-        (bootstrap, run, models): (Bootstrap, OwnRun, Directory),
+        (parts, run, models): (PlaneParts, OwnRun, Directory),
         shards: Shards,
         auth_table: AuthTable,
         ready: mpsc::Sender<anyhow::Result<()>>,
     ) -> Self {
-        let Bootstrap { config, data_dir, name, address, etcd, saved, state, held_salt, .. } =
-            bootstrap;
+        let PlaneParts { config, data_dir, name, address, etcd, saved, state, held_salt } = parts;
         Self {
             audit: AuditLog::new(data_dir.file("audit.log")).into(),
             is_current: etcd.is_none().into(),
@@ -204,8 +223,8 @@ impl Plane {
         let (old, name) = (self.state(), self.name());
         let mut next = State::clone(&old);
         change(&mut next)?;
-        let salts = routes_file::own_salts(&next, &name);
-        let has_new_salts = salts != routes_file::own_salts(&old, &name);
+        let salts = own_salts(&next, &name);
+        let has_new_salts = salts != own_salts(&old, &name);
         next.serial += u64::from(has_new_salts);
         let next = Rc::new(next);
         self.save(&next)?;

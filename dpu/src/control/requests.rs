@@ -9,12 +9,11 @@ use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
 use serde_json::{Value, json};
 
 use super::changes::change_state;
+use super::peers;
 use super::plane::Plane;
-use super::shards::tenant_id;
-use super::tenants::guaranteed_in_all;
-use super::{peers, wall_time};
+use super::tenants::{guaranteed_in_all, tenant_id};
+use crate::common::{random, wall_time};
 use crate::net::peer::Caller;
-use crate::random;
 
 const SELF_SERVICE_GAP: Duration = Duration::from_secs(1);
 /// Of a request or an answer in the audit log, unless it is an operator's.

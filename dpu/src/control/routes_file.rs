@@ -5,20 +5,19 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use kvdock_fleet::{HANDOVER_MS, Member, PurgeSalts, State, Table};
+use kvdock_fleet::{HANDOVER_MS, Member, Table};
 use serde::Deserialize;
 use tokio::time::sleep;
 
-use super::TICK;
 use super::peers::{self, Peers};
 use super::plane::Plane;
+use super::salts::OWN_SALT;
+use crate::common::random;
 use crate::config::{check_address, check_name, read_toml};
-use crate::random;
 use crate::storage::data_dir::check_version;
 
 const VERSION: u32 = 1;
-/// The part of a member's salt that the file does not give.
-const OWN_SALT: u64 = u32::MAX as u64;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -92,25 +91,13 @@ pub(super) fn succeed(
     Ok(listed)
 }
 
-/// The salts that travel with a node's blocks, less the part that the file gives.
-pub(super) fn own_salts(state: &State, name: &str) -> PurgeSalts {
-    state.salts(name, state.table.member(name).map_or(0, |member| member.salt & !OWN_SALT))
-}
-
-/// Inherited salts have these in them already.
-pub(super) fn clear_own_salts(state: &mut State, name: &str) {
-    let members = state.table.members.iter_mut().filter(|member| member.name == name);
-    members.for_each(|member| member.salt &= !OWN_SALT);
-    state.runs.entry(name.into()).and_modify(|run| run.salt = 0);
-}
-
 /// It returns only if the start fails.
 pub(super) async fn follow(plane: &Plane, path: &Path) -> anyhow::Result<()> {
     let (mut last_read, mut complaint, mut peers) = (None, String::new(), Peers::default());
     peers.consult(plane, &plane.state().table).await?;
     plane.announce(Ok(()));
     loop {
-        sleep(TICK).await;
+        sleep(POLL_INTERVAL).await;
         let listed = read(path);
         // A file that is being written can read as a shorter table.
         let is_settled =

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::mpsc::TrySendError;
 use std::time::Duration;
 
-use kvdock_core::{Shard, ShardConfig, TenantId};
+use kvdock_core::ShardConfig;
 use kvdock_fleet::admin::Usage;
 use tokio::sync::mpsc;
 
-use super::tenants::Room;
+use super::tenants::{Room, tenant_id};
 use crate::shard::{Job, Jobs, Worker};
 
 const WEIGHT_UNIT: u64 = 64 << 20;
@@ -72,8 +72,4 @@ impl Shards {
         }
         usage
     }
-}
-
-pub(super) fn tenant_id(shard: &Shard, name: &str) -> Option<TenantId> {
-    shard.tenants().iter().position(|tenant| tenant.name == name)
 }

@@ -1,9 +1,7 @@
 //! From the fleet's tenants to one shard's.
 
-use kvdock_core::{Credential, Rights, Shard, ShardConfig, TenantConfig};
+use kvdock_core::{Credential, Rights, Shard, ShardConfig, TenantConfig, TenantId};
 use kvdock_fleet::{Right, State, Tenant, model_ids};
-
-use super::shards::tenant_id;
 
 /// A shard keeps a place for each tenant that it has had since the start.
 const MAX_TENANT_IDS: usize = 4096;
@@ -23,6 +21,10 @@ impl Room {
             bytes: config.memory.arena_bytes() * u64::from(config.shards),
         }
     }
+}
+
+pub(super) fn tenant_id(shard: &Shard, name: &str) -> Option<TenantId> {
+    shard.tenants().iter().position(|tenant| tenant.name == name)
 }
 
 pub(super) fn guaranteed_in_all(state: &State) -> u64 {

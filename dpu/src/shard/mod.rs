@@ -2,11 +2,10 @@
 //!
 //! Other threads reach it through its [`Inbox`] and its [`Jobs`], and in no other way.
 
-pub(crate) mod arena;
-pub(crate) mod doorbell;
 pub(crate) mod latency;
 pub(crate) mod storage_io;
 pub(crate) mod turns;
 mod worker;
 
 pub(crate) use self::worker::{Inbox, Job, Jobs, Worker, WorkerReport};
+pub(crate) use crate::common::{arena, doorbell};

@@ -1,39 +1,20 @@
-//! Carries out what one shard asks of flash and of the outer tiers.
+//! Carries out what one shard asks of flash and of the recorder.
 
 #![allow(unsafe_code)]
 
 use std::io;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use kvdock_core::Shard;
-use kvdock_core::flash::{IoId, IoKind, Label};
+use kvdock_core::flash::{IoId, IoKind};
 
+use crate::common::arena::Arena;
+use crate::common::doorbell::Doorbell;
 use crate::net::log_limit::Throttle;
-use crate::shard::arena::Arena;
-use crate::shard::doorbell::Doorbell;
-use crate::storage::device_history::{DeviceHistory, flash_name};
-use crate::storage::flash::{Devices, Queue};
+use crate::storage::TierParts;
+use crate::storage::device_history::flash_name;
+use crate::storage::flash::Queue;
 use crate::storage::recorder::ShardPort;
-
-/// A device that the shards use.
-#[derive(Clone, Debug)]
-pub(crate) struct UsedDevice {
-    /// Its position among the node's devices, some of which may be out of use.
-    pub device: usize,
-    pub path: PathBuf,
-    pub label: Label,
-}
-
-/// What a shard's thread needs to make its [`Tiers`].
-#[derive(Debug)]
-pub(crate) struct TierParts {
-    pub flash: Option<Devices>,
-    pub in_use: Vec<UsedDevice>,
-    pub recorder: Option<ShardPort>,
-    pub device_history: Arc<DeviceHistory>,
-}
 
 #[derive(Debug)]
 pub(crate) struct Tiers {

@@ -11,18 +11,19 @@ use kvdock_core::stream::StreamServer;
 use kvdock_core::{Denial, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
+use crate::common::events::{Event, Reporter};
+use crate::common::milliseconds;
 use crate::config::Config;
 use crate::config::machine;
-use crate::control::audit::{Event, Reporter};
-use crate::milliseconds;
 use crate::net::direct::{Directs, Hardware};
 use crate::net::peer::{Arrival, Caller, Peer};
 use crate::net::tcp::{Bells, SINK_LEN, Sockets};
 use crate::shard::arena::Arena;
 use crate::shard::doorbell::Doorbell;
 use crate::shard::latency::Latencies;
-use crate::shard::storage_io::{TierParts, Tiers};
+use crate::shard::storage_io::Tiers;
 use crate::shard::turns::{Serving, Turns};
+use crate::storage::TierParts;
 
 const INBOX_LEN: usize = 1024;
 

@@ -13,7 +13,7 @@ use kvdock_history::journal::{self, HEADER_LEN, JournalError, RECORD_LEN};
 use kvdock_history::{History, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::random_id;
+use crate::common::random_id;
 use crate::storage::data_dir::{DataDir, check_version, read_if_there, write_durably};
 
 const VERSION: u32 = 2;

@@ -15,24 +15,23 @@ use std::time::Duration;
 use anyhow::ensure;
 use kvdock_cold::{Bytes, LastUse};
 use kvdock_core::flash::{Label, Missed};
-use kvdock_core::{Backing, Invalidation, ShardConfig};
+use kvdock_core::{Backing, Invalidation, ShardConfig, TenantConfig};
 use kvdock_fleet::PurgeSalts;
 use kvdock_history::{Bequest, Doubt, Stamp, Store};
 use kvdock_proto::size;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::common::doorbell::Doorbell;
+use crate::common::events::Reporter;
+use crate::common::{random_id, runtime};
+use crate::config::budget::Budget;
 use crate::config::layout;
 use crate::config::{Config, FlashSettings, Keep};
-use crate::control::audit::Reporter;
-use crate::control::{Bootstrap, Inheritance};
-use crate::shard::doorbell::Doorbell;
-use crate::shard::storage_io::{TierParts, UsedDevice};
 use crate::storage::data_dir::DataDir;
 use crate::storage::device_history::{DeviceHistory, Past, flash_name};
-use crate::storage::flash::{Devices, Survey, describe};
-use crate::storage::recorder::{NewSalts, Recorder, Stamps, note};
+use crate::storage::flash::{Devices, Survey, UsedDevice, describe};
+use crate::storage::recorder::{NewSalts, Recorder, ShardPort, Stamps, note};
 use crate::storage::s3::S3;
-use crate::{Budget, random_id};
 
 /// How long a node's very first start waits for its bucket's purge salts.
 const TIME_FOR_SALTS: Duration = Duration::from_secs(3);
@@ -52,6 +51,42 @@ pub(crate) struct Storage {
     pub recorder: Option<(Recorder, UnboundedSender<NewSalts>)>,
     pub device_history: Arc<DeviceHistory>,
     pub start: u32,
+}
+
+/// What a shard's thread needs to reach the stores.
+#[derive(Debug)]
+pub(crate) struct TierParts {
+    pub flash: Option<Devices>,
+    pub in_use: Vec<UsedDevice>,
+    pub recorder: Option<ShardPort>,
+    pub device_history: Arc<DeviceHistory>,
+}
+
+/// What a node with a new data directory learns from stores that an earlier node has used.
+#[derive(Debug)]
+pub(crate) struct Inheritance {
+    /// The latest point of that node's history that the stores have seen.
+    pub stamp: Stamp,
+    /// That node's count of starts.
+    pub start: u32,
+    /// `None` if a fleet keeps them, or they did not fit in a device's label.
+    pub salts: Option<PurgeSalts>,
+}
+
+/// What the stores need to know of the node's fleet as they are opened. The control plane answers.
+pub(crate) trait FleetView {
+    /// The tenants, each with its share of a shard like this one.
+    fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig>;
+    /// The count of starts of the node whose place this one takes, or zero.
+    fn known_start(&self) -> u32;
+    /// The tenants that were purged while the node was not running.
+    fn missed_purges(&self) -> &[String];
+    /// The purge salts to store beside the node's blocks. `None` if etcd keeps them.
+    fn salts(&self) -> Option<PurgeSalts>;
+    /// Whether the node may take over a bucket that another node has used.
+    fn may_inherit(&self) -> bool;
+    /// Saves what the history is about to rely on, so that a start that fails later loses no salts.
+    fn save_early(&self) -> anyhow::Result<()>;
 }
 
 impl Stores {
@@ -82,7 +117,7 @@ impl Stores {
     pub fn open(
         mut self,
         (config, data_dir): (&Config, &DataDir),
-        bootstrap: &Bootstrap,
+        fleet: &impl FleetView,
         mut past: Past,
         reporter: &Reporter,
     ) -> anyhow::Result<Storage> {
@@ -113,7 +148,7 @@ impl Stores {
         let Budget { huge_pages, heap, connections } = Budget::of(config, &template);
         let [huge_pages, heap, connections] = [huge_pages, heap, connections].map(size::format);
         tracing::info!(huge_pages, heap, connections, "the most memory that it takes");
-        template.tenants = bootstrap.tenants(&template);
+        template.tenants = fleet.tenants(&template);
         let names: Vec<_> = template.tenants.iter().map(|tenant| tenant.name.clone()).collect();
         for name in &config.purged {
             let note = match names.contains(name) {
@@ -132,16 +167,14 @@ impl Stores {
         let cold = cold.transpose()?;
 
         // A device from another data directory has generations of its own.
-        let known =
-            self.labels().map(|(label, _)| label.start).fold(bootstrap.known_start, u32::max);
+        let known = self.labels().map(|(label, _)| label.start).fold(fleet.known_start(), u32::max);
         layout::check_start(known)?;
-        bootstrap.save_early()?;
+        fleet.save_early()?;
         let start = data_dir.count_start(known)?;
-        let salts: Option<Bytes> = bootstrap.salts().map(|salts| salts.encode().into());
+        let salts: Option<Bytes> = fleet.salts().map(|salts| salts.encode().into());
         let history = &mut past.saved.history;
         history.begin_run(random_id()?);
-        if let Some((_, bucket)) = cold.as_ref().filter(|_| past.is_new && bootstrap.may_inherit())
-        {
+        if let Some((_, bucket)) = cold.as_ref().filter(|_| past.is_new && fleet.may_inherit()) {
             let salts = salts.as_deref().map(crc32fast::hash);
             history.bequest = Some(Bequest { bucket: bucket.clone(), salts });
         }
@@ -150,7 +183,7 @@ impl Stores {
             block: None,
             before: layout::first_id(start),
         };
-        past.extend(config.purged.iter().chain(&bootstrap.missed_purges).map(purge));
+        past.extend(config.purged.iter().chain(fleet.missed_purges()).map(purge));
         let for_archive = cold.map(|(cold, name)| {
             let (history, journal) = (past.saved.history.clone(), past.journal.clone());
             (cold, kvdock_cold::Past { history, start, name, journal })
@@ -284,7 +317,7 @@ impl Stores {
 fn last_use_of_bucket(config: &Config) -> anyhow::Result<Option<LastUse>> {
     // Its connections end with this runtime, so it has a client of its own.
     let Some(bucket) = config.cold.as_ref().map(S3::new).transpose()? else { return Ok(None) };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = runtime()?;
     let read =
         async { tokio::time::timeout(TIME_FOR_SALTS, kvdock_cold::read_last_use(&bucket)).await };
     let found = runtime.block_on(read).ok().flatten();

@@ -10,8 +10,8 @@ use kvdock_core::Memory;
 use kvdock_core::flash::IoKind;
 
 use super::{Devices, Queue};
-use crate::shard::arena::Arena;
-use crate::shard::doorbell::Doorbell;
+use crate::common::arena::Arena;
+use crate::common::doorbell::Doorbell;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use kvdock_core::flash::Label;
 
 pub use self::blocking::Blocking;
 pub(crate) use self::labels::{Survey, write_label};
@@ -23,12 +24,9 @@ use self::queue::Driver;
 pub(crate) use self::queue::Queue;
 use self::threads::Threads;
 use self::uring::Uring;
+use crate::common::arena::Arena;
+use crate::common::doorbell::Doorbell;
 use crate::config::Io;
-use crate::shard::arena::Arena;
-use crate::shard::doorbell::Doorbell;
-
-pub(crate) const NO_SPDK: &str = "this kvdockd was built without SPDK; build it with --features spdk, \
-    or leave --spdk-config out and give --flash a file or block device, for io_uring";
 
 #[derive(Clone, Debug)]
 enum Backend {
@@ -42,6 +40,15 @@ enum Backend {
 pub struct Devices {
     backend: Backend,
     pub(crate) names: Arc<[PathBuf]>,
+}
+
+/// A device that the shards use.
+#[derive(Clone, Debug)]
+pub(crate) struct UsedDevice {
+    /// Its position among the node's devices, some of which may be out of use.
+    pub device: usize,
+    pub path: PathBuf,
+    pub label: Label,
 }
 
 impl Devices {
@@ -77,7 +84,7 @@ impl Devices {
         #[cfg(not(feature = "spdk"))]
         {
             let _ = (names, config);
-            anyhow::bail!(NO_SPDK)
+            anyhow::bail!(crate::config::NO_SPDK)
         }
     }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use kvdock_core::flash::IoKind;
 use slab::Slab;
 
-use crate::shard::arena::Arena;
+use crate::common::arena::Arena;
 
 /// The kernel takes up to 1,024.
 const MAX_PIECES: usize = 512;

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use kvdock_core::flash::IoKind;
 
 use super::queue::{Driver, Ended, Part};
-use crate::shard::doorbell::Doorbell;
+use crate::common::doorbell::Doorbell;
 
 /// Each device has its own threads for each, so that no write and no other device holds a read up.
 const READERS: usize = 8;

@@ -14,7 +14,7 @@ use kvdock_core::flash::IoKind;
 use slab::Slab;
 
 use super::queue::{Driver, Ended, Part};
-use crate::shard::doorbell::Doorbell;
+use crate::common::doorbell::Doorbell;
 
 const ENTRIES: u32 = 256;
 

@@ -17,9 +17,9 @@ use tokio::sync::{mpsc as bounded, oneshot};
 use self::port::Incoming;
 pub(crate) use self::port::ShardPort;
 pub(crate) use self::stamps::{Stamps, note};
-use crate::control::audit::{Event, Reporter};
-use crate::milliseconds;
-use crate::shard::doorbell::Doorbell;
+use crate::common::doorbell::Doorbell;
+use crate::common::events::{Event, Reporter};
+use crate::common::{milliseconds, runtime};
 use crate::storage::device_history::{DeviceHistory, flash_name};
 use crate::storage::s3::S3;
 
@@ -70,7 +70,7 @@ impl Recorder {
 
     /// Returns once every shard has gone, and the bucket has all or `drain_timeout` has passed.
     pub fn run(mut self, reporter: Reporter, drain_timeout: Duration) {
-        let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        let runtime = match runtime() {
             Ok(runtime) => runtime,
             Err(error) => return tracing::error!("no invalidation can be recorded: {error}"),
         };

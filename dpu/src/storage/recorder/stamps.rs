@@ -6,9 +6,8 @@ use anyhow::Context;
 use kvdock_core::flash::{Label, PAGE};
 use kvdock_history::{Stamp, Store};
 
-use crate::shard::storage_io::UsedDevice;
 use crate::storage::device_history::{DeviceHistory, flash_name};
-use crate::storage::flash::{Blocking, Devices, describe, write_label};
+use crate::storage::flash::{Blocking, Devices, UsedDevice, describe, write_label};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Stamps {
