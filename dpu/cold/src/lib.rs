@@ -1,8 +1,14 @@
 //! The cold tier: blocks in packs in an object store, off the path of every request.
 //!
 //! An [`Archive`] takes the shards' notices, and hands out jobs for its driver to run on one
-//! thread. It has no I/O or clock of its own. Packs and tombstones are never changed. Each is
-//! named by a stamp that only grows, and a tombstone voids its blocks in every pack with a lower stamp.
+//! thread. It has no I/O or clock of its own: it reaches the store only through a [`Bucket`], and a
+//! shard only by messages.
+//!
+//! Packs and tombstones are never changed. Each is named by a stamp that only grows, and a
+//! tombstone voids its blocks in every pack with a lower stamp.
+//!
+//! There are three kinds of job: `claim` keeps the prefix this node's, `maintenance` writes and
+//! deletes objects, and `restore` reads blocks back. They share the records in `state`.
 
 #![forbid(unsafe_code)]
 
@@ -52,7 +58,7 @@ pub trait Bucket: Clone + 'static {
     async fn delete(&self, name: &str) -> Result<(), BucketError>;
 }
 
-/// Names one content of an object.
+/// Names one version of an object, as an ETag does.
 pub type Tag = String;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -69,14 +75,14 @@ pub struct ColdConfig {
     pub tenants: Vec<String>,
     pub shards: u16,
     pub retention_ms: u64,
-    /// Past this the oldest packs go.
+    /// With more blocks than this, the oldest packs are deleted.
     pub max_blocks: usize,
     /// A pack is written once it has this much, or has been open for `linger_ms`.
     pub pack_bytes: u64,
     pub linger_ms: u64,
     /// How often the node shows that it is alive.
     pub beat_ms: u64,
-    /// So much of the newest packs is restored unasked.
+    /// After a start, this many bytes of the newest packs are restored before any host asks.
     pub warm_bytes: u64,
 }
 
@@ -108,7 +114,7 @@ pub struct Archive<B> {
     bucket: B,
     /// How many of each shard's invalidations have been acted on.
     invalidations: Vec<u64>,
-    /// Under the shards' own addresses.
+    /// Blocks to keep. They have the shards' tenant ids, and not the archive's.
     candidates: Candidates,
 }
 
@@ -145,7 +151,7 @@ impl<B: Bucket> Archive<B> {
             }
             ToArchive::Copy(address, block) => state.keep(&state.inward(address), block),
             ToArchive::Delivered(address) => state.restores.finish(&state.inward(address)),
-            // Every shard tells of it.
+            // Every shard tells of a new tenant, and only the first message counts.
             ToArchive::Tenant(id, name) if id == state.own_tenants.len() => {
                 let tenant = state.tenant_id(&name);
                 state.own_tenants.push(tenant);

@@ -17,7 +17,7 @@ const AWAY_MS: u64 = 1000;
 /// What a node knows as it starts.
 #[derive(Clone, Debug)]
 pub struct Past {
-    /// With the new run begun.
+    /// The node's history, in which this run has already begun.
     pub history: History,
     /// The node's count of starts.
     pub start: u32,
@@ -41,7 +41,7 @@ pub(crate) struct Owner {
     pub past: Past,
     pub claim: Claim,
     pub wanted: Head,
-    /// The last that the bucket is known to have taken, and when that write began.
+    /// The last head that the bucket is known to have taken, and when that write began.
     pub written: Option<(Head, u64)>,
     pub tag: Option<Tag>,
     /// After a failed write, which may have landed.
@@ -95,7 +95,9 @@ impl Owner {
         !self.is_lost() && self.written.as_ref().is_some_and(is_recent)
     }
 
-    /// Whether a node with no journal would know not to trust the bucket, or it cannot be told.
+    /// Whether the head warns a successor, which has no journal, that the bucket may lack
+    /// invalidations. Also true if the bucket is out of reach or another node's, since then waiting
+    /// is of no use.
     pub fn has_warned(&self, now: u64) -> bool {
         let is_away = self.is_in_doubt || self.busy_since.is_some_and(|at| now - at >= AWAY_MS);
         let has_all =

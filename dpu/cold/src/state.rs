@@ -37,7 +37,7 @@ pub(crate) struct SealedPack {
 
 #[derive(Debug)]
 pub(crate) struct ArchiveState {
-    /// Its tenants grow by those that only the bucket has.
+    /// Tenants that only the bucket has are added to its list as they are found.
     pub config: ColdConfig,
     /// The archive's id for each of the shards' tenants.
     pub own_tenants: Vec<TenantId>,
@@ -117,7 +117,7 @@ impl ArchiveState {
         })
     }
 
-    /// From a shard's name for a block to the archive's.
+    /// Replaces a shard's tenant id with the archive's. [`Self::outward`] goes the other way.
     pub fn inward(&self, address: Address) -> Address {
         Address { tenant: self.own_tenants[address.tenant], ..address }
     }
@@ -158,7 +158,8 @@ impl ArchiveState {
             pack.bytes -= cost(bytes.len());
             self.staged_bytes -= cost(bytes.len());
         }
-        // It stays so until the node stops, so that only a run's first invalidation waits for it.
+        // The head stays open until the node stops, so that only a run's first invalidation waits
+        // for a write of the head.
         self.owner.wanted.is_open = true;
         self.withdraw(tenant, Tombstones::Of([*name].into()));
     }

@@ -1,4 +1,6 @@
-//! Proves which of a node's stores, its flash devices and buckets, are current. No I/O or randomness.
+//! Proves which of a node's stores, its flash devices and buckets, are current. It has no I/O,
+//! clock or randomness: the node reads and writes what is defined here, and the simulator runs the
+//! same rules.
 //!
 //! A node's history is its runs, each with a random id, and one journal of every invalidation that
 //! it has acknowledged. A store carries a [`Stamp`]: the run that last used it, and how much of the
@@ -16,7 +18,8 @@ use serde::{Deserialize, Serialize};
 
 /// A store that is this many invalidations behind is given up.
 pub const MAX_MISSED: u64 = 1 << 18;
-/// So many of the last runs and invalidations are kept in any case, to catch a backup up.
+/// This many of the last runs and invalidations are kept even if no known store needs them, so that
+/// a store restored from a backup can be caught up.
 const RECENT_RUNS: usize = 256;
 const RECENT_INVALIDATIONS: u64 = 1 << 14;
 
@@ -88,7 +91,7 @@ struct Run {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Store {
-    /// It has applied at least so much, in this run or a later one.
+    /// The store has applied the journal at least up to `position`, in this run or a later one.
     Stamped {
         run: u64,
         position: u64,
@@ -117,7 +120,7 @@ pub struct Bequest {
     pub salts: Option<u32>,
 }
 
-/// Ids are below 2^63, and not zero.
+/// One data directory's runs, and what it knows of each store. Ids are below 2^63, and not zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct History {
     id: u64,
@@ -135,13 +138,14 @@ impl History {
         Self { id, ..Self::default() }
     }
 
-    /// Where it stands now.
+    /// The present point of the history.
     pub fn stamp(&self) -> Stamp {
         let run = self.runs.last().map_or(0, |run| run.id);
         Stamp { history: self.id, run, position: self.journal.end }
     }
 
-    /// Gives up its own past. With `last`, it goes on from there instead.
+    /// Forgets all runs and stores. With `last`, the history continues another node's from that
+    /// point.
     pub fn start_over(&mut self, last: Option<Stamp>) {
         self.predecessor = last.map(|last| Predecessor { last, first: self.journal.end });
         (self.runs, self.stores) = Default::default();
@@ -163,12 +167,12 @@ impl History {
         self.runs = runs;
     }
 
-    /// Whether it has come through that point.
+    /// Whether the stamp is a point of this history, or of the run that it continues.
     pub fn includes(&self, stamp: Stamp) -> bool {
         self.is_own(stamp) || self.predecessor.is_some_and(|own| own.last.run == stamp.run)
     }
 
-    /// The same, in a run of its own.
+    /// Whether the stamp is a point in one of this history's own runs.
     pub fn is_own(&self, stamp: Stamp) -> bool {
         self.runs.iter().position(|run| run.id == stamp.run).is_some_and(|at| {
             stamp.position <= self.runs.get(at + 1).map_or(self.journal.end, |next| next.first)
@@ -194,15 +198,16 @@ impl History {
         (position >= self.journal.start).then_some(position).ok_or(Doubt::TooFarBehind)
     }
 
-    /// Whether a device shows that this history is an old copy, which then proves nothing of its
-    /// other stores. `starts` is its own count of them.
+    /// Whether a device has seen a later point than this history has. The history is then an old
+    /// copy, and proves nothing of its other stores. `start` is the count of starts in the device's
+    /// label, and `starts` is the data directory's.
     pub fn is_overtaken(&self, stamp: Stamp, start: u32, starts: u32) -> bool {
         !self.runs.is_empty() && stamp.history == self.id && !self.is_own(stamp) && start >= starts
     }
 
-    /// The position to catch a bucket up from. It lags behind its node. `is_complete` says that it lacks nothing
-    /// of its run, and `salts` is the checksum of its purge salts. Only [`Doubt::Foreign`] means
-    /// that this node has no right to it.
+    /// The position to catch a bucket up from. `found` is what the bucket's head says: its stamp,
+    /// whether it has every invalidation of that run, and the checksum of its purge salts. Only
+    /// [`Doubt::Foreign`] means that this node has no right to the bucket.
     pub fn judge_bucket(
         &self,
         name: &str,

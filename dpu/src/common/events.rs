@@ -17,7 +17,7 @@ const QUEUE_LEN: usize = 4096;
 /// What other threads tell the control plane.
 #[derive(Debug)]
 pub(crate) enum Event {
-    /// Who, and why.
+    /// A caller was refused: who, and the details for the audit log.
     Refused(Caller, Value),
     /// Blocks were dropped that nobody had asked to drop: whose, and the cause's name.
     Emptied(String, &'static str),
@@ -59,7 +59,8 @@ impl Reporter {
         self.tell(Event::Emptied(what.into(), doubt.name()));
     }
 
-    /// `verb` says whether it had a session.
+    /// Logs and audits a refusal. `verb` starts the log line, and says whether the caller had a
+    /// session.
     pub fn refuse(&mut self, verb: &str, caller: &Caller, refusal: &Refusal) {
         self.fail(verb, caller, refusal.code.name(), refusal);
     }

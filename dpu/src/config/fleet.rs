@@ -23,7 +23,7 @@ pub(crate) enum Fleet {
 #[derive(Clone, Debug)]
 pub(crate) struct EtcdSettings {
     pub endpoints: Vec<Url>,
-    /// It ends in a slash.
+    /// What the fleet's keys start with. It ends in a slash.
     pub prefix: String,
     pub ca: Option<PathBuf>,
     pub own: Option<KeyPair>,

@@ -17,9 +17,10 @@ const MAX_SHARDS: u16 = 1024;
 /// The default index fills flash with blocks of the first size, if that takes no more than
 /// [`CHEAP_INDEX_DIVISOR`] allows, and otherwise with blocks of the second.
 const BLOCK_SIZES: (u64, u64) = (64 << 10, 1 << 20);
-/// One part in so many of the memory is not missed.
+/// An index of up to one part in this many of the memory counts as cheap.
 const CHEAP_INDEX_DIVISOR: u64 = 64;
-/// Nor is so much, with which small flash can be filled with the smallest blocks.
+/// The default index is at least this large, so that small flash can be filled with the smallest
+/// blocks.
 const SMALL_INDEX_BYTES: u64 = 8 << 20;
 /// By default the index never takes more than one part in so many.
 const INDEX_DIVISOR: u64 = 3;

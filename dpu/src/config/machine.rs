@@ -20,7 +20,7 @@ pub(crate) fn reserved_huge_bytes() -> u64 {
     free.trim().parse::<u64>().unwrap_or(0) * (2 << 20)
 }
 
-/// Those of the default size, which SPDK uses.
+/// The free huge pages of the default size, which SPDK uses.
 pub(crate) fn free_huge_pages() -> u64 {
     meminfo("HugePages_Free:").unwrap_or(0)
 }

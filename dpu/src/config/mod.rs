@@ -1,4 +1,8 @@
-//! Settings, checked and completed with defaults.
+//! A node's settings. [`Settings`] is what the operator wrote, in flags or in the config file, and
+//! [`Config`] is that checked and completed with defaults.
+//!
+//! It reads the files that the settings name and what the kernel says of this machine. It starts no
+//! thread, and opens no store or listener.
 
 pub(crate) mod budget;
 mod fleet;

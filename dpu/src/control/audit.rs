@@ -13,7 +13,7 @@ use crate::net::log_limit::Throttle;
 use crate::net::peer::Caller;
 
 const VERSION: u32 = 1;
-/// Past this it is renamed, in place of the one before.
+/// Past this length the log is renamed to `audit.log.1`, in place of the older one.
 const MAX_LEN: u64 = 32 << 20;
 /// So that a flood of refusals takes many hours to push an admin action out.
 const REFUSALS_PER_PERIOD: u64 = 100;
@@ -40,7 +40,7 @@ impl AuditLog {
         }
     }
 
-    /// Called now and then, so that what was left out is told of.
+    /// Called regularly, so that the log says how many refusals it has left out.
     pub fn tick(&mut self) {
         if self.since.elapsed() >= PERIOD {
             self.end_period();

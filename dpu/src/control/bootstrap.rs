@@ -1,4 +1,4 @@
-//! The state that a node starts from.
+//! Settles the fleet state that a node starts from, and whether its stores can still be trusted.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -36,8 +36,9 @@ pub(crate) struct Bootstrap {
 }
 
 impl Bootstrap {
-    /// Has the history start over unless it leads up to this start. A new one goes on from its
-    /// stores' `inheritance`, unless a fleet knows better.
+    /// Reads the fleet's state, and resets the node's history in `past` unless that leads up to
+    /// this start. A new data directory goes on from its stores' `inheritance`, unless the fleet
+    /// has recorded a later run.
     pub fn new(
         config: &Config,
         data_dir: Arc<DataDir>,
@@ -70,7 +71,7 @@ impl Bootstrap {
             held_salt: None,
             is_unsaved: past.is_new,
         };
-        // Its blocks may have been replaced on the others since.
+        // If the node had peers, they may have replaced its blocks while it was away.
         let had_company = own.saved.table.members.len() > 1;
         let is_continuous = match &own.config.fleet.fleet.clone() {
             Fleet::Alone => {
@@ -123,7 +124,7 @@ impl Bootstrap {
         PlaneParts { config, data_dir, name, address, etcd, saved, state, held_salt }
     }
 
-    /// What its last table called it.
+    /// The node's name in the table that it saved last.
     fn old_name(&self) -> &str {
         match &self.saved.table.members[..] {
             [only] if self.state.table.member(&only.name).is_none() => &only.name,
@@ -131,7 +132,8 @@ impl Bootstrap {
         }
     }
 
-    /// With no table, and with the salts that its blocks are filed under.
+    /// The state of a node outside any fleet: no table, and the salts that its blocks are filed
+    /// under.
     fn lone_state(&self, inherited: Option<PurgeSalts>) -> anyhow::Result<State> {
         let mut state = self.own_tenants(Table::default())?;
         state.set_salts(inherited.unwrap_or_else(|| self.saved.salts(self.old_name(), 0)));
@@ -178,7 +180,7 @@ impl Bootstrap {
         Ok(())
     }
 
-    /// Whether its past is part of this fleet's.
+    /// Takes the state from etcd. True if the node's saved past belongs to that fleet.
     fn follow_etcd(
         &mut self,
         settings: &EtcdSettings,
@@ -190,7 +192,7 @@ impl Bootstrap {
         let own = (&*self.name, report_id(&self.data_dir, &self.address));
         let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
         runtime.shutdown_background();
-        // That one's connections have ended with its runtime.
+        // The first client's connections have ended with its runtime.
         self.etcd = Some(Etcd::new(settings)?);
         let has_founded;
         (self.state, has_founded) = found?;
@@ -246,7 +248,7 @@ impl FleetView for Bootstrap {
     }
 }
 
-/// Brings the tenants that the config file makes in line with it.
+/// Adds, changes and removes the tenants that the config file declares, to match that file.
 fn declare(state: &mut State, config: &Config, data_dir: &DataDir) -> anyhow::Result<()> {
     state.tenants.retain(|name, tenant| {
         if tenant.is_declared
@@ -254,7 +256,8 @@ fn declare(state: &mut State, config: &Config, data_dir: &DataDir) -> anyhow::Re
             && config.tenants.iter().all(|listed| listed.name != *name)
         {
             (tenant.credentials, tenant.limits) = Default::default();
-            // Its salts must outlast it, in case that it is listed again.
+            // A tenant that was purged keeps its salts, or listing it again would bring its blocks
+            // back.
             return tenant.salt != 0 || !tenant.model_salts.is_empty();
         }
         true

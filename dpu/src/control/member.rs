@@ -23,8 +23,8 @@ const TIME_TO_START: Duration = Duration::from_secs(15);
 const ATTEMPTS_TO_STOP: usize = 8;
 const RETRY: Duration = Duration::from_millis(250);
 
-/// The fleet's state, and whether this node has made it, from `first`. `own` is its name, and its
-/// report's id.
+/// Reads the fleet's state from etcd, or founds the fleet with `first` if there is none. The flag
+/// is true if this node founded it. `own` is the node's name and its report's id.
 pub(super) async fn first_state(
     etcd: &Etcd,
     own: (&str, u64),
@@ -59,7 +59,7 @@ pub(super) async fn first_state(
     }
 }
 
-/// It returns only if the start fails.
+/// Follows the fleet, and connects again after each failure. It returns only if the start fails.
 pub(super) async fn attend(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     let wants_to_join = etcd.settings.joins || plane.state().table.epoch == 0;
     let mut member = Member {
@@ -88,7 +88,7 @@ pub(super) async fn attend(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     }
 }
 
-/// So that the others need not wait for the lease to lapse.
+/// Gives up the node's lease at a stop, so that the others need not wait for it to lapse.
 pub(super) async fn leave(plane: &Plane) {
     if let Some((etcd, lease)) =
         plane.etcd.as_ref().and_then(|etcd| Some((etcd, etcd.lease.get()?)))
@@ -100,7 +100,8 @@ pub(super) async fn leave(plane: &Plane) {
     }
 }
 
-/// From then on an invalidation need not reach this node, which applies it before it serves again.
+/// Records that this run has stopped. From then on an invalidation need not reach this node, which
+/// applies it before it serves again.
 async fn say_stopped(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     let (name, run) = (plane.name(), Run { has_stopped: true, ..plane.run.record() });
     for _ in 0..ATTEMPTS_TO_STOP {
@@ -129,9 +130,9 @@ fn check_name(watch_cache: &WatchCache, (name, id): (&str, u64)) -> anyhow::Resu
 /// What the shards have been given of the invalidations that the fleet kept for this node.
 #[derive(Default)]
 struct Applied {
-    /// All of the state with this serial.
+    /// The shards have all the invalidations of the state with this serial.
     serial: u64,
-    /// By shard, the number of the last one. Empty once the fleet has let go of them.
+    /// By shard, the number of its last invalidation. Empty once the fleet has dropped them.
     numbers: BTreeMap<u16, u64>,
 }
 
@@ -156,7 +157,7 @@ impl Member<'_> {
         let (lease, mut renewed) = (etcd.grant(LEASE_SECONDS).await?, Instant::now());
         let mut reconciler =
             Reconciler::new(milliseconds(self.started.elapsed()), LEASE_SECONDS * 1000);
-        // A report from before has another lease.
+        // An earlier report went with the earlier lease, so the node must report again.
         let mut reported = None;
         loop {
             self.step(&watch_cache, &mut reconciler, &mut reported).await?;
@@ -237,7 +238,8 @@ impl Member<'_> {
         Ok(())
     }
 
-    /// True if the state is about to change, by this node's doing or another's.
+    /// Records this run under the node's name, unless it is there. True if the state is about to
+    /// change, by this node's doing or another's.
     async fn record_run(&self, watch_cache: &WatchCache, state: &State) -> anyhow::Result<bool> {
         let (name, run) = (self.plane.name(), self.plane.run.record());
         let last = state.runs.get(&name);
@@ -290,7 +292,7 @@ impl Member<'_> {
         }
     }
 
-    /// The fleet keeps them until the journal has them.
+    /// Removes this node's missed invalidations from the fleet's state, once its journal has them.
     async fn settle_missed(
         &mut self,
         watch_cache: &WatchCache,
@@ -342,14 +344,16 @@ impl Member<'_> {
     }
 }
 
-/// As after etcd was restored from a backup.
+/// Whether etcd has an older state than the node, as after etcd was restored from a backup.
 fn is_behind(stored: &State, own: &State) -> bool {
     stored.fleet == own.fleet && stored.serial < own.serial
 }
 
-/// Epochs and purges must never go back, so the newest copy that any node has is the state.
+/// Puts this node's copy of the state into etcd. Epochs and purges must never go back, so the
+/// newest copy that any node has is the state.
 async fn restore(etcd: &Etcd, watch_cache: &WatchCache, own: &State) -> anyhow::Result<()> {
-    // With the same serial, so that a node whose copy is newer can still tell.
+    // The write adds one, so the serial stays the same, and a node with a newer copy can still
+    // tell.
     if watch_cache
         .replace_state(etcd, State { serial: own.serial.saturating_sub(1), ..own.clone() })
         .await?

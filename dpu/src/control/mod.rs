@@ -1,6 +1,10 @@
 //! The control plane's thread: the fleet's state, admin requests, metrics and the audit log.
 //!
-//! Nothing on the data path waits for it.
+//! It may touch etcd, the routes file, its peers, the admin listener and the data directory. It
+//! reaches a shard only by sending it a job, and nothing on the data path waits for it.
+//!
+//! [`Bootstrap`] settles the state to start from. Then the tasks share one `Plane`: `member`
+//! follows etcd, or `routes_file` and `peers` follow a file; `sessions` and `http` answer requests.
 
 pub(crate) mod audit;
 mod bootstrap;
@@ -50,17 +54,18 @@ use crate::net::peer::Arrival;
 const REQUESTS_LEN: usize = 256;
 const TICK: Duration = Duration::from_millis(250);
 
-/// The other threads' side.
+/// The other threads' handles on the control plane.
 #[derive(Debug)]
 pub(crate) struct Control {
     pub auth_table: AuthTable,
     pub requests: bounded::Sender<Arrival>,
-    /// It speaks once the shards have the fleet's present state. They must not serve before.
+    /// Gives the outcome of the start, once the shards have the fleet's present state. They must
+    /// not serve before that.
     pub is_ready: mpsc::Receiver<anyhow::Result<()>>,
 }
 
 impl Control {
-    /// Also gives the thread's body, which ends when `stop` rings.
+    /// Gives the handles, and the thread's body, which ends when `stop` rings.
     pub fn prepare(
         (bootstrap, own): (Bootstrap, OwnRun),
         shards: Shards,
@@ -76,7 +81,8 @@ impl Control {
         let run = move || {
             let plane = Rc::new(Plane::new((parts, own, models), shards, auth_table, ready));
             let ended = LocalSet::new().block_on(&runtime, async {
-                // It is only waited on, which works for any descriptor.
+                // The doorbell is no pipe, but waiting for it to be readable works for any
+                // descriptor.
                 let stop =
                     pipe::Receiver::from_owned_fd_unchecked(stop.as_fd().try_clone_to_owned()?)?;
                 let mut certificates = Certificates::new(plane.config.security.tls.clone());
@@ -98,7 +104,7 @@ impl Control {
             }
             plane.audit.borrow_mut().end_period();
             plane.save_models(true);
-            // A lookup of a name may hang.
+            // A DNS lookup may hang, so the stop does not wait for blocking tasks.
             runtime.shutdown_background();
         };
         Ok((control, run))

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::storage::data_dir::{check_version, read_if_there, write_durably};
 
 const VERSION: u32 = 1;
-/// For each tenant. Past it, the quarter that was seen longest ago is forgotten.
+/// The most models kept for one tenant. Past it, the quarter that was seen longest ago is
+/// forgotten.
 const MAX_MODELS: usize = 16_384;
 const MAX_NAMES: usize = 4;
 const SAVE_GAP: Duration = Duration::from_secs(1);
@@ -20,7 +21,7 @@ const SAVE_GAP: Duration = Duration::from_secs(1);
 #[derive(Debug, Default, Deserialize, Serialize)]
 struct Model {
     names: BTreeSet<String>,
-    /// The count of sightings at its latest.
+    /// The value of `Saved::sightings` when this model was last seen.
     seen: u64,
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::storage::device_history::DeviceHistory;
 use crate::storage::recorder::NewSalts;
 
-/// A purge waits so long for a device that is slow to take its salts.
+/// The longest that a purge waits for the stores to take the new salts.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
@@ -26,7 +26,8 @@ impl OwnRun {
         Run { history, id, position, start: self.start, ..Run::default() }
     }
 
-    /// Whether the node has seen all that `last` did.
+    /// Whether the node's history includes the run `last`, so that it has missed none of that run's
+    /// invalidations.
     pub(super) fn follows(&self, last: &Run) -> bool {
         self.device_history.history().includes(stamp_of(last))
     }

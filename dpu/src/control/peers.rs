@@ -18,12 +18,14 @@ use crate::config::{DEFAULT_TENANT, Fleet};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// A run with no id stands for one that has yet to hear from a peer.
+/// Marks the node as unconfirmed until it hears from a peer. A run whose id is zero stands for
+/// that.
 pub(super) fn await_peers(state: &mut State, name: &str) {
     state.record_run(name, Run::default());
 }
 
-/// A node that leaves the table is succeeded by a run that never was, so it finds out if it returns.
+/// Records a made-up run under the name of each node that `next` leaves out. If such a node
+/// returns, it finds that it was not the last under its name, and drops its blocks.
 pub(super) fn note_departures(state: &mut State, next: &Table, own: &str) {
     let members = state.table.members.iter().map(|member| member.name.clone());
     let gone: Vec<_> = members.filter(|name| name != own && next.member(name).is_none()).collect();
@@ -62,7 +64,8 @@ fn view_of(plane: &Plane, node: &str) -> Peer {
     Peer { run, own, is_confirmed: is_confirmed(&state, &plane.name()), retired }
 }
 
-/// A stand-in may have replaced what its stores hold. Only a peer that keeps runs could know.
+/// Whether the node must wait for a peer before it serves. Another node may have served under its
+/// name and replaced blocks that its stores hold, and only a peer that records runs could know.
 fn needs_vouching(plane: &Plane, table: &Table) -> bool {
     let (state, name) = (plane.state(), plane.name());
     let keeps_runs = |peer: &Member| peer.name != name && state.runs.contains_key(&peer.name);
@@ -70,7 +73,8 @@ fn needs_vouching(plane: &Plane, table: &Table) -> bool {
     has_stores && !plane.peer_status.is_vouched.get() && table.members.iter().any(keeps_runs)
 }
 
-/// Whether that is a change. With none, the node records that the name is this run's.
+/// Sets why the node must not serve, and gives true if that is a change. With no obstacle, the node
+/// also records that this run has its name.
 async fn set_obstacle(plane: &Plane, obstacle: Option<Obstacle>) -> anyhow::Result<bool> {
     let (name, run) = (plane.name(), Run { position: 0, ..plane.run.record() });
     let is_change = plane.obstacle.replace(obstacle) != obstacle;
@@ -118,7 +122,7 @@ async fn take(plane: &Plane, answers: impl Iterator<Item = &Peer> + Clone) -> an
 #[derive(Debug, Default)]
 pub(super) struct Peers {
     epoch: u64,
-    /// Those that know of this run, in that epoch.
+    /// The peers that have been told of this run, in that epoch.
     told: BTreeSet<String>,
     not_before: Option<Instant>,
 }
@@ -171,7 +175,8 @@ impl Peers {
     }
 }
 
-/// Nodes that start together have nobody to ask but each other, and a fleet's first has nobody.
+/// Why an unconfirmed node must not serve, given its peers' answers. It may if all are as new as it
+/// is, or in the first epoch, since then nobody could know of a retired credential.
 fn obstacle(answers: &[Result<Peer, Failure>], table: &Table) -> Option<Obstacle> {
     if answers.iter().flatten().any(|peer| peer.is_confirmed) {
         None

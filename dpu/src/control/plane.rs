@@ -53,7 +53,8 @@ pub(super) struct Plane {
     /// How often blocks were dropped unasked, by cause.
     pub emptied: RefCell<BTreeMap<&'static str, u64>>,
     pub has_lost_bucket: Cell<bool>,
-    /// It takes effect with the next change of the state.
+    /// Why the node must not serve, if so. The shards learn of it with the next change of the
+    /// state.
     pub obstacle: Cell<Option<Obstacle>>,
     pub peer_status: PeerStatus,
     /// Held while this node changes the state in etcd, so that it does not race itself.
@@ -62,13 +63,13 @@ pub(super) struct Plane {
     /// With etcd: what the nodes last said, and whether it still answers.
     pub reports: RefCell<Reports>,
     pub is_current: Cell<bool>,
-    /// When each tenant that has just changed itself may do so again.
+    /// The earliest time at which each tenant may change its own settings again.
     pub self_service_turns: RefCell<BTreeMap<String, Instant>>,
     address: String,
     data_dir: Arc<DataDir>,
     state: RefCell<Rc<State>>,
     saved: RefCell<Rc<State>>,
-    /// Held while the state changes. It has the epoch that the shards serve.
+    /// Held while the state changes. The value is the epoch that the shards serve.
     turn: Mutex<u64>,
     next_expiry: Cell<u64>,
     /// As in [`PlaneParts`], until the node has found its place in a table.
@@ -117,8 +118,8 @@ impl Plane {
         self.name.borrow().clone()
     }
 
-    /// A node with no name of its own, and no part in the present table, is whatever `next` has at
-    /// its address.
+    /// The node's name under the table `next`. A node that has no `--name`, and is not in the
+    /// present table, takes the name that `next` has at its address.
     pub fn name_in(&self, next: &Table) -> String {
         let is_free =
             self.config.fleet.name.is_none() && self.state().table.member(&self.name()).is_none();
@@ -138,7 +139,8 @@ impl Plane {
         self.ready.borrow().is_none()
     }
 
-    /// Ends the node's start, one way or the other.
+    /// Tells the starting thread that the node is ready, or why it cannot start. Only the first
+    /// call counts.
     pub fn announce(&self, outcome: anyhow::Result<()>) {
         if let Some(ready) = self.ready.take() {
             let _ = ready.send(outcome);
@@ -165,7 +167,7 @@ impl Plane {
         }
     }
 
-    /// The node has a new salt, which puts all that it holds out of reach.
+    /// Logs and counts that the node has got a new salt, which puts all its blocks out of reach.
     pub fn note_succession(&self) {
         let what = format!("node {}", self.name());
         tracing::warn!(
@@ -214,7 +216,8 @@ impl Plane {
         }
     }
 
-    /// For a node that keeps the state itself. Nothing is served that a restart would not find.
+    /// Changes the state of a node that has no etcd. It is saved first, so that nothing is served
+    /// that a restart would not find.
     pub async fn change_locally(
         &self,
         change: impl FnOnce(&mut State) -> anyhow::Result<()>,
@@ -235,7 +238,8 @@ impl Plane {
         Ok(())
     }
 
-    /// For a state that etcd has. The copy only serves to restore an etcd that has lost it.
+    /// Serves a state that came from etcd. The saved copy is only there to restore an etcd that has
+    /// lost it.
     pub async fn adopt(&self, next: Rc<State>) -> anyhow::Result<()> {
         self.install(next.clone(), &mut *self.turn.lock().await).await;
         self.save(&next)
@@ -299,7 +303,8 @@ impl Plane {
     }
 }
 
-/// The same for each start of one node, so that it does not take its own last report for a rival's.
+/// The id in the node's reports. It is the same at each start, so that the node does not take its
+/// own last report for a rival's.
 pub(super) fn report_id(data_dir: &DataDir, address: &str) -> u64 {
     let (host, path) = (rustix::system::uname(), data_dir.file(""));
     let place =

@@ -16,7 +16,7 @@ use crate::common::{random, wall_time};
 use crate::net::peer::Caller;
 
 const SELF_SERVICE_GAP: Duration = Duration::from_secs(1);
-/// Of a request or an answer in the audit log, unless it is an operator's.
+/// The longest request or answer that the audit log takes, unless it is an operator's.
 const MAX_LOGGED_LEN: usize = 1024;
 
 /// An [`Answer`], as JSON. Changes and denials go to the audit log.
@@ -59,7 +59,7 @@ fn describe(request: &Request) -> Value {
     fn redact(value: &mut Value) {
         match value {
             Value::Object(fields) => {
-                // With the asker's token, it would give the new one.
+                // The nonce and the asker's token together give the new token.
                 fields.shift_remove("nonce");
                 fields.values_mut().for_each(redact);
             }
@@ -76,7 +76,7 @@ fn describe(request: &Request) -> Value {
     described
 }
 
-/// So that no tenant can push the other lines out of the log.
+/// Leaves out a long value, so that no tenant can push the other lines out of the log.
 fn brief(value: Value) -> Value {
     if value.to_string().len() <= MAX_LOGGED_LEN { value } else { json!("(too long)") }
 }
@@ -220,7 +220,8 @@ async fn run(
     })
 }
 
-/// A change costs every shard and etcd some work, and a line of the audit log.
+/// Spaces out a tenant's changes to itself. Each costs every shard and etcd some work, and a line
+/// of the audit log.
 async fn wait_for_turn(plane: &Plane, tenant: &str) {
     let (now, turn);
     {

@@ -65,8 +65,9 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Table> {
     read().with_context(|| format!("routes file {path:?}"))
 }
 
-/// The table that follows `old` on the node `name`, which rejoins empty if it has been left out.
-/// An heir keeps what it has inherited until its peers say otherwise.
+/// The table to follow `old` on the node `name`. A node that was left out of `old` gets a new salt,
+/// and so rejoins empty. One that has inherited stores keeps their blocks until its peers say
+/// otherwise.
 pub(super) fn succeed(
     path: &Path,
     old: &Table,
@@ -91,7 +92,7 @@ pub(super) fn succeed(
     Ok(listed)
 }
 
-/// It returns only if the start fails.
+/// Reads the file again and again, and moves to each new table. It returns only if the start fails.
 pub(super) async fn follow(plane: &Plane, path: &Path) -> anyhow::Result<()> {
     let (mut last_read, mut complaint, mut peers) = (None, String::new(), Peers::default());
     peers.consult(plane, &plane.state().table).await?;

@@ -18,9 +18,9 @@ use super::plane::Plane;
 use super::{changes, requests};
 use crate::net::peer::{Arrival, Peer};
 
-/// For each tenant, so that none can shut the operators out.
+/// The most control connections of one tenant, so that none can shut the operators out.
 const AT_ONCE: usize = 16;
-/// As many as one call can have.
+/// The most keys in one deferral, which is the most that one call of a host can have.
 const MAX_KEYS: usize = 65_536;
 /// For the request, and again for the answer.
 const TIMEOUT: Duration = Duration::from_secs(5);

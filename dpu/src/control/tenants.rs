@@ -3,7 +3,7 @@
 use kvdock_core::{Credential, Rights, Shard, ShardConfig, TenantConfig, TenantId};
 use kvdock_fleet::{Right, State, Tenant, model_ids};
 
-/// A shard keeps a place for each tenant that it has had since the start.
+/// A shard keeps an id for each tenant that it has had since the start.
 const MAX_TENANT_IDS: usize = 4096;
 
 /// What a node has for blocks.

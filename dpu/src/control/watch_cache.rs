@@ -27,7 +27,7 @@ pub(super) struct WatchCache {
 }
 
 impl WatchCache {
-    /// Also gives the revision to watch from.
+    /// Reads all the fleet's keys. Also gives the revision to watch from.
     pub async fn read(etcd: &Etcd) -> anyhow::Result<(Self, i64)> {
         let ((entries, revision), mut watch_cache) = (etcd.list().await?, Self::default());
         watch_cache.update(entries)?;

@@ -1,4 +1,4 @@
-//! Checks of the ways in.
+//! Checks of the links that hosts connect over: TCP, shared memory, RDMA and DOCA.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -62,29 +62,28 @@ pub(super) fn shared_memory(config: &Config) -> Check {
 /// Also tells how many devices the node would lock its memory for.
 pub(super) fn rdma(config: &Config) -> (Check, u64) {
     let settings = &config.links;
-    let device_ports =
-        match rdma::Devices::default().device_ports(&settings.rdma, settings.traffic_class) {
-            Ok(device_ports) => device_ports.iter().map(ToString::to_string).collect::<Vec<_>>(),
-            Err(error) => {
-                let fix = "give the port's interface an address, and see `rdma link`";
-                return (
-                    Check::of_error(
-                        "rdma",
-                        status_without(Link::Rdma, config),
-                        &error.to_string(),
-                        fix,
-                    ),
-                    0,
-                );
-            }
-        };
+    let ports = match rdma::Devices::default().device_ports(&settings.rdma, settings.traffic_class)
+    {
+        Ok(ports) => ports.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        Err(error) => {
+            let fix = "give the port's interface an address, and see `rdma link`";
+            return (
+                Check::of_error(
+                    "rdma",
+                    status_without(Link::Rdma, config),
+                    &error.to_string(),
+                    fix,
+                ),
+                0,
+            );
+        }
+    };
     if !settings.tried.contains(&Link::Rdma) {
         let fix = "to offer it, listen on an address other than loopback, or name it in --links";
-        return (Check::amiss("rdma", Status::Unused, device_ports.join(", "), fix), 0);
+        return (Check::amiss("rdma", Status::Unused, ports.join(", "), fix), 0);
     }
-    let devices: BTreeSet<_> =
-        device_ports.iter().map(|device_port| device_port.split(':').next()).collect();
-    (Check::ok("rdma", device_ports.join(", ")), devices.len() as u64)
+    let devices: BTreeSet<_> = ports.iter().map(|port| port.split(':').next()).collect();
+    (Check::ok("rdma", ports.join(", ")), devices.len() as u64)
 }
 
 pub(super) fn doca(config: &Config) -> Check {

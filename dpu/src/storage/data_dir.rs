@@ -74,7 +74,7 @@ impl DataDir {
         read_or_make_token(&path, tenant).with_context(|| format!("token file {path:?}"))
     }
 
-    /// The last that was saved.
+    /// The fleet state that was saved last, or an empty one.
     pub fn fleet_state(&self) -> anyhow::Result<FleetState> {
         let path = self.file("fleet");
         let read = || {

@@ -17,13 +17,14 @@ use crate::common::random_id;
 use crate::storage::data_dir::{DataDir, check_version, read_if_there, write_durably};
 
 const VERSION: u32 = 2;
-/// The journal is rewritten once so many of its entries are of no more use.
+/// The journal is rewritten once this many of its entries are of no more use.
 const SLACK: u64 = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Saved {
     version: u32,
-    /// Of the state that had the latest purges, outside etcd. An older one has lost some.
+    /// Outside etcd, the serial of the fleet state that had the latest purge. A saved state with a
+    /// lower one has lost purges.
     pub serial: u64,
     pub history: History,
 }
@@ -144,7 +145,8 @@ impl DeviceHistory {
         let (path, journal_path) = (data_dir.file("tiers"), data_dir.file("invalidations"));
         let device_history = Self { path, journal_path, saved: past.saved.clone().into() };
         let first = past.saved.history.journal.start;
-        // Each as a write of its own, since none of them can be cut short.
+        // Each entry is marked as a write of its own, since this file is replaced whole and none
+        // can be cut short.
         let one = |(at, entry)| journal::records(at, std::slice::from_ref(entry));
         device_history.rewrite_journal(
             first,
@@ -193,7 +195,8 @@ impl DeviceHistory {
         Ok(end)
     }
 
-    /// Lets go of what no store needs, and names the stores that it has given up. For that thread.
+    /// Drops the journal entries that no store needs, and names the stores that are too far behind
+    /// to be caught up. Only the thread that appends may call it.
     pub fn trim(&self) -> anyhow::Result<Vec<String>> {
         let (lost, first) = self.update(|saved| saved.history.trim())?;
         let range = self.lock().history.journal.clone();

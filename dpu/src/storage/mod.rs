@@ -1,6 +1,9 @@
-//! Opens a node's flash and cold tier, and has its history judge each.
+//! A node's stores, which are its flash devices and its bucket, and its data directory. Only this
+//! folder touches them.
 //!
-//! Nothing is written until every check has passed.
+//! A start [finds](Stores::find) the stores, has the node's history judge whether each is current,
+//! and [opens](Stores::open) them. Nothing is written until every check has passed. It knows
+//! nothing of the shards' threads, and of the fleet only what a [`FleetView`] tells it.
 
 pub(crate) mod data_dir;
 pub(crate) mod device_history;
@@ -236,7 +239,8 @@ impl Stores {
         self.flash.iter().flat_map(|(_, survey)| survey.labels())
     }
 
-    /// For each device that is kvdock's: the position to catch it up from.
+    /// For each device that kvdock has labelled: the journal position to catch it up from, or why
+    /// its blocks must be dropped.
     fn judge_devices(&self, past: &Past) -> BTreeMap<usize, Result<u64, Doubt>> {
         let Some((devices, survey)) = &self.flash else { return BTreeMap::new() };
         let judge = |device| {
@@ -249,7 +253,8 @@ impl Stores {
         (0..devices.names.len()).filter_map(judge).collect()
     }
 
-    /// Enters this start's stores in the history. Gives the position that the devices need.
+    /// Enters this start's stores in the history. Gives the earliest journal position that a device
+    /// must be caught up from.
     fn enter(
         &self,
         past: &mut Past,
@@ -291,7 +296,8 @@ impl Stores {
         from
     }
 
-    /// A device that keeps its blocks keeps its note too, until the shards have caught it up.
+    /// Writes each device's label, and gives the devices that work. One that keeps its blocks keeps
+    /// its old note too, until the shards have caught it up.
     fn label(
         &mut self,
         labels: Vec<(usize, Label)>,

@@ -15,7 +15,7 @@ pub const MAYBE_MADE: &str = "the change may or may not be made";
 /// A refusal ends so if the node does not have the tenant or the credential.
 pub const UNKNOWN: &str = "see `kvdock tenant list`";
 
-/// The type that each names, or why not.
+/// The type that the [`Request`] names, or why the request failed.
 pub type Answer<T> = Result<T, String>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -29,7 +29,7 @@ pub enum Request {
     ChangeTenant { tenant: String, change: TenantChange },
     /// [`Tenants`]: all of them for an operator, and else the asker's own.
     Tenants,
-    /// [`Usage`], of the same.
+    /// [`Usage`], of the same tenants.
     Usage,
     /// A list of the [`Identity`]s that the asker's tenant has here.
     Identities,
@@ -72,7 +72,7 @@ pub type Models = BTreeMap<String, BTreeSet<String>>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Peer {
-    /// The last that it knew under the asker's name.
+    /// The last run that it knew under the asker's name.
     pub run: Option<Run>,
     /// Its own name and run, if it serves.
     pub own: Option<(String, Run)>,

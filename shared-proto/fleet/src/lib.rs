@@ -1,6 +1,8 @@
-//! What the nodes of a fleet agree on, and the rules that change it. No I/O, clock or randomness.
+//! What the nodes of a fleet agree on, and the rules that change it.
 //!
-//! All of it is one [`State`], which is replaced whole. A node on its own has one too.
+//! All of it is one [`State`], which is replaced whole. A node on its own has one too. The crate
+//! has no I/O, clock or randomness: callers pass in times and random salts, and store the result in
+//! etcd or a file. The node, the command and the simulator all use it.
 
 #![forbid(unsafe_code)]
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Refused, State, require};
 
-/// Over all nodes. A deferral counts as a few more than it has.
+/// The most keys that wait, over all nodes. Each deferral counts as a few more keys than it has.
 pub const MAX_MISSED_KEYS: usize = 1 << 17;
 const OVERHEAD: usize = 4;
 
@@ -16,7 +16,7 @@ pub struct Hex(#[serde(with = "hex")] pub [u8; 32]);
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Missed {
-    /// Of the first state that has it.
+    /// The serial of the first state that has this entry.
     pub serial: u64,
     pub node: String,
     pub tenant: String,
@@ -27,8 +27,9 @@ pub struct Missed {
 }
 
 impl State {
-    /// Past the limit, the tenant with the most waiting for one node loses all its blocks there,
-    /// under the random `salt`. Gives that node and tenant.
+    /// Keeps an invalidation for a node that is away. Past [`MAX_MISSED_KEYS`], the tenant with the
+    /// most keys waiting for one node loses all its blocks there, by getting the random `salt`.
+    /// Gives that node and tenant.
     pub fn defer(
         &mut self,
         Deferral { identity, node, keys }: &Deferral,

@@ -16,7 +16,7 @@ const ABSENCE_MS: u64 = 500;
 /// What a running node says of itself. It lasts as long as the node's lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Report {
-    /// Of its data directory.
+    /// Tells the node from another of the same name. It is the same at each start.
     pub id: u64,
     pub address: String,
     pub weight: u32,
@@ -25,7 +25,7 @@ pub struct Report {
     pub epoch: u64,
     /// The epoch that it has last stopped serving for.
     pub stopped_for: u64,
-    /// Of the last state that it has applied.
+    /// The serial of the last state that the node has applied.
     pub serial: u64,
     /// The latest version of the state that it reads, or zero for version 1.
     #[serde(default)]
@@ -37,7 +37,8 @@ pub type Reports = BTreeMap<String, Report>;
 
 #[derive(Debug)]
 pub struct Reconciler {
-    /// After an outage of the store, the others need time to come back too.
+    /// No node is marked down before this time, because after an outage of etcd the others need
+    /// time to come back too.
     judges_from: u64,
     absent_since: BTreeMap<String, u64>,
     pending_since: Option<(u64, u64)>,
@@ -77,7 +78,7 @@ impl Reconciler {
             return None;
         }
         let mut next = state.clone();
-        // Such as with no node left to serve, when it is better to wait for one.
+        // A table can be refused, as when no node is left to serve. It is then better to wait.
         next.propose(members).ok().map(|()| next)
     }
 

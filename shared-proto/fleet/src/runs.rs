@@ -17,7 +17,8 @@ pub struct Run {
     /// Its node's count of starts.
     pub start: u32,
     pub has_stopped: bool,
-    /// These outlast the run. A new one puts what the name held out of reach: all, or one tenant's.
+    /// The salts belong to the name, and pass from run to run. A new `salt` puts all blocks held
+    /// under the name out of reach, and a new one in `tenant_salts` those of one tenant.
     #[serde(rename = "mark")]
     pub salt: u64,
     #[serde(rename = "tenant_marks")]
@@ -25,7 +26,8 @@ pub struct Run {
 }
 
 impl State {
-    /// Not while a node of an earlier release is running, which could not read the state.
+    /// Whether runs may be recorded. They may not while a node of an earlier release is running,
+    /// because it could not read a state that has them.
     pub fn can_keep_runs(&self, reports: &Reports) -> bool {
         let is_known = |member: &Member| member.is_down || reports.contains_key(&member.name);
         let are_all_known = self.table.members.iter().all(is_known);
@@ -33,7 +35,8 @@ impl State {
             || (are_all_known && reports.values().all(|report| report.format >= VERSION))
     }
 
-    /// `run` has the name now. Its salts are ignored.
+    /// Records that `run` now serves under `name`. The name keeps its salts, and those in `run` are
+    /// ignored.
     pub fn record_run(&mut self, name: &str, run: Run) -> &mut Run {
         let Run { salt, tenant_salts, .. } = self.runs.remove(name).unwrap_or_default();
         self.runs.entry(name.into()).or_insert(Run { salt, tenant_salts, ..run })

@@ -22,7 +22,8 @@ impl PurgeSalts {
 }
 
 impl State {
-    /// What `node` files blocks under, less the part that `elsewhere` supplies again.
+    /// The salts that `node` files blocks under, without `elsewhere`: the part that another source,
+    /// such as the routes file, will supply again.
     pub fn salts(&self, node: &str, elsewhere: u64) -> PurgeSalts {
         let all = self.tenants.iter().map(|(name, tenant)| {
             (name.clone(), (self.salt(node, name) ^ elsewhere, tenant.model_salts.clone()))
@@ -30,7 +31,8 @@ impl State {
         PurgeSalts(all.filter(|(_, (salt, models))| *salt != 0 || !models.is_empty()).collect())
     }
 
-    /// For a state with no table. A tenant that it lacks is added with no credential.
+    /// Replaces all tenants' salts, in a state that has no table. A tenant that the state lacks is
+    /// added with no credential.
     pub fn set_salts(&mut self, PurgeSalts(salts): PurgeSalts) {
         for tenant in self.tenants.values_mut() {
             (tenant.salt, tenant.model_salts) = Default::default();

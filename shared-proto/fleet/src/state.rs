@@ -1,4 +1,4 @@
-//! The whole state.
+//! The one value that holds all that a fleet agrees on.
 
 use std::collections::BTreeMap;
 
@@ -35,7 +35,7 @@ impl State {
         self.pending.as_ref().unwrap_or(&self.table)
     }
 
-    /// What a node files a tenant's blocks under.
+    /// The salt under which a node files a tenant's blocks. A change of it puts them out of reach.
     pub fn salt(&self, node: &str, tenant: &str) -> u64 {
         let of_run = |run: &Run| run.salt ^ run.tenant_salts.get(tenant).unwrap_or(&0);
         self.tenants.get(tenant).map_or(0, |tenant| tenant.salt)

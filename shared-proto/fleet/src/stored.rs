@@ -8,10 +8,10 @@ use sha2::{Digest, Sha256};
 
 use crate::{Refused, State, require};
 
-/// The latest. A state that needs nothing of it is stored as version 1, which nodes that have not
-/// been upgraded yet can follow.
+/// The latest format version. A state that needs nothing of it is stored as version 1, which nodes
+/// that have not been upgraded yet can follow.
 pub const VERSION: u32 = 2;
-/// Of version 1. etcd takes 1.5 MiB in a request by default.
+/// The longest state that is stored as version 1. etcd takes 1.5 MiB in a request by default.
 const MAX_LEN: usize = 1 << 20;
 const PAGE_LENS: (usize, usize) = (8 << 10, 256 << 10);
 
@@ -42,8 +42,8 @@ impl State {
         Ok(from_json::<Stored<Self>>(bytes)?.state)
     }
 
-    /// A root, and the pages that it names. A page ends where its text says so, which keeps a change
-    /// to a page or two however many purges the state holds.
+    /// A root, and the pages that it names. Where a page ends depends on its content and not on its
+    /// offset, so that a change rewrites only a page or two however many purges the state holds.
     pub fn to_pages(&self) -> (Vec<u8>, Pages) {
         let whole = self.encode();
         if version_of(&whole) == Ok(1) {

@@ -12,7 +12,8 @@ pub struct Member {
     pub weight: u32,
     pub is_drained: bool,
     pub is_down: bool,
-    /// New each time that it joins, which puts what it held before out of reach.
+    /// The member gets a new salt each time that it joins, which puts the blocks that it held
+    /// before out of reach.
     #[serde(rename = "mark")]
     pub salt: u64,
 }
@@ -76,7 +77,8 @@ pub enum TableChange {
 }
 
 impl State {
-    /// `salt` is random.
+    /// Applies an operator's change. `salt` must be random; the members that join get theirs from
+    /// it.
     pub fn change_table(
         &mut self,
         change: &TableChange,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::admin::UNKNOWN;
 use crate::{DEFAULT_TENANT, Refused, State, require};
 
-/// Besides the default one.
+/// The most tenants, besides the default one.
 const MAX_TENANTS: usize = 256;
 const MAX_CREDENTIALS: usize = 16;
 const MAX_MODELS: usize = 64;
@@ -125,7 +125,8 @@ fn read_token<'de, D: Deserializer<'de>>(input: D) -> Result<Token, D::Error> {
 pub struct Tenant {
     pub limits: Limits,
     pub credentials: Vec<Credential>,
-    /// A purge replaces this, or that of a model's id.
+    /// A purge of the tenant replaces this salt, and a purge of one model replaces its entry in
+    /// `model_salts`.
     #[serde(rename = "mark")]
     pub salt: u64,
     #[serde(rename = "model_marks")]
@@ -171,7 +172,8 @@ pub enum TenantChange {
         /// More `weights` that the model's name stands for.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         ids: Vec<String>,
-        /// The node draws it, since an earlier one would bring its blocks back.
+        /// The node draws the salt, since a caller could send an earlier one and bring purged
+        /// blocks back.
         #[serde(skip)]
         salt: u64,
     },
@@ -188,7 +190,8 @@ impl TenantChange {
 }
 
 impl State {
-    /// Leaves the state of no use if it fails.
+    /// Applies a change to one tenant. After an error the state may be half changed, and must be
+    /// dropped.
     pub fn change_tenant(
         &mut self,
         name: &str,

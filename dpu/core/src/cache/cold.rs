@@ -41,11 +41,12 @@ impl Address {
     }
 }
 
-/// The outer tiers must act on these in order.
+/// What a shard tells the journal and the cold tier, which must act on these in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
-    /// Call [`Shard::handle_invalidated`](crate::Shard::handle_invalidated) once no outer tier can
-    /// bring this block back, even after a crash. It is of the generations below this one.
+    /// Call [`Shard::handle_invalidated`](crate::Shard::handle_invalidated) once neither the
+    /// journal's stores nor the cold tier can bring this block back, even after a crash. It applies
+    /// to the generations below the one given.
     Invalidate(Address, u64),
     Missed(Address),
     /// A block is worth keeping. [`Shard::export`](crate::Shard::export) copies it.
@@ -110,7 +111,7 @@ impl Outbox {
         self.invalidations - self.acknowledged >= MAX_NOTICES as u64
     }
 
-    pub(super) fn forget(&mut self, address: Address, before: u64) {
+    pub(super) fn invalidate(&mut self, address: Address, before: u64) {
         if self.backing != Backing::Nothing {
             self.set_archived(&address, false);
             self.invalidations += 1;
@@ -162,7 +163,7 @@ impl Outbox {
         self.tell(Notice::Purged(tenant, self.first_generation));
     }
 
-    /// For what only an operator causes, which is never too much.
+    /// Queues a notice whatever the limit. Only an operator causes these, so there are few.
     fn tell(&mut self, notice: Notice) {
         if self.backing != Backing::Nothing {
             self.notices.push_back(notice);

@@ -1,4 +1,5 @@
-//! The owner of a shard's tiers, with one place each to locate, commit, hit and remove a block.
+//! The owner of a shard's tiers, with one place each to locate, commit, hit and remove a block. It
+//! knows nothing of sessions or requests, and does no I/O.
 //!
 //! Every block that is committed goes to flash, and DRAM keeps the ones in use. The tiers never
 //! reach into each other: flash is lent a pinned block's memory, and the cold tier is sent notices.
@@ -126,7 +127,7 @@ impl Cache {
     }
 
     /// Gives the caller a pin on a block that has just been found. One on flash alone takes memory
-    /// out of `budget`, and is [fetching](State::Fetching) until it has been read and verified.
+    /// out of `budget`, and is [fetching](BlockState::Fetching) until it has been read and verified.
     pub fn pin(
         &mut self,
         namespace: NamespaceId,
@@ -193,12 +194,12 @@ impl Cache {
         chain.extend((Some((slot, self.dram[slot].generation)), name), depth, self.now)
     }
 
-    /// Removes a block from every tier, and stops any write of it. The outer tiers spare the
+    /// Removes a block from every tier, and stops any write of it. The journal spares the
     /// generations from `before` on.
     pub fn invalidate(&mut self, address: Address, before: u64) {
         self.slot_of(&address).into_iter().for_each(|slot| self.dram.discard(slot));
         self.with_flash(|flash| flash.kill(name_in(flash, &address)));
-        self.cold.forget(address, before);
+        self.cold.invalidate(address, before);
     }
 
     /// Hastens an invalidation's tombstones on flash. True once they are durable.

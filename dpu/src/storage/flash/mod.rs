@@ -1,4 +1,7 @@
-//! The flash devices of a node, and the drivers that reach them.
+//! The flash devices of a node, and the drivers that reach them: io_uring, threads and SPDK.
+//!
+//! It moves pages between a device and an arena, and at a start reads and writes labels and
+//! migrates tables. Where a block lies is for the core's flash tier to decide.
 
 mod blocking;
 mod files;

@@ -1,5 +1,8 @@
 //! The recorder's thread. It journals the shards' invalidations, stamps each store with how much of
-//! that it has, and runs the cold tier.
+//! the journal that store has applied, and runs the cold tier.
+//!
+//! It writes the journal, the history, the devices' labels and the bucket. It reaches a shard only
+//! through that shard's [`ShardPort`].
 
 mod port;
 mod stamps;
@@ -28,7 +31,8 @@ const TICK: Duration = Duration::from_millis(100);
 /// The labels lag behind the journal by at most about so long, or so many entries.
 const LABEL_LAG: (Duration, u64) = (Duration::from_secs(5), 16_384);
 
-/// The node's purge salts have changed. With the state's serial, and who waits for the stores.
+/// Says that the node's purge salts have changed: the encoded salts, the serial of the state that
+/// has them, and whom to tell once the stores have them.
 pub(crate) type NewSalts = (Bytes, u64, oneshot::Sender<()>);
 
 /// All that the thread starts from.
@@ -37,7 +41,7 @@ pub(crate) struct Recorder {
     device_history: Arc<DeviceHistory>,
     stamps: Option<Stamps>,
     cold: Option<(ColdConfig, S3, Past)>,
-    /// `None` if the fleet keeps them.
+    /// The purge salts to store beside the blocks. `None` if etcd keeps them.
     salts: Option<Bytes>,
     incoming: bounded::Receiver<Incoming>,
     new_salts: bounded::UnboundedReceiver<NewSalts>,
@@ -61,7 +65,8 @@ impl Recorder {
         (Self { device_history, stamps, cold, salts, incoming, new_salts, shards }, ports, sender)
     }
 
-    /// Once the shards have caught their devices up, and before any host is let in.
+    /// Stamps the devices. Call it once the shards have caught them up, and before any host is let
+    /// in.
     pub fn begin(&mut self, is_flash_empty: bool) -> anyhow::Result<()> {
         self.cold.iter_mut().filter(|_| !is_flash_empty).for_each(|cold| cold.0.warm_bytes = 0);
         let stamp = self.device_history.history().stamp();
@@ -98,7 +103,7 @@ impl Recorder {
 struct Running {
     own: Recorder,
     archive: Option<Archive<S3>>,
-    /// The history's name for it.
+    /// The history's name for the bucket.
     bucket: String,
     reporter: Reporter,
     /// The durable end of the history.
@@ -181,7 +186,8 @@ impl Running {
         leaving
     }
 
-    /// An entry that voids nothing moves the position on, which tells these salts from the last.
+    /// Journals an entry that invalidates nothing. It moves the position on, so that a store's
+    /// stamp shows whether it has the new salts or the old.
     fn take_salts(&mut self, (salts, serial, reply): NewSalts) {
         self.unwritten.push(Invalidation { tenant: String::new(), block: None, before: 0 });
         self.waiting.push((self.stamp.position + self.unwritten.len() as u64, reply));

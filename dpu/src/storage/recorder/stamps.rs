@@ -17,7 +17,8 @@ pub(crate) struct Stamps {
 }
 
 impl Stamps {
-    /// It waits for the devices. Each has applied all of the journal that is there so far.
+    /// Writes the stamp into each working device's label, and blocks until that is done. Each
+    /// device must have applied the journal up to the stamp.
     pub fn write(&self, stamp: Stamp, salts: Option<&[u8]>) -> anyhow::Result<()> {
         let mut io = Blocking::new(&self.devices, PAGE).context("cannot start flash I/O")?;
         let (note, stores) = (note(stamp, salts), self.device_history.history().stores);
@@ -37,7 +38,8 @@ impl Stamps {
     }
 }
 
-/// Salts that do not fit are left out. Such a device is then of use only with its data directory.
+/// The note in a device's label: the stamp, then the salts. Salts that do not fit are left out, and
+/// such a device is then of use only with its data directory.
 pub(crate) fn note(stamp: Stamp, salts: Option<&[u8]>) -> Vec<u8> {
     let salts = salts.filter(|salts| Stamp::LEN + salts.len() <= Label::NOTE_LEN);
     [&stamp.encode(), salts.unwrap_or_default()].concat()

@@ -1,4 +1,7 @@
 //! A bucket that speaks S3.
+//!
+//! It touches only the credentials file and the objects below the configured prefix. What those
+//! objects hold is for `kvdock-cold` to decide.
 
 mod credentials;
 

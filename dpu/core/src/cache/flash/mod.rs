@@ -1,7 +1,9 @@
 //! The flash tier. Each block has an extent of a device, which is freed in place.
 //!
 //! DRAM keeps an index of all blocks, and each device a table from which a start rebuilds it. Flash
-//! is lent buffers and answers with [`Event`]s; it knows nothing of the blocks in DRAM.
+//! is lent buffers and answers with [`Event`]s; it knows nothing of the blocks in DRAM. It does no
+//! I/O itself, but hands each [`FlashIo`] to the driver. Of the rest of the cache it uses only the
+//! eviction policy.
 
 mod accounts;
 mod budget;
@@ -57,7 +59,8 @@ const SLOW_MS: u64 = 1000;
 const STALLED_MS: u64 = 5000;
 /// Anything that takes longer than this makes its device failed.
 const FAILED_MS: u64 = 60_000;
-/// So often, so many pages of each table are written for their recency alone.
+/// At this interval in milliseconds, this many pages of each table are written only to save their
+/// blocks' recency.
 const RECENCY_SAVES: (u64, usize) = (10_000, 32);
 
 /// What the index has of a block.

@@ -5,7 +5,8 @@
 //! should be depends on the traffic: the policy works out which hits each of a few credits would
 //! have had, and follows the best. One of them is zero, which is plain LRU.
 //!
-//! A node's shards share the clock and the scores, so they rank a chain's blocks alike.
+//! A node's shards share the clock and the scores, so they rank a chain's blocks alike. A policy
+//! sees only slots and sizes, and never touches a tier or a block's bytes.
 
 mod ghost_list;
 mod recency;
@@ -27,7 +28,7 @@ const CLASSES: usize = MOST_REUSES as usize + 1;
 const TICKS_PER_PERIOD: u64 = 256;
 /// The clock moves on so far while the node admits as much as the tier holds.
 pub(crate) const TICKS_PER_CAPACITY: u64 = TICKS_PER_PERIOD * PERIODS_PER_CAPACITY;
-/// So that blocks which are large for their tier do not each end an period.
+/// So that blocks which are large for their tier do not each end a period.
 const MIN_ADMISSIONS_PER_PERIOD: u64 = 4;
 
 /// What a node's shards share about one tier: its clock, and the score of each credit.

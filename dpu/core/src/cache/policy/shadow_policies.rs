@@ -1,6 +1,6 @@
 //! Scores each credit by the hits that it would have had.
 //!
-//! No cache is simulated. A age histogram says how many bytes were last used in each period, by reuses.
+//! No cache is simulated. An age histogram says how many bytes were last used in each period, by reuses.
 //! From it follows, for each credit, the lowest rank that would still fit in the tier.
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +19,7 @@ const FORGETTING: u64 = 100;
 const WHOLE: u64 = 256;
 
 /// The scores of one tier, summed over a node's shards. A chain lies on all of them, so it would
-/// be cut short by whichever chose the credit that suits it least. Each visits once an period.
+/// be cut short by whichever chose the credit that suits it least. Each visits once a period.
 pub(super) type Scores = [AtomicU64; CREDITS.len()];
 
 #[derive(Clone, Copy, Debug)]
