@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvdock_core::{ShardConfig, TenantConfig};
-use kvdock_fleet::{DEFAULT_TENANT, Limits, PurgeSalts, State, Table};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, Limits, PurgeSalts, Table};
 use kvdock_history::Stamp;
 
 use super::etcd::Etcd;
@@ -26,8 +26,8 @@ pub(crate) struct Bootstrap {
     name: String,
     address: String,
     etcd: Option<Etcd>,
-    saved: State,
-    state: State,
+    saved: FleetState,
+    state: FleetState,
     missed_purges: Vec<String>,
     known_start: u32,
     held_salt: Option<u64>,
@@ -56,7 +56,7 @@ impl Bootstrap {
             tracing::warn!("{:?} is older than the node's last purge", data_dir.file("fleet"));
             past.saved.history.start_over(None);
         }
-        let (state, missed_purges) = (State::default(), Vec::new());
+        let (state, missed_purges) = (FleetState::default(), Vec::new());
         let (config, etcd) = (config.clone(), None);
         let mut own = Self {
             config,
@@ -134,15 +134,15 @@ impl Bootstrap {
 
     /// The state of a node outside any fleet: no table, and the salts that its blocks are filed
     /// under.
-    fn lone_state(&self, inherited: Option<PurgeSalts>) -> anyhow::Result<State> {
+    fn lone_state(&self, inherited: Option<PurgeSalts>) -> anyhow::Result<FleetState> {
         let mut state = self.own_tenants(Table::default())?;
         state.set_salts(inherited.unwrap_or_else(|| self.saved.salts(self.old_name(), 0)));
         Ok(state)
     }
 
-    fn own_tenants(&self, table: Table) -> anyhow::Result<State> {
-        let State { serial, tenants, retired, .. } = self.saved.clone();
-        let mut state = State { serial, table, tenants, ..State::default() };
+    fn own_tenants(&self, table: Table) -> anyhow::Result<FleetState> {
+        let FleetState { serial, tenants, retired, .. } = self.saved.clone();
+        let mut state = FleetState { serial, table, tenants, ..FleetState::default() };
         declare(&mut state, &self.config, &self.data_dir)?;
         state.merge_retired(&retired);
         Ok(state)
@@ -188,7 +188,8 @@ impl Bootstrap {
         salts: Option<PurgeSalts>,
     ) -> anyhow::Result<bool> {
         let (client, runtime) = (Etcd::new(settings)?, runtime()?);
-        let first = || Ok(State { retired: Default::default(), ..self.lone_state(salts.clone())? });
+        let first =
+            || Ok(FleetState { retired: Default::default(), ..self.lone_state(salts.clone())? });
         let own = (&*self.name, report_id(&self.data_dir, &self.address));
         let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
         runtime.shutdown_background();
@@ -249,7 +250,7 @@ impl FleetView for Bootstrap {
 }
 
 /// Adds, changes and removes the tenants that the config file declares, to match that file.
-fn declare(state: &mut State, config: &Config, data_dir: &DataDir) -> anyhow::Result<()> {
+fn declare(state: &mut FleetState, config: &Config, data_dir: &DataDir) -> anyhow::Result<()> {
     state.tenants.retain(|name, tenant| {
         if tenant.is_declared
             && name != DEFAULT_TENANT

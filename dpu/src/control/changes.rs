@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use kvdock_fleet::admin::{Changed, MAYBE_MADE};
-use kvdock_fleet::{MAX_MISSED_KEYS, Reports, Right, State};
+use kvdock_fleet::{FleetState, MAX_MISSED_KEYS, Reports, Right};
 use kvdock_proto::{Deferral, Message, Token};
 
 use super::etcd::Etcd;
@@ -21,7 +21,7 @@ const ATTEMPTS: usize = 16;
 /// Has etcd keep an invalidation for a node that has missed it.
 pub(super) async fn defer(plane: &Plane, token: &Token, deferral: &Deferral) -> Message<'static> {
     let (loser, has_stopped) = (RefCell::new(None), Cell::new(false));
-    let change = |state: &mut State, reports: &Reports| {
+    let change = |state: &mut FleetState, reports: &Reports| {
         let grant = &state.credential(token, wall_time()).context("the token was retired")?.grant;
         let is_allowed = deferral.identity.tenant == token.tenant()
             && grant.rights.contains(&Right::Invalidate)
@@ -53,7 +53,7 @@ pub(super) async fn defer(plane: &Plane, token: &Token, deferral: &Deferral) -> 
 
 pub(super) async fn change_state(
     plane: &Plane,
-    change: impl Fn(&mut State, &Reports) -> anyhow::Result<()>,
+    change: impl Fn(&mut FleetState, &Reports) -> anyhow::Result<()>,
 ) -> anyhow::Result<Changed> {
     let Some(etcd) = &plane.etcd else {
         plane.change_locally(|state| change(state, &Reports::new())).await?;
@@ -67,7 +67,7 @@ pub(super) async fn change_state(
 async fn swap_state(
     plane: &Plane,
     etcd: &Etcd,
-    change: impl Fn(&mut State, &Reports) -> anyhow::Result<()>,
+    change: impl Fn(&mut FleetState, &Reports) -> anyhow::Result<()>,
 ) -> anyhow::Result<(u64, u64)> {
     let _turn = plane.etcd_turn.lock().await;
     let unreachable =
@@ -77,7 +77,7 @@ async fn swap_state(
         let (watch_cache, _) = WatchCache::read(etcd).await.with_context(|| {
             format!("nothing is changed, for lack of etcd at {}", etcd.endpoint())
         })?;
-        let is_whole = |stored: &&std::rc::Rc<State>| stored.fleet == plane.state().fleet;
+        let is_whole = |stored: &&std::rc::Rc<FleetState>| stored.fleet == plane.state().fleet;
         let old = watch_cache
             .state
             .as_ref()
@@ -87,7 +87,7 @@ async fn swap_state(
             old.serial >= known,
             "etcd has an older state than this node, which is putting its own back; try again"
         );
-        let mut next = State::clone(old);
+        let mut next = FleetState::clone(old);
         change(&mut next, &watch_cache.reports)?;
         let epoch = next.next_table().epoch;
         let serial = if next == **old {

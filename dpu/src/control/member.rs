@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use kvdock_fleet::{Missed, Reconciler, Report, Run, State, TableChange};
+use kvdock_fleet::{FleetState, Missed, Reconciler, Report, Run, TableChange};
 use kvdock_proto::BlockKey;
 use tokio::time::sleep;
 
@@ -28,9 +28,9 @@ const RETRY: Duration = Duration::from_millis(250);
 pub(super) async fn first_state(
     etcd: &Etcd,
     own: (&str, u64),
-    saved: &State,
-    first: impl Fn() -> anyhow::Result<State>,
-) -> anyhow::Result<(State, bool)> {
+    saved: &FleetState,
+    first: impl Fn() -> anyhow::Result<FleetState>,
+) -> anyhow::Result<(FleetState, bool)> {
     let (started, fleet) = (Instant::now(), random()? | 1);
     let attempt = async || {
         etcd.connect().await?;
@@ -38,9 +38,11 @@ pub(super) async fn first_state(
             let (watch_cache, _) = WatchCache::read(etcd).await?;
             check_name(&watch_cache, own)?;
             match &watch_cache.state {
-                Some(state) if !is_behind(state, saved) => return anyhow::Ok(State::clone(state)),
+                Some(state) if !is_behind(state, saved) => {
+                    return anyhow::Ok(FleetState::clone(state));
+                }
                 _ if saved.fleet != 0 => restore(etcd, &watch_cache, saved).await?,
-                _ => drop(watch_cache.replace_state(etcd, State { fleet, ..first()? }).await?),
+                _ => drop(watch_cache.replace_state(etcd, FleetState { fleet, ..first()? }).await?),
             }
         }
     };
@@ -107,8 +109,9 @@ async fn say_stopped(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     for _ in 0..ATTEMPTS_TO_STOP {
         let (watch_cache, _) = WatchCache::read(etcd).await?;
         let is_own =
-            |state: &&Rc<State>| state.runs.get(&name).is_some_and(|last| last.id == run.id);
-        let Some(mut next) = watch_cache.state.as_ref().filter(is_own).map(|own| State::clone(own))
+            |state: &&Rc<FleetState>| state.runs.get(&name).is_some_and(|last| last.id == run.id);
+        let Some(mut next) =
+            watch_cache.state.as_ref().filter(is_own).map(|own| FleetState::clone(own))
         else {
             break;
         };
@@ -144,7 +147,7 @@ struct Member<'a> {
     wants_to_join: bool,
     stopping_for: u64,
     stopped_for: u64,
-    installed: Option<Rc<State>>,
+    installed: Option<Rc<FleetState>>,
     applied: Applied,
 }
 
@@ -219,7 +222,7 @@ impl Member<'_> {
         self.wants_to_join &= state.next_table().member(name).is_none()
             && (etcd.settings.joins || state.table.epoch == 0);
         if self.wants_to_join && listed.is_some() {
-            let mut next = State::clone(state);
+            let mut next = FleetState::clone(state);
             // The first member keeps the blocks that it had alone.
             let salt = if state.table.epoch == 0 { 0 } else { random()? };
             next.change_table(&TableChange::Add(vec![name.clone()]), &watch_cache.reports, salt)
@@ -240,7 +243,11 @@ impl Member<'_> {
 
     /// Records this run under the node's name, unless it is there. True if the state is about to
     /// change, by this node's doing or another's.
-    async fn record_run(&self, watch_cache: &WatchCache, state: &State) -> anyhow::Result<bool> {
+    async fn record_run(
+        &self,
+        watch_cache: &WatchCache,
+        state: &FleetState,
+    ) -> anyhow::Result<bool> {
         let (name, run) = (self.plane.name(), self.plane.run.record());
         let last = state.runs.get(&name);
         if last.is_some_and(|last| last.id == run.id)
@@ -261,7 +268,7 @@ impl Member<'_> {
         Ok(true)
     }
 
-    async fn apply_missed(&mut self, state: &State) {
+    async fn apply_missed(&mut self, state: &FleetState) {
         let (name, since) =
             (self.plane.name(), std::mem::replace(&mut self.applied.serial, state.serial));
         let own = state.missed.iter().filter(|missed| missed.node == name && missed.serial > since);
@@ -296,7 +303,7 @@ impl Member<'_> {
     async fn settle_missed(
         &mut self,
         watch_cache: &WatchCache,
-        state: &State,
+        state: &FleetState,
     ) -> anyhow::Result<()> {
         let numbers = self.applied.numbers.clone();
         if numbers.is_empty() {
@@ -318,7 +325,7 @@ impl Member<'_> {
         Ok(())
     }
 
-    async fn follow(&mut self, state: &Rc<State>) {
+    async fn follow(&mut self, state: &Rc<FleetState>) {
         if self
             .installed
             .as_ref()
@@ -345,17 +352,17 @@ impl Member<'_> {
 }
 
 /// Whether etcd has an older state than the node, as after etcd was restored from a backup.
-fn is_behind(stored: &State, own: &State) -> bool {
+fn is_behind(stored: &FleetState, own: &FleetState) -> bool {
     stored.fleet == own.fleet && stored.serial < own.serial
 }
 
 /// Puts this node's copy of the state into etcd. Epochs and purges must never go back, so the
 /// newest copy that any node has is the state.
-async fn restore(etcd: &Etcd, watch_cache: &WatchCache, own: &State) -> anyhow::Result<()> {
+async fn restore(etcd: &Etcd, watch_cache: &WatchCache, own: &FleetState) -> anyhow::Result<()> {
     // The write adds one, so the serial stays the same, and a node with a newer copy can still
     // tell.
     if watch_cache
-        .replace_state(etcd, State { serial: own.serial.saturating_sub(1), ..own.clone() })
+        .replace_state(etcd, FleetState { serial: own.serial.saturating_sub(1), ..own.clone() })
         .await?
         .is_some()
     {

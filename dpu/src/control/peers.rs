@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use futures_util::future::join_all;
 use kvdock_fleet::admin::{Peer, Request};
-use kvdock_fleet::{Member, Run, State, Table};
+use kvdock_fleet::{FleetState, Member, Run, Table};
 use kvdock_proto::Token;
 
 use super::peer_link::{self, Failure};
@@ -20,20 +20,20 @@ const RETRY: Duration = Duration::from_secs(1);
 
 /// Marks the node as unconfirmed until it hears from a peer. A run whose id is zero stands for
 /// that.
-pub(super) fn await_peers(state: &mut State, name: &str) {
+pub(super) fn await_peers(state: &mut FleetState, name: &str) {
     state.record_run(name, Run::default());
 }
 
 /// Records a made-up run under the name of each node that `next` leaves out. If such a node
 /// returns, it finds that it was not the last under its name, and drops its blocks.
-pub(super) fn note_departures(state: &mut State, next: &Table, own: &str) {
+pub(super) fn note_departures(state: &mut FleetState, next: &Table, own: &str) {
     let members = state.table.members.iter().map(|member| member.name.clone());
     let gone: Vec<_> = members.filter(|name| name != own && next.member(name).is_none()).collect();
     gone.iter()
         .for_each(|name| _ = state.record_run(name, Run { id: next.epoch, ..Run::default() }));
 }
 
-fn is_confirmed(state: &State, name: &str) -> bool {
+fn is_confirmed(state: &FleetState, name: &str) -> bool {
     state.runs.get(name).is_none_or(|run| run.id != 0)
 }
 
@@ -80,7 +80,7 @@ async fn set_obstacle(plane: &Plane, obstacle: Option<Obstacle>) -> anyhow::Resu
     let is_change = plane.obstacle.replace(obstacle) != obstacle;
     let is_recorded = plane.state().runs.get(&name).is_some_and(|last| last.id == run.id);
     if is_change || (obstacle.is_none() && !is_recorded) {
-        let record = |state: &mut State| {
+        let record = |state: &mut FleetState| {
             if obstacle.is_none() {
                 state.record_run(&name, run);
             }
@@ -96,8 +96,8 @@ async fn take(plane: &Plane, answers: impl Iterator<Item = &Peer> + Clone) -> an
         (plane.name(), plane.state(), &plane.peer_status);
     let is_news = |run: &&Run| !plane.run.follows(run) && !displaced.borrow().contains(&run.id);
     let others: Vec<_> = answers.clone().flat_map(|peer| &peer.run).filter(is_news).collect();
-    let (mut next, salt) = (State::clone(&old), random()?);
-    let change = |state: &mut State| {
+    let (mut next, salt) = (FleetState::clone(&old), random()?);
+    let change = |state: &mut FleetState| {
         answers.clone().for_each(|peer| state.merge_retired(&peer.retired));
         for (peer, run) in answers.clone().flat_map(|peer| peer.own.clone()) {
             state.runs.entry(peer).or_insert(run);
@@ -187,7 +187,7 @@ fn obstacle(answers: &[Result<Peer, Failure>], table: &Table) -> Option<Obstacle
     }
 }
 
-fn own_token(state: &State) -> Option<Token> {
+fn own_token(state: &FleetState) -> Option<Token> {
     let mut credentials = state.tenants.get(DEFAULT_TENANT)?.credentials.iter();
     credentials.find(|credential| credential.is_filed).map(|credential| credential.token.clone())
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use kvdock_fleet::admin::{Source, Status};
-use kvdock_fleet::{HANDOVER_MS, Report, Reports, State, Table, VERSION};
+use kvdock_fleet::{FleetState, HANDOVER_MS, Report, Reports, Table, VERSION};
 use kvdock_links::tls::ServerConfig;
 use tokio::sync::Mutex;
 
@@ -34,8 +34,8 @@ pub(super) struct PlaneParts {
     pub address: String,
     pub etcd: Option<Etcd>,
     /// The state that the data directory has, and the one to serve.
-    pub saved: State,
-    pub state: State,
+    pub saved: FleetState,
+    pub state: FleetState,
     /// The node's salt in the table when its stores' blocks were written. `None` if it has no stores.
     pub held_salt: Option<u64>,
 }
@@ -67,8 +67,8 @@ pub(super) struct Plane {
     pub self_service_turns: RefCell<BTreeMap<String, Instant>>,
     address: String,
     data_dir: Arc<DataDir>,
-    state: RefCell<Rc<State>>,
-    saved: RefCell<Rc<State>>,
+    state: RefCell<Rc<FleetState>>,
+    saved: RefCell<Rc<FleetState>>,
     /// Held while the state changes. The value is the epoch that the shards serve.
     turn: Mutex<u64>,
     next_expiry: Cell<u64>,
@@ -131,7 +131,7 @@ impl Plane {
         self.name.replace(name);
     }
 
-    pub fn state(&self) -> Rc<State> {
+    pub fn state(&self) -> Rc<FleetState> {
         self.state.borrow().clone()
     }
 
@@ -220,11 +220,11 @@ impl Plane {
     /// that a restart would not find.
     pub async fn change_locally(
         &self,
-        change: impl FnOnce(&mut State) -> anyhow::Result<()>,
+        change: impl FnOnce(&mut FleetState) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut epoch = self.turn.lock().await;
         let (old, name) = (self.state(), self.name());
-        let mut next = State::clone(&old);
+        let mut next = FleetState::clone(&old);
         change(&mut next)?;
         let salts = own_salts(&next, &name);
         let has_new_salts = salts != own_salts(&old, &name);
@@ -240,7 +240,7 @@ impl Plane {
 
     /// Serves a state that came from etcd. The saved copy is only there to restore an etcd that has
     /// lost it.
-    pub async fn adopt(&self, next: Rc<State>) -> anyhow::Result<()> {
+    pub async fn adopt(&self, next: Rc<FleetState>) -> anyhow::Result<()> {
         self.install(next.clone(), &mut *self.turn.lock().await).await;
         self.save(&next)
     }
@@ -261,13 +261,13 @@ impl Plane {
         !self.shards.ask(|worker| worker.server.has_connections()).await.contains(&true)
     }
 
-    fn save(&self, next: &Rc<State>) -> anyhow::Result<()> {
+    fn save(&self, next: &Rc<FleetState>) -> anyhow::Result<()> {
         self.data_dir.save_fleet_state(next, &self.saved.borrow())?;
         self.saved.replace(next.clone());
         Ok(())
     }
 
-    async fn install(&self, next: Rc<State>, epoch: &mut u64) {
+    async fn install(&self, next: Rc<FleetState>, epoch: &mut u64) {
         let (now, is_member) = (wall_time(), next.table.member(&self.name()).is_some());
         let salt = next.table.member(&self.name()).map_or(0, |member| member.salt);
         match self.held_salt.take() {

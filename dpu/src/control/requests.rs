@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use kvdock_fleet::admin::{Answer, Fate, Identity, Request, Tenants};
-use kvdock_fleet::{DEFAULT_TENANT, Grant, Reports, Right, State, TenantChange};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, Grant, Reports, Right, TenantChange};
 use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
 use serde_json::{Value, json};
 
@@ -85,7 +85,7 @@ fn is_operator(token: &Token, grant: &Grant) -> bool {
     token.tenant() == DEFAULT_TENANT && grant.rights.contains(&Right::Admin)
 }
 
-fn authorize(state: &State, token: &Token, request: &Request) -> anyhow::Result<Grant> {
+fn authorize(state: &FleetState, token: &Token, request: &Request) -> anyhow::Result<Grant> {
     let grant = &state
         .credential(token, wall_time())
         .context("the token was retired; get the tenant's current one")?
@@ -210,7 +210,7 @@ async fn run(
             if let TenantChange::Purge { salt, .. } = &mut change {
                 *salt = random()?;
             }
-            let change = |state: &mut State, _: &Reports| {
+            let change = |state: &mut FleetState, _: &Reports| {
                 // Another node may have retired the token a moment ago.
                 let grant = authorize(state, token, request)?;
                 change_tenant(plane, state, tenant, &change, (token, &grant))
@@ -236,7 +236,7 @@ async fn wait_for_turn(plane: &Plane, tenant: &str) {
 
 fn change_tenant(
     plane: &Plane,
-    state: &mut State,
+    state: &mut FleetState,
     name: &str,
     change: &TenantChange,
     (asker, grant): (&Token, &Grant),

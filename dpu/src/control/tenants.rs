@@ -1,7 +1,7 @@
 //! From the fleet's tenants to one shard's.
 
 use kvdock_core::{Credential, Rights, Shard, ShardConfig, TenantConfig, TenantId};
-use kvdock_fleet::{Right, State, Tenant, model_ids};
+use kvdock_fleet::{FleetState, Right, Tenant, model_ids};
 
 /// A shard keeps an id for each tenant that it has had since the start.
 const MAX_TENANT_IDS: usize = 4096;
@@ -27,7 +27,7 @@ pub(super) fn tenant_id(shard: &Shard, name: &str) -> Option<TenantId> {
     shard.tenants().iter().position(|tenant| tenant.name == name)
 }
 
-pub(super) fn guaranteed_in_all(state: &State) -> u64 {
+pub(super) fn guaranteed_in_all(state: &FleetState) -> u64 {
     state
         .tenants
         .values()
@@ -35,7 +35,7 @@ pub(super) fn guaranteed_in_all(state: &State) -> u64 {
         .fold(0, u64::saturating_add)
 }
 
-pub(super) fn configs(state: &State, node: &str, room: Room, now: u64) -> Vec<TenantConfig> {
+pub(super) fn configs(state: &FleetState, node: &str, room: Room, now: u64) -> Vec<TenantConfig> {
     let (shards, promised) = (u64::from(room.shards), guaranteed_in_all(state).max(room.bytes));
     let config = |(name, tenant): (&String, &Tenant)| {
         let (limits, part) =

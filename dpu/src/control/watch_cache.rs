@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::Context;
-use kvdock_fleet::{Pages, Report, Reports, State};
+use kvdock_fleet::{FleetState, Pages, Report, Reports};
 
 use super::etcd::{Entry, Etcd};
 
@@ -18,7 +18,7 @@ const NODES: &str = "nodes/";
 
 #[derive(Debug, Default)]
 pub(super) struct WatchCache {
-    pub state: Option<Rc<State>>,
+    pub state: Option<Rc<FleetState>>,
     pub reports: Reports,
     root: Option<Vec<u8>>,
     pages: Pages,
@@ -57,15 +57,19 @@ impl WatchCache {
         }
         // The watch brings whole transactions, so by now the pages are this root's.
         if has_new_root {
-            let state = self.root.as_deref().map(|root| State::from_pages(root, &self.pages));
+            let state = self.root.as_deref().map(|root| FleetState::from_pages(root, &self.pages));
             self.state = state.transpose().context("the fleet's state")?.map(Rc::new);
         }
         Ok(())
     }
 
     /// Puts `next` in place of this state. Gives its serial, unless another node was first.
-    pub async fn replace_state(&self, etcd: &Etcd, next: State) -> anyhow::Result<Option<u64>> {
-        let next = State { serial: next.serial + 1, ..next };
+    pub async fn replace_state(
+        &self,
+        etcd: &Etcd,
+        next: FleetState,
+    ) -> anyhow::Result<Option<u64>> {
+        let next = FleetState { serial: next.serial + 1, ..next };
         let ((root, pages), guard) = (next.to_pages(), (STATE, self.revision(STATE)));
         let new = pages.iter().filter(|(name, _)| !self.pages.contains_key(*name));
         let mut changes: Vec<_> =

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use kvdock_fleet::State as FleetState;
+use kvdock_fleet::FleetState;
 use kvdock_proto::{Token, defaults};
 use serde::Deserialize;
 use zeroize::Zeroizing;
@@ -15,8 +15,9 @@ use crate::config::DEFAULT_TENANT;
 
 const STATE_VERSION: u32 = 1;
 
+/// The contents of the file `state`.
 #[derive(Deserialize)]
-struct State {
+struct StartCount {
     version: u32,
     /// Optional only so that a later version is refused by its number.
     starts: Option<u32>,
@@ -126,7 +127,7 @@ pub(crate) fn check_version(found: u32, known: u32) -> anyhow::Result<()> {
 
 fn parse_starts(bytes: &[u8]) -> anyhow::Result<u32> {
     let damaged = || anyhow!("it is damaged; delete it, and restart every host of this node");
-    let state: State = toml::from_slice(bytes).map_err(|_| damaged())?;
+    let state: StartCount = toml::from_slice(bytes).map_err(|_| damaged())?;
     check_version(state.version, STATE_VERSION)?;
     state.starts.ok_or_else(damaged)
 }

@@ -1,6 +1,6 @@
 //! What the nodes of a fleet agree on, and the rules that change it.
 //!
-//! All of it is one [`State`], which is replaced whole. A node on its own has one too. The crate
+//! All of it is one [`FleetState`], which is replaced whole. A node on its own has one too. The crate
 //! has no I/O, clock or randomness: callers pass in times and random salts, and store the result in
 //! etcd or a file. The node, the command and the simulator all use it.
 
@@ -20,7 +20,7 @@ pub use missed::{MAX_MISSED_KEYS, Missed};
 pub use reconciler::{HANDOVER_MS, Reconciler, Report, Reports};
 pub use runs::Run;
 pub use salts::PurgeSalts;
-pub use state::State;
+pub use state::FleetState;
 pub use stored::{Pages, VERSION};
 pub use table::{Member, Table, TableChange};
 pub use tenant::{Credential, Grant, Limits, Right, Tenant, TenantChange, model_ids};
@@ -41,3 +41,4 @@ macro_rules! require {
     };
 }
 use require;
+pub type State = FleetState;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kvdock_proto::Deferral;
 use serde::{Deserialize, Serialize};
 
-use crate::{Refused, State, require};
+use crate::{FleetState, Refused, require};
 
 /// The most keys that wait, over all nodes. Each deferral counts as a few more keys than it has.
 pub const MAX_MISSED_KEYS: usize = 1 << 17;
@@ -26,7 +26,7 @@ pub struct Missed {
     pub keys: Vec<Hex>,
 }
 
-impl State {
+impl FleetState {
     /// Keeps an invalidation for a node that is away. Past [`MAX_MISSED_KEYS`], the tenant with the
     /// most keys waiting for one node loses all its blocks there, by getting the random `salt`.
     /// Gives that node and tenant.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Member, State};
+use crate::{FleetState, Member};
 
 /// A node serves its old table again if no new one has come in this time, as when etcd fails.
 pub const HANDOVER_MS: u64 = 2000;
@@ -56,7 +56,12 @@ impl Reconciler {
     }
 
     /// The state that should replace this one, if any. Many nodes may try, and one wins.
-    pub fn review(&mut self, state: &State, reports: &Reports, now: u64) -> Option<State> {
+    pub fn review(
+        &mut self,
+        state: &FleetState,
+        reports: &Reports,
+        now: u64,
+    ) -> Option<FleetState> {
         self.pending_since = state.pending.as_ref().map(|pending| {
             self.pending_since
                 .filter(|&(epoch, _)| epoch == pending.epoch)
@@ -68,7 +73,8 @@ impl Reconciler {
             let is_due =
                 now - since >= PUBLISH_MS || live.all(|report| report.stopped_for >= pending.epoch);
             return is_due.then(|| {
-                let mut next = State { table: pending.clone(), pending: None, ..state.clone() };
+                let mut next =
+                    FleetState { table: pending.clone(), pending: None, ..state.clone() };
                 next.forget_removed_nodes();
                 next
             });

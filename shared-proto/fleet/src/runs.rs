@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Member, Reports, State, VERSION};
+use crate::{FleetState, Member, Reports, VERSION};
 
 /// One start of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -25,7 +25,7 @@ pub struct Run {
     pub tenant_salts: BTreeMap<String, u64>,
 }
 
-impl State {
+impl FleetState {
     /// Whether runs may be recorded. They may not while a node of an earlier release is running,
     /// because it could not read a state that has them.
     pub fn can_keep_runs(&self, reports: &Reports) -> bool {

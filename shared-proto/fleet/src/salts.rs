@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::stored::{from_json, to_json};
-use crate::{Refused, State};
+use crate::{FleetState, Refused};
 
 /// By tenant: its salt, and those of its models. A tenant with none is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -21,7 +21,7 @@ impl PurgeSalts {
     }
 }
 
-impl State {
+impl FleetState {
     /// The salts that `node` files blocks under, without `elsewhere`: the part that another source,
     /// such as the routes file, will supply again.
     pub fn salts(&self, node: &str, elsewhere: u64) -> PurgeSalts {

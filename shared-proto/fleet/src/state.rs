@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Member, Missed, Run, Table, Tenant};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct State {
+pub struct FleetState {
     /// Tells one fleet from another. It is zero outside etcd.
     pub fleet: u64,
     /// Rises with each change.
@@ -29,7 +29,7 @@ pub struct State {
     pub retired: BTreeMap<String, u64>,
 }
 
-impl State {
+impl FleetState {
     /// The table that is, or is about to be.
     pub fn next_table(&self) -> &Table {
         self.pending.as_ref().unwrap_or(&self.table)

@@ -6,7 +6,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Refused, State, require};
+use crate::{FleetState, Refused, require};
 
 /// The latest format version. A state that needs nothing of it is stored as version 1, which nodes
 /// that have not been upgraded yet can follow.
@@ -30,7 +30,7 @@ struct Root {
     pages: Vec<String>,
 }
 
-impl State {
+impl FleetState {
     pub fn encode(&self) -> Vec<u8> {
         let whole = |version| to_json(&Stored { version, state: self });
         let first = (self.runs.is_empty() && self.missed.is_empty()).then(|| whole(1));

@@ -3,7 +3,7 @@
 use kvdock_proto::{Route, Routes};
 use serde::{Deserialize, Serialize};
 
-use crate::{Refused, Reports, State, require};
+use crate::{FleetState, Refused, Reports, require};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Member {
@@ -76,7 +76,7 @@ pub enum TableChange {
     Rollback(u64),
 }
 
-impl State {
+impl FleetState {
     /// Applies an operator's change. `salt` must be random; the members that join get theirs from
     /// it.
     pub fn change_table(

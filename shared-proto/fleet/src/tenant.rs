@@ -6,7 +6,7 @@ use kvdock_proto::{CacheIdentity, Token};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::admin::UNKNOWN;
-use crate::{DEFAULT_TENANT, Refused, State, require};
+use crate::{DEFAULT_TENANT, FleetState, Refused, require};
 
 /// The most tenants, besides the default one.
 const MAX_TENANTS: usize = 256;
@@ -189,7 +189,7 @@ impl TenantChange {
     }
 }
 
-impl State {
+impl FleetState {
     /// Applies a change to one tenant. After an error the state may be half changed, and must be
     /// dropped.
     pub fn change_tenant(

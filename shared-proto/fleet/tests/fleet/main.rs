@@ -3,7 +3,7 @@ mod stored;
 mod table;
 mod tenants;
 
-use kvdock_fleet::{DEFAULT_TENANT, Limits, Report, Reports, State, TableChange};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, Limits, Report, Reports, TableChange};
 use kvdock_proto::Token;
 
 fn operator() -> Token {
@@ -21,15 +21,15 @@ fn reports(letters: &str) -> Reports {
 }
 
 /// At epoch 1.
-fn fleet(letters: &str) -> State {
-    let mut state = State::default();
+fn fleet(letters: &str) -> FleetState {
+    let mut state = FleetState::default();
     state.declare(&operator(), Limits::default());
     state.change_table(&TableChange::Add(names(letters)), &reports(letters), 10).unwrap();
     state
 }
 
 /// The nodes that get blocks under the newest table.
-fn serving(state: &State) -> String {
+fn serving(state: &FleetState) -> String {
     let nodes = state.next_table().routes().nodes.into_iter();
     nodes.filter(|route| route.weight > 0).map(|route| route.name).collect()
 }

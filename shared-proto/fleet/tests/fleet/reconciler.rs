@@ -1,13 +1,13 @@
 //! What nodes do unasked.
 
-use kvdock_fleet::{HANDOVER_MS, Reconciler, Reports, State, TableChange};
+use kvdock_fleet::{FleetState, HANDOVER_MS, Reconciler, Reports, TableChange};
 
 use crate::{fleet, names, reports, serving};
 
 const LEASE_MS: u64 = 5000;
 
 /// When a reconciler that got in touch at zero, and looks from `start` on, first has something to write.
-fn first_change(state: &State, reports: &Reports, start: u64) -> Option<(u64, State)> {
+fn first_change(state: &FleetState, reports: &Reports, start: u64) -> Option<(u64, FleetState)> {
     let mut reconciler = Reconciler::new(0, LEASE_MS);
     let mut times = (start..start + 3 * LEASE_MS).step_by(100);
     times.find_map(|now| Some((now, reconciler.review(state, reports, now)?)))

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use kvdock_fleet::TableChange::{Add, Drain, Remove, Rollback};
-use kvdock_fleet::{DEFAULT_TENANT, State, TableChange};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, TableChange};
 
 use crate::{fleet, names, reports, serving};
 
-fn publish(state: &mut State) {
+fn publish(state: &mut FleetState) {
     state.table = state.next_table().clone();
     state.pending = None;
 }
 
-fn make(state: &mut State, change: TableChange, salt: u64) {
+fn make(state: &mut FleetState, change: TableChange, salt: u64) {
     state.change_table(&change, &reports("abcd"), salt).unwrap();
     publish(state);
 }
@@ -48,7 +48,7 @@ fn a_change_that_is_refused_leaves_the_state() {
 
 #[test]
 fn a_node_keeps_its_blocks_through_a_drain_and_not_through_a_removal() {
-    let salt = |state: &State| state.salt("a", DEFAULT_TENANT);
+    let salt = |state: &FleetState| state.salt("a", DEFAULT_TENANT);
     for (leave, keeps) in [(Drain(names("a")), true), (Remove(names("a")), false)] {
         for come_back in [Add(names("a")), Rollback(2)] {
             let mut state = fleet("ab");

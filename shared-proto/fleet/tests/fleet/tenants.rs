@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kvdock_fleet::TenantChange::{self, Add, Purge, Retire, Rotate, Set};
-use kvdock_fleet::{DEFAULT_TENANT, Grant, Limits, Right, State, model_ids};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, Grant, Limits, Right, model_ids};
 use kvdock_proto::Token;
 
 use crate::{fleet, operator};
@@ -22,11 +22,11 @@ fn token(nonce: u8) -> Token {
     operator().derive("acme", &[nonce; 32]).unwrap()
 }
 
-fn make(state: &mut State, change: &TenantChange) {
+fn make(state: &mut FleetState, change: &TenantChange) {
     state.change_tenant("acme", change, &operator(), NOW).unwrap();
 }
 
-fn with_acme() -> State {
+fn with_acme() -> FleetState {
     let mut state = fleet("a");
     make(&mut state, &add(grant(), 1));
     state
@@ -118,7 +118,7 @@ fn a_name_that_is_used_again_has_another_salt() {
 fn a_model_never_has_an_earlier_salt_again() {
     let (mut state, mut rng) = (with_acme(), fastrand::Rng::with_seed(0));
     state.tenants.get_mut("acme").unwrap().salt = 0;
-    let salt_of = |state: &State, model: &str| {
+    let salt_of = |state: &FleetState, model: &str| {
         let tenant = &state.tenants["acme"];
         tenant.salt ^ tenant.model_salts.get(&model_ids(model)[1]).unwrap_or(&0)
     };
