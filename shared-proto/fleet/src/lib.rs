@@ -41,4 +41,3 @@ macro_rules! require {
     };
 }
 use require;
-pub type State = FleetState;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvdock::engine::{Ask, Call, CallId, Router};
 use kvdock::{Error, Outcome};
-use kvdock_fleet::State;
+use kvdock_fleet::FleetState;
 use kvdock_proto::{BlockId, CacheIdentity, Deferral, KeySpace, Op};
 
 use super::context::Context;
@@ -187,8 +187,10 @@ fn defer(call: &mut Call<Vec<u8>>, nodes: &[Node], store: &mut Store, context: &
     let is_held = |node: &&String| {
         let (identity, keys) =
             (keys.identity().clone(), call.items.iter().map(|own| own.key).collect());
-        let (deferral, mut next) =
-            (Deferral { identity, node: (*node).clone(), keys }, State::clone(&store.view.state));
+        let (deferral, mut next) = (
+            Deferral { identity, node: (*node).clone(), keys },
+            FleetState::clone(&store.view.state),
+        );
         next.defer(&deferral, context.rng.u64(..)).is_ok()
             && store.swap(next, context)
             && !nodes[number(node)].is_running()

@@ -7,7 +7,7 @@ use kvdock::engine::Stream;
 use kvdock_cold::ColdConfig;
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Missed};
 use kvdock_core::{Backing, MemoryPlan, Shard, ShardConfig, TenantConfig};
-use kvdock_fleet::{HANDOVER_MS, Reconciler, Report, Run, State, VERSION};
+use kvdock_fleet::{FleetState, HANDOVER_MS, Reconciler, Report, Run, VERSION};
 use kvdock_history::{Bequest, Stamp};
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{BlockKey, Header};
@@ -138,7 +138,7 @@ impl Node {
     }
 
     /// Has the history judge the stores. Gives the device's config, unless that is left out.
-    fn begin_run(&mut self, state: &State, context: &mut Context) -> Option<FlashConfig> {
+    fn begin_run(&mut self, state: &FleetState, context: &mut Context) -> Option<FlashConfig> {
         let Machine { data_dir, device, bucket, leaves_out } = &mut self.machine;
         let (history, mut known) = (&mut data_dir.device_history.history, data_dir.starts);
         if let Some(last) =
@@ -296,7 +296,7 @@ impl Process {
         let (serial, numbers) = &mut self.applied;
         let mut shards = self.shards.iter().zip(&*numbers);
         if !numbers.is_empty() && shards.all(|(own, &last)| own.server.shard().has_recorded(last)) {
-            let mut next = State::clone(&self.view.state);
+            let mut next = FleetState::clone(&self.view.state);
             next.settle_missed(name, *serial);
             if store.swap(next, context) {
                 numbers.clear();
@@ -377,7 +377,7 @@ fn record_run(
     let (history, last) = (&machine.data_dir.device_history.history, view.state.runs.get(name));
     let Stamp { history: id, run, position } = history.stamp();
     if view.state.next_table().member(name).is_some() && last.is_none_or(|last| last.id != run) {
-        let (mut next, start) = (State::clone(&view.state), machine.data_dir.starts);
+        let (mut next, start) = (FleetState::clone(&view.state), machine.data_dir.starts);
         let own =
             next.record_run(name, Run { history: id, id: run, position, start, ..Run::default() });
         if last.is_some_and(|last| !history.includes(stamp_of(last))) {
@@ -387,7 +387,7 @@ fn record_run(
     }
 }
 
-fn tenants(node: &str, state: &State) -> Vec<TenantConfig> {
+fn tenants(node: &str, state: &FleetState) -> Vec<TenantConfig> {
     let tenants = state.tenants.iter().map(|(name, tenant)| TenantConfig {
         connections: tenant.limits.connections,
         bytes_per_s: tenant.limits.bytes_per_s,

@@ -1,6 +1,6 @@
 //! The changes that an operator makes to a fleet's state.
 
-use kvdock_fleet::{Limits, State, TableChange, TenantChange};
+use kvdock_fleet::{FleetState, Limits, TableChange, TenantChange};
 
 use super::context::Context;
 use super::plan::{Fault, MODELS, TENANTS, name, token};
@@ -15,7 +15,7 @@ const TIGHT: Limits = Limits {
 };
 
 pub fn declare_tenants(store: &mut Store, context: &mut Context) {
-    let mut state = State::default();
+    let mut state = FleetState::default();
     (0..TENANTS.len()).for_each(|tenant| state.declare(&token(tenant), Limits::default()));
     store.swap(state, context);
 }
@@ -67,7 +67,7 @@ pub fn lift_limits(store: &mut Store, context: &mut Context) {
 
 /// One that is refused changes nothing.
 pub fn change_table(change: &TableChange, store: &mut Store, context: &mut Context) {
-    let mut state = State::clone(&store.view.state);
+    let mut state = FleetState::clone(&store.view.state);
     let made = state.change_table(change, &store.view.reports, context.rng.u64(..));
     if made.is_ok() && state != *store.view.state {
         store.swap(state, context);
@@ -75,7 +75,7 @@ pub fn change_table(change: &TableChange, store: &mut Store, context: &mut Conte
 }
 
 fn change_tenant(tenant: usize, change: &TenantChange, store: &mut Store, context: &mut Context) {
-    let mut state = State::clone(&store.view.state);
+    let mut state = FleetState::clone(&store.view.state);
     state.change_tenant(TENANTS[tenant], change, &token(0), 0).expect("the change is valid");
     store.swap(state, context);
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use kvdock::engine::Call;
 use kvdock::{Error, Outcome};
 use kvdock_core::LinkId;
-use kvdock_fleet::{HANDOVER_MS, State, Table};
+use kvdock_fleet::{FleetState, HANDOVER_MS, Table};
 use kvdock_proto::{BlockKey, Checksum, Item, Op, ReplyHead, Routes, Status};
 
 use super::context::Tally;
@@ -76,7 +76,7 @@ pub fn payload(key: &BlockKey, version: u64) -> Vec<u8> {
 }
 
 impl Oracle {
-    pub fn store_takes(&mut self, state: &State, tally: &mut Tally) {
+    pub fn store_takes(&mut self, state: &FleetState, tally: &mut Tally) {
         let (table, last) = (&state.table, self.tables.last_key_value().map(|(_, table)| table));
         let follows = last.is_none_or(|last| last == table || last.epoch < table.epoch);
         promise!("epoch_fence", follows, "{last:?} became {table:?}");
@@ -95,7 +95,7 @@ impl Oracle {
         self.purges.push((self.serial, tenant, model));
     }
 
-    pub fn node_starts(&mut self, node: usize, state: &State, tally: &mut Tally) {
+    pub fn node_starts(&mut self, node: usize, state: &FleetState, tally: &mut Tally) {
         let applied = self.nodes.entry(node).or_default();
         applied.stopped_until = 0;
         if self.purges.iter().any(|purge| (applied.serial + 1..=state.serial).contains(&purge.0)) {
@@ -103,7 +103,7 @@ impl Oracle {
         }
     }
 
-    pub fn node_applies(&mut self, node: usize, state: &State, now: u64) {
+    pub fn node_applies(&mut self, node: usize, state: &FleetState, now: u64) {
         let applied = self.nodes.entry(node).or_default();
         if state.table.epoch > applied.epoch {
             applied.stopped_until = 0;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use kvdock_fleet::{Report, Reports, State};
+use kvdock_fleet::{FleetState, Report, Reports};
 
 use super::context::Context;
 
@@ -13,7 +13,7 @@ pub const LEASE_MS: u64 = 5000;
 #[derive(Clone, Debug, Default)]
 pub struct View {
     pub revision: u64,
-    pub state: Rc<State>,
+    pub state: Rc<FleetState>,
     pub reports: Rc<Reports>,
 }
 
@@ -26,11 +26,11 @@ pub struct Store {
 
 impl Store {
     /// Replaces the state, unless that has changed since `next` was made from it.
-    pub fn swap(&mut self, mut next: State, context: &mut Context) -> bool {
+    pub fn swap(&mut self, mut next: FleetState, context: &mut Context) -> bool {
         let wins = next.serial == self.view.state.serial;
         if wins {
             next.serial += 1;
-            let stored = State::decode(&next.encode());
+            let stored = FleetState::decode(&next.encode());
             let stored = stored.expect("a state can be stored");
             context.oracle.store_takes(&stored, &mut context.tally);
             (self.view.state, self.view.revision) = (stored.into(), self.view.revision + 1);
