@@ -1,51 +1,44 @@
-//! The state that a node starts from.
+//! Settles the fleet state that a node starts from, and whether its stores can still be trusted.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvdock_core::{ShardConfig, TenantConfig};
-use kvdock_fleet::{DEFAULT_TENANT, Limits, PurgeSalts, State, Table};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, Limits, PurgeSalts, Table};
 use kvdock_history::Stamp;
 
 use super::etcd::Etcd;
 use super::own_run::stamp_of;
+use super::plane::{PlaneParts, report_id};
+use super::salts::{clear_own_salts, own_salts};
 use super::tenants::{self, Room};
-use super::{member, peers, routes_file, runtime, wall_time};
+use super::{member, peers, routes_file};
+use crate::common::{runtime, wall_time};
 use crate::config::{Config, EtcdSettings, Fleet};
 use crate::storage::data_dir::DataDir;
 use crate::storage::device_history::Past;
-
-/// How far a new node's stores have come.
-#[derive(Debug)]
-pub(crate) struct Inheritance {
-    pub stamp: Stamp,
-    pub start: u32,
-    /// `None` if a fleet keeps them, or they did not fit.
-    pub salts: Option<PurgeSalts>,
-}
+use crate::storage::{FleetView, Inheritance};
 
 #[derive(Debug)]
 pub(crate) struct Bootstrap {
-    pub(super) config: Config,
-    pub(super) data_dir: Arc<DataDir>,
-    pub(super) name: String,
-    pub(super) address: String,
-    pub(super) etcd: Option<Etcd>,
-    pub(super) saved: State,
-    pub(super) state: State,
-    /// The tenants whose blocks have gone out of reach since the node last ran.
-    pub missed_purges: Vec<String>,
-    /// The count of starts of the node whose place this one takes.
-    pub known_start: u32,
-    /// The salt in the table under which its stores hold blocks, if they may hold any.
-    pub(super) held_salt: Option<u64>,
+    config: Config,
+    data_dir: Arc<DataDir>,
+    name: String,
+    address: String,
+    etcd: Option<Etcd>,
+    saved: FleetState,
+    state: FleetState,
+    missed_purges: Vec<String>,
+    known_start: u32,
+    held_salt: Option<u64>,
     /// Whether the history is about to rely on a state that the data directory lacks.
     is_unsaved: bool,
 }
 
 impl Bootstrap {
-    /// Has the history start over unless it leads up to this start. A new one goes on from its
-    /// stores' `inheritance`, unless a fleet knows better.
+    /// Reads the fleet's state, and resets the node's history in `past` unless that leads up to
+    /// this start. A new data directory goes on from its stores' `inheritance`, unless the fleet
+    /// has recorded a later run.
     pub fn new(
         config: &Config,
         data_dir: Arc<DataDir>,
@@ -63,7 +56,7 @@ impl Bootstrap {
             tracing::warn!("{:?} is older than the node's last purge", data_dir.file("fleet"));
             past.saved.history.start_over(None);
         }
-        let (state, missed_purges) = (State::default(), Vec::new());
+        let (state, missed_purges) = (FleetState::default(), Vec::new());
         let (config, etcd) = (config.clone(), None);
         let mut own = Self {
             config,
@@ -78,7 +71,7 @@ impl Bootstrap {
             held_salt: None,
             is_unsaved: past.is_new,
         };
-        // Its blocks may have been replaced on the others since.
+        // If the node had peers, they may have replaced its blocks while it was away.
         let had_company = own.saved.table.members.len() > 1;
         let is_continuous = match &own.config.fleet.fleet.clone() {
             Fleet::Alone => {
@@ -126,31 +119,12 @@ impl Bootstrap {
         Ok(own)
     }
 
-    /// Before the history is written, so that a start that fails later loses no salts.
-    pub fn save_early(&self) -> anyhow::Result<()> {
-        match self.is_unsaved {
-            true => self.data_dir.save_fleet_state(&self.state, &self.saved),
-            false => Ok(()),
-        }
+    pub(super) fn into_parts(self) -> PlaneParts {
+        let Self { config, data_dir, name, address, etcd, saved, state, held_salt, .. } = self;
+        PlaneParts { config, data_dir, name, address, etcd, saved, state, held_salt }
     }
 
-    /// A name that is new to etcd has no right to a bucket that another node has used.
-    pub fn may_inherit(&self) -> bool {
-        self.etcd.is_none()
-            || self.state.runs.contains_key(&self.name)
-            || self.state.table.epoch == 0
-    }
-
-    pub fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
-        tenants::configs(&self.state, &self.name, Room::of(shard), wall_time())
-    }
-
-    /// Those that travel with the node's blocks.
-    pub fn salts(&self) -> Option<PurgeSalts> {
-        self.etcd.is_none().then(|| routes_file::own_salts(&self.state, &self.name))
-    }
-
-    /// What its last table called it.
+    /// The node's name in the table that it saved last.
     fn old_name(&self) -> &str {
         match &self.saved.table.members[..] {
             [only] if self.state.table.member(&only.name).is_none() => &only.name,
@@ -158,16 +132,17 @@ impl Bootstrap {
         }
     }
 
-    /// With no table, and with the salts that its blocks are filed under.
-    fn lone_state(&self, inherited: Option<PurgeSalts>) -> anyhow::Result<State> {
+    /// The state of a node outside any fleet: no table, and the salts that its blocks are filed
+    /// under.
+    fn lone_state(&self, inherited: Option<PurgeSalts>) -> anyhow::Result<FleetState> {
         let mut state = self.own_tenants(Table::default())?;
         state.set_salts(inherited.unwrap_or_else(|| self.saved.salts(self.old_name(), 0)));
         Ok(state)
     }
 
-    fn own_tenants(&self, table: Table) -> anyhow::Result<State> {
-        let State { serial, tenants, retired, .. } = self.saved.clone();
-        let mut state = State { serial, table, tenants, ..State::default() };
+    fn own_tenants(&self, table: Table) -> anyhow::Result<FleetState> {
+        let FleetState { serial, tenants, retired, .. } = self.saved.clone();
+        let mut state = FleetState { serial, table, tenants, ..FleetState::default() };
         declare(&mut state, &self.config, &self.data_dir)?;
         state.merge_retired(&retired);
         Ok(state)
@@ -185,7 +160,7 @@ impl Bootstrap {
             self.name.clone_from(&member.name);
         }
         if salts.is_some() {
-            routes_file::clear_own_salts(&mut self.saved, &self.name);
+            clear_own_salts(&mut self.saved, &self.name);
         }
         let table =
             routes_file::succeed(path, &self.saved.table, listed, &self.name, salts.is_some())?;
@@ -205,7 +180,7 @@ impl Bootstrap {
         Ok(())
     }
 
-    /// Whether its past is part of this fleet's.
+    /// Takes the state from etcd. True if the node's saved past belongs to that fleet.
     fn follow_etcd(
         &mut self,
         settings: &EtcdSettings,
@@ -213,11 +188,12 @@ impl Bootstrap {
         salts: Option<PurgeSalts>,
     ) -> anyhow::Result<bool> {
         let (client, runtime) = (Etcd::new(settings)?, runtime()?);
-        let first = || Ok(State { retired: Default::default(), ..self.lone_state(salts.clone())? });
-        let own = (&*self.name, super::plane::report_id(&self.data_dir, &self.address));
+        let first =
+            || Ok(FleetState { retired: Default::default(), ..self.lone_state(salts.clone())? });
+        let own = (&*self.name, report_id(&self.data_dir, &self.address));
         let found = runtime.block_on(member::first_state(&client, own, &self.saved, first));
         runtime.shutdown_background();
-        // That one's connections have ended with its runtime.
+        // The first client's connections have ended with its runtime.
         self.etcd = Some(Etcd::new(settings)?);
         let has_founded;
         (self.state, has_founded) = found?;
@@ -241,15 +217,48 @@ impl Bootstrap {
     }
 }
 
-/// Brings the tenants that the config file makes in line with it.
-fn declare(state: &mut State, config: &Config, data_dir: &DataDir) -> anyhow::Result<()> {
+impl FleetView for Bootstrap {
+    fn known_start(&self) -> u32 {
+        self.known_start
+    }
+
+    fn missed_purges(&self) -> &[String] {
+        &self.missed_purges
+    }
+
+    fn save_early(&self) -> anyhow::Result<()> {
+        match self.is_unsaved {
+            true => self.data_dir.save_fleet_state(&self.state, &self.saved),
+            false => Ok(()),
+        }
+    }
+
+    /// A name that is new to etcd has no right to a bucket that another node has used.
+    fn may_inherit(&self) -> bool {
+        self.etcd.is_none()
+            || self.state.runs.contains_key(&self.name)
+            || self.state.table.epoch == 0
+    }
+
+    fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig> {
+        tenants::configs(&self.state, &self.name, Room::of(shard), wall_time())
+    }
+
+    fn salts(&self) -> Option<PurgeSalts> {
+        self.etcd.is_none().then(|| own_salts(&self.state, &self.name))
+    }
+}
+
+/// Adds, changes and removes the tenants that the config file declares, to match that file.
+fn declare(state: &mut FleetState, config: &Config, data_dir: &DataDir) -> anyhow::Result<()> {
     state.tenants.retain(|name, tenant| {
         if tenant.is_declared
             && name != DEFAULT_TENANT
             && config.tenants.iter().all(|listed| listed.name != *name)
         {
             (tenant.credentials, tenant.limits) = Default::default();
-            // Its salts must outlast it, in case that it is listed again.
+            // A tenant that was purged keeps its salts, or listing it again would bring its blocks
+            // back.
             return tenant.salt != 0 || !tenant.model_salts.is_empty();
         }
         true

@@ -16,12 +16,13 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::metrics;
 use super::plane::Plane;
-use super::{TICK, metrics};
 
 /// Past this the oldest is dropped, so that idlers shut no probe out.
 const MAX_CONNECTIONS: usize = 256;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 const SHARD_TIME: Duration = Duration::from_secs(3);
 
 pub(super) fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {
@@ -35,7 +36,7 @@ pub(super) async fn serve(plane: Rc<Plane>, listener: TcpListener) {
     let mut open = VecDeque::<JoinHandle<_>>::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
-            tokio::time::sleep(TICK).await;
+            tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
         open.retain(|task| !task.is_finished());
@@ -87,7 +88,12 @@ async fn answer(plane: &Plane, method: &Method, path: &str) -> (StatusCode, Stri
         _ if ![Method::GET, Method::HEAD].contains(method) => {
             (StatusCode::METHOD_NOT_ALLOWED, "only GET is served")
         }
-        "/metrics" => return (StatusCode::OK, metrics::render(plane).await),
+        "/metrics" => {
+            return match metrics::render(plane).await {
+                Ok(page) => (StatusCode::OK, page),
+                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+            };
+        }
         "/readyz" if !plane.has_started() => (StatusCode::SERVICE_UNAVAILABLE, "it is starting"),
         "/readyz" if !plane.is_ready() => {
             (StatusCode::SERVICE_UNAVAILABLE, "it is not in the route table")

@@ -6,15 +6,15 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use kvdock_fleet::{Missed, Reconciler, Report, Run, State, TableChange};
+use kvdock_fleet::{FleetState, Missed, Reconciler, Report, Run, TableChange};
 use kvdock_proto::BlockKey;
 use tokio::time::sleep;
 
 use super::etcd::Etcd;
 use super::plane::Plane;
-use super::shards::tenant_id;
+use super::tenants::tenant_id;
 use super::watch_cache::WatchCache;
-use crate::{milliseconds, random};
+use crate::common::{milliseconds, random};
 
 const LEASE_SECONDS: u64 = 5;
 const RENEWAL: Duration = Duration::from_secs(1);
@@ -23,14 +23,14 @@ const TIME_TO_START: Duration = Duration::from_secs(15);
 const ATTEMPTS_TO_STOP: usize = 8;
 const RETRY: Duration = Duration::from_millis(250);
 
-/// The fleet's state, and whether this node has made it, from `first`. `own` is its name, and its
-/// report's id.
+/// Reads the fleet's state from etcd, or founds the fleet with `first` if there is none. The flag
+/// is true if this node founded it. `own` is the node's name and its report's id.
 pub(super) async fn first_state(
     etcd: &Etcd,
     own: (&str, u64),
-    saved: &State,
-    first: impl Fn() -> anyhow::Result<State>,
-) -> anyhow::Result<(State, bool)> {
+    saved: &FleetState,
+    first: impl Fn() -> anyhow::Result<FleetState>,
+) -> anyhow::Result<(FleetState, bool)> {
     let (started, fleet) = (Instant::now(), random()? | 1);
     let attempt = async || {
         etcd.connect().await?;
@@ -38,9 +38,11 @@ pub(super) async fn first_state(
             let (watch_cache, _) = WatchCache::read(etcd).await?;
             check_name(&watch_cache, own)?;
             match &watch_cache.state {
-                Some(state) if !is_behind(state, saved) => return anyhow::Ok(State::clone(state)),
+                Some(state) if !is_behind(state, saved) => {
+                    return anyhow::Ok(FleetState::clone(state));
+                }
                 _ if saved.fleet != 0 => restore(etcd, &watch_cache, saved).await?,
-                _ => drop(watch_cache.replace_state(etcd, State { fleet, ..first()? }).await?),
+                _ => drop(watch_cache.replace_state(etcd, FleetState { fleet, ..first()? }).await?),
             }
         }
     };
@@ -59,7 +61,7 @@ pub(super) async fn first_state(
     }
 }
 
-/// It returns only if the start fails.
+/// Follows the fleet, and connects again after each failure. It returns only if the start fails.
 pub(super) async fn attend(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     let wants_to_join = etcd.settings.joins || plane.state().table.epoch == 0;
     let mut member = Member {
@@ -88,7 +90,7 @@ pub(super) async fn attend(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     }
 }
 
-/// So that the others need not wait for the lease to lapse.
+/// Gives up the node's lease at a stop, so that the others need not wait for it to lapse.
 pub(super) async fn leave(plane: &Plane) {
     if let Some((etcd, lease)) =
         plane.etcd.as_ref().and_then(|etcd| Some((etcd, etcd.lease.get()?)))
@@ -100,14 +102,16 @@ pub(super) async fn leave(plane: &Plane) {
     }
 }
 
-/// From then on an invalidation need not reach this node, which applies it before it serves again.
+/// Records that this run has stopped. From then on an invalidation need not reach this node, which
+/// applies it before it serves again.
 async fn say_stopped(plane: &Plane, etcd: &Etcd) -> anyhow::Result<()> {
     let (name, run) = (plane.name(), Run { has_stopped: true, ..plane.run.record() });
     for _ in 0..ATTEMPTS_TO_STOP {
         let (watch_cache, _) = WatchCache::read(etcd).await?;
         let is_own =
-            |state: &&Rc<State>| state.runs.get(&name).is_some_and(|last| last.id == run.id);
-        let Some(mut next) = watch_cache.state.as_ref().filter(is_own).map(|own| State::clone(own))
+            |state: &&Rc<FleetState>| state.runs.get(&name).is_some_and(|last| last.id == run.id);
+        let Some(mut next) =
+            watch_cache.state.as_ref().filter(is_own).map(|own| FleetState::clone(own))
         else {
             break;
         };
@@ -129,9 +133,9 @@ fn check_name(watch_cache: &WatchCache, (name, id): (&str, u64)) -> anyhow::Resu
 /// What the shards have been given of the invalidations that the fleet kept for this node.
 #[derive(Default)]
 struct Applied {
-    /// All of the state with this serial.
+    /// The shards have all the invalidations of the state with this serial.
     serial: u64,
-    /// By shard, the number of the last one. Empty once the fleet has let go of them.
+    /// By shard, the number of its last invalidation. Empty once the fleet has dropped them.
     numbers: BTreeMap<u16, u64>,
 }
 
@@ -143,7 +147,7 @@ struct Member<'a> {
     wants_to_join: bool,
     stopping_for: u64,
     stopped_for: u64,
-    installed: Option<Rc<State>>,
+    installed: Option<Rc<FleetState>>,
     applied: Applied,
 }
 
@@ -156,7 +160,7 @@ impl Member<'_> {
         let (lease, mut renewed) = (etcd.grant(LEASE_SECONDS).await?, Instant::now());
         let mut reconciler =
             Reconciler::new(milliseconds(self.started.elapsed()), LEASE_SECONDS * 1000);
-        // A report from before has another lease.
+        // An earlier report went with the earlier lease, so the node must report again.
         let mut reported = None;
         loop {
             self.step(&watch_cache, &mut reconciler, &mut reported).await?;
@@ -218,7 +222,7 @@ impl Member<'_> {
         self.wants_to_join &= state.next_table().member(name).is_none()
             && (etcd.settings.joins || state.table.epoch == 0);
         if self.wants_to_join && listed.is_some() {
-            let mut next = State::clone(state);
+            let mut next = FleetState::clone(state);
             // The first member keeps the blocks that it had alone.
             let salt = if state.table.epoch == 0 { 0 } else { random()? };
             next.change_table(&TableChange::Add(vec![name.clone()]), &watch_cache.reports, salt)
@@ -237,8 +241,13 @@ impl Member<'_> {
         Ok(())
     }
 
-    /// True if the state is about to change, by this node's doing or another's.
-    async fn record_run(&self, watch_cache: &WatchCache, state: &State) -> anyhow::Result<bool> {
+    /// Records this run under the node's name, unless it is there. True if the state is about to
+    /// change, by this node's doing or another's.
+    async fn record_run(
+        &self,
+        watch_cache: &WatchCache,
+        state: &FleetState,
+    ) -> anyhow::Result<bool> {
         let (name, run) = (self.plane.name(), self.plane.run.record());
         let last = state.runs.get(&name);
         if last.is_some_and(|last| last.id == run.id)
@@ -259,7 +268,7 @@ impl Member<'_> {
         Ok(true)
     }
 
-    async fn apply_missed(&mut self, state: &State) {
+    async fn apply_missed(&mut self, state: &FleetState) {
         let (name, since) =
             (self.plane.name(), std::mem::replace(&mut self.applied.serial, state.serial));
         let own = state.missed.iter().filter(|missed| missed.node == name && missed.serial > since);
@@ -290,11 +299,11 @@ impl Member<'_> {
         }
     }
 
-    /// The fleet keeps them until the journal has them.
+    /// Removes this node's missed invalidations from the fleet's state, once its journal has them.
     async fn settle_missed(
         &mut self,
         watch_cache: &WatchCache,
-        state: &State,
+        state: &FleetState,
     ) -> anyhow::Result<()> {
         let numbers = self.applied.numbers.clone();
         if numbers.is_empty() {
@@ -316,7 +325,7 @@ impl Member<'_> {
         Ok(())
     }
 
-    async fn follow(&mut self, state: &Rc<State>) {
+    async fn follow(&mut self, state: &Rc<FleetState>) {
         if self
             .installed
             .as_ref()
@@ -342,16 +351,18 @@ impl Member<'_> {
     }
 }
 
-/// As after etcd was restored from a backup.
-fn is_behind(stored: &State, own: &State) -> bool {
+/// Whether etcd has an older state than the node, as after etcd was restored from a backup.
+fn is_behind(stored: &FleetState, own: &FleetState) -> bool {
     stored.fleet == own.fleet && stored.serial < own.serial
 }
 
-/// Epochs and purges must never go back, so the newest copy that any node has is the state.
-async fn restore(etcd: &Etcd, watch_cache: &WatchCache, own: &State) -> anyhow::Result<()> {
-    // With the same serial, so that a node whose copy is newer can still tell.
+/// Puts this node's copy of the state into etcd. Epochs and purges must never go back, so the
+/// newest copy that any node has is the state.
+async fn restore(etcd: &Etcd, watch_cache: &WatchCache, own: &FleetState) -> anyhow::Result<()> {
+    // The write adds one, so the serial stays the same, and a node with a newer copy can still
+    // tell.
     if watch_cache
-        .replace_state(etcd, State { serial: own.serial.saturating_sub(1), ..own.clone() })
+        .replace_state(etcd, FleetState { serial: own.serial.saturating_sub(1), ..own.clone() })
         .await?
         .is_some()
     {

@@ -1,6 +1,10 @@
 //! The control plane's thread: the fleet's state, admin requests, metrics and the audit log.
 //!
-//! Nothing on the data path waits for it.
+//! It may touch etcd, the routes file, its peers, the admin listener and the data directory. It
+//! reaches a shard only by sending it a job, and nothing on the data path waits for it.
+//!
+//! [`Bootstrap`] settles the state to start from. Then the tasks share one `Plane`: `member`
+//! follows etcd, or `routes_file` and `peers` follow a file; `sessions` and `http` answer requests.
 
 pub(crate) mod audit;
 mod bootstrap;
@@ -13,10 +17,12 @@ mod metrics;
 mod models;
 mod own_run;
 mod peer_link;
+mod peer_status;
 mod peers;
 mod plane;
 mod requests;
 mod routes_file;
+mod salts;
 mod sessions;
 mod shards;
 mod tenants;
@@ -32,32 +38,34 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc as bounded;
 use tokio::task::{LocalSet, spawn_local};
 
-pub(crate) use self::bootstrap::{Bootstrap, Inheritance};
+pub(crate) use self::bootstrap::Bootstrap;
 use self::certificates::Certificates;
 use self::models::Directory;
 pub(crate) use self::own_run::OwnRun;
 use self::plane::Plane;
 pub(crate) use self::shards::Shards;
+use crate::common::doorbell::Doorbell;
+use crate::common::events::Event;
+use crate::common::runtime;
 use crate::config::Fleet;
-use crate::control::audit::Event;
 use crate::net::auth::AuthTable;
 use crate::net::peer::Arrival;
-use crate::shard::doorbell::Doorbell;
 
 const REQUESTS_LEN: usize = 256;
 const TICK: Duration = Duration::from_millis(250);
 
-/// The other threads' side.
+/// The other threads' handles on the control plane.
 #[derive(Debug)]
 pub(crate) struct Control {
     pub auth_table: AuthTable,
     pub requests: bounded::Sender<Arrival>,
-    /// It speaks once the shards have the fleet's present state. They must not serve before.
+    /// Gives the outcome of the start, once the shards have the fleet's present state. They must
+    /// not serve before that.
     pub is_ready: mpsc::Receiver<anyhow::Result<()>>,
 }
 
 impl Control {
-    /// Also gives the thread's body, which ends when `stop` rings.
+    /// Gives the handles, and the thread's body, which ends when `stop` rings.
     pub fn prepare(
         (bootstrap, own): (Bootstrap, OwnRun),
         shards: Shards,
@@ -65,14 +73,16 @@ impl Control {
         mut events: bounded::Receiver<Event>,
         stop: Doorbell,
     ) -> anyhow::Result<(Self, impl FnOnce() + Send + use<>)> {
-        let (runtime, models) = (runtime()?, Directory::open(bootstrap.data_dir.file("models"))?);
+        let parts = bootstrap.into_parts();
+        let (runtime, models) = (runtime()?, Directory::open(parts.data_dir.file("models"))?);
         let (auth_table, (requests, arrivals), (ready, is_ready)) =
             (AuthTable::default(), bounded::channel(REQUESTS_LEN), mpsc::channel());
         let control = Self { auth_table: auth_table.clone(), requests, is_ready };
         let run = move || {
-            let plane = Rc::new(Plane::new((bootstrap, own, models), shards, auth_table, ready));
+            let plane = Rc::new(Plane::new((parts, own, models), shards, auth_table, ready));
             let ended = LocalSet::new().block_on(&runtime, async {
-                // It is only waited on, which works for any descriptor.
+                // The doorbell is no pipe, but waiting for it to be readable works for any
+                // descriptor.
                 let stop =
                     pipe::Receiver::from_owned_fd_unchecked(stop.as_fd().try_clone_to_owned()?)?;
                 let mut certificates = Certificates::new(plane.config.security.tls.clone());
@@ -94,15 +104,11 @@ impl Control {
             }
             plane.audit.borrow_mut().end_period();
             plane.save_models(true);
-            // A lookup of a name may hang.
+            // A DNS lookup may hang, so the stop does not wait for blocking tasks.
             runtime.shutdown_background();
         };
         Ok((control, run))
     }
-}
-
-fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 /// Keeps the shards in step with the fleet. It returns only if the start fails.
@@ -138,9 +144,4 @@ async fn keep_house(
             }
         }
     }
-}
-
-/// Seconds since 1970.
-fn wall_time() -> u64 {
-    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -1,72 +1,40 @@
 //! With a routes file there is no etcd to remember for a node, so its peers do: which credentials
 //! were retired, and who last served under its name.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use futures_util::future::join_all;
 use kvdock_fleet::admin::{Peer, Request};
-use kvdock_fleet::{Member, Run, State, Table};
+use kvdock_fleet::{FleetState, Member, Run, Table};
 use kvdock_proto::Token;
 
 use super::peer_link::{self, Failure};
+use super::peer_status::{Obstacle, PeerStatus};
 use super::plane::Plane;
+use crate::common::random;
 use crate::config::{DEFAULT_TENANT, Fleet};
-use crate::random;
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Why a node serves nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Obstacle {
-    Unconfirmed,
-    Refused,
-    Unvouched,
-}
-
-impl std::fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Unconfirmed => {
-                "it is newly listed, and no other node has told it yet which credentials are retired"
-            }
-            Self::Unvouched => {
-                "no other node has confirmed yet that it was the last under its name; start \
-                 another, or take the others out of the routes file"
-            }
-            Self::Refused => {
-                "the other nodes refuse its token; stop it, and give it a copy of a listed node's \
-                 `token` and `fleet` files"
-            }
-        })
-    }
-}
-
-/// A run with no id stands for one that has yet to hear from a peer.
-pub(super) fn await_peers(state: &mut State, name: &str) {
+/// Marks the node as unconfirmed until it hears from a peer. A run whose id is zero stands for
+/// that.
+pub(super) fn await_peers(state: &mut FleetState, name: &str) {
     state.record_run(name, Run::default());
 }
 
-/// A node that leaves the table is succeeded by a run that never was, so it finds out if it returns.
-pub(super) fn note_departures(state: &mut State, next: &Table, own: &str) {
+/// Records a made-up run under the name of each node that `next` leaves out. If such a node
+/// returns, it finds that it was not the last under its name, and drops its blocks.
+pub(super) fn note_departures(state: &mut FleetState, next: &Table, own: &str) {
     let members = state.table.members.iter().map(|member| member.name.clone());
     let gone: Vec<_> = members.filter(|name| name != own && next.member(name).is_none()).collect();
     gone.iter()
         .for_each(|name| _ = state.record_run(name, Run { id: next.epoch, ..Run::default() }));
 }
 
-fn is_confirmed(state: &State, name: &str) -> bool {
+fn is_confirmed(state: &FleetState, name: &str) -> bool {
     state.runs.get(name).is_none_or(|run| run.id != 0)
-}
-
-/// What the peers have said since the start.
-#[derive(Debug, Default)]
-pub(super) struct PeerStatus {
-    is_vouched: Cell<bool>,
-    /// Others' runs under this name, for which the node has dropped its blocks already.
-    displaced: RefCell<BTreeSet<u64>>,
 }
 
 pub(super) async fn answer(
@@ -96,7 +64,8 @@ fn view_of(plane: &Plane, node: &str) -> Peer {
     Peer { run, own, is_confirmed: is_confirmed(&state, &plane.name()), retired }
 }
 
-/// A stand-in may have replaced what its stores hold. Only a peer that keeps runs could know.
+/// Whether the node must wait for a peer before it serves. Another node may have served under its
+/// name and replaced blocks that its stores hold, and only a peer that records runs could know.
 fn needs_vouching(plane: &Plane, table: &Table) -> bool {
     let (state, name) = (plane.state(), plane.name());
     let keeps_runs = |peer: &Member| peer.name != name && state.runs.contains_key(&peer.name);
@@ -104,13 +73,14 @@ fn needs_vouching(plane: &Plane, table: &Table) -> bool {
     has_stores && !plane.peer_status.is_vouched.get() && table.members.iter().any(keeps_runs)
 }
 
-/// Whether that is a change. With none, the node records that the name is this run's.
+/// Sets why the node must not serve, and gives true if that is a change. With no obstacle, the node
+/// also records that this run has its name.
 async fn set_obstacle(plane: &Plane, obstacle: Option<Obstacle>) -> anyhow::Result<bool> {
     let (name, run) = (plane.name(), Run { position: 0, ..plane.run.record() });
     let is_change = plane.obstacle.replace(obstacle) != obstacle;
     let is_recorded = plane.state().runs.get(&name).is_some_and(|last| last.id == run.id);
     if is_change || (obstacle.is_none() && !is_recorded) {
-        let record = |state: &mut State| {
+        let record = |state: &mut FleetState| {
             if obstacle.is_none() {
                 state.record_run(&name, run);
             }
@@ -126,8 +96,8 @@ async fn take(plane: &Plane, answers: impl Iterator<Item = &Peer> + Clone) -> an
         (plane.name(), plane.state(), &plane.peer_status);
     let is_news = |run: &&Run| !plane.run.follows(run) && !displaced.borrow().contains(&run.id);
     let others: Vec<_> = answers.clone().flat_map(|peer| &peer.run).filter(is_news).collect();
-    let (mut next, salt) = (State::clone(&old), random()?);
-    let change = |state: &mut State| {
+    let (mut next, salt) = (FleetState::clone(&old), random()?);
+    let change = |state: &mut FleetState| {
         answers.clone().for_each(|peer| state.merge_retired(&peer.retired));
         for (peer, run) in answers.clone().flat_map(|peer| peer.own.clone()) {
             state.runs.entry(peer).or_insert(run);
@@ -152,7 +122,7 @@ async fn take(plane: &Plane, answers: impl Iterator<Item = &Peer> + Clone) -> an
 #[derive(Debug, Default)]
 pub(super) struct Peers {
     epoch: u64,
-    /// Those that know of this run, in that epoch.
+    /// The peers that have been told of this run, in that epoch.
     told: BTreeSet<String>,
     not_before: Option<Instant>,
 }
@@ -205,7 +175,8 @@ impl Peers {
     }
 }
 
-/// Nodes that start together have nobody to ask but each other, and a fleet's first has nobody.
+/// Why an unconfirmed node must not serve, given its peers' answers. It may if all are as new as it
+/// is, or in the first epoch, since then nobody could know of a retired credential.
 fn obstacle(answers: &[Result<Peer, Failure>], table: &Table) -> Option<Obstacle> {
     if answers.iter().flatten().any(|peer| peer.is_confirmed) {
         None
@@ -216,7 +187,7 @@ fn obstacle(answers: &[Result<Peer, Failure>], table: &Table) -> Option<Obstacle
     }
 }
 
-fn own_token(state: &State) -> Option<Token> {
+fn own_token(state: &FleetState) -> Option<Token> {
     let mut credentials = state.tenants.get(DEFAULT_TENANT)?.credentials.iter();
     credentials.find(|credential| credential.is_filed).map(|credential| credential.token.clone())
 }

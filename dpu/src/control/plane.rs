@@ -7,18 +7,38 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use kvdock_fleet::admin::{Source, Status};
-use kvdock_fleet::{HANDOVER_MS, Report, Reports, State, Table, VERSION};
+use kvdock_fleet::{FleetState, HANDOVER_MS, Report, Reports, Table, VERSION};
 use kvdock_links::tls::ServerConfig;
 use tokio::sync::Mutex;
 
+use super::audit::AuditLog;
 use super::etcd::Etcd;
 use super::models::Directory;
-use super::peers::{Obstacle, PeerStatus};
-use super::{Bootstrap, OwnRun, Shards, routes_file, tenants, wall_time};
+use super::own_run::OwnRun;
+use super::peer_status::{Obstacle, PeerStatus};
+use super::salts::own_salts;
+use super::shards::Shards;
+use super::tenants;
+use crate::common::events::Event;
+use crate::common::wall_time;
 use crate::config::{Config, Fleet};
-use crate::control::audit::{AuditLog, Event};
 use crate::net::auth::AuthTable;
 use crate::storage::data_dir::DataDir;
+
+/// What the bootstrap has settled before any thread starts.
+#[derive(Debug)]
+pub(super) struct PlaneParts {
+    pub config: Config,
+    pub data_dir: Arc<DataDir>,
+    pub name: String,
+    pub address: String,
+    pub etcd: Option<Etcd>,
+    /// The state that the data directory has, and the one to serve.
+    pub saved: FleetState,
+    pub state: FleetState,
+    /// The node's salt in the table when its stores' blocks were written. `None` if it has no stores.
+    pub held_salt: Option<u64>,
+}
 
 #[derive(Debug)]
 pub(super) struct Plane {
@@ -33,7 +53,8 @@ pub(super) struct Plane {
     /// How often blocks were dropped unasked, by cause.
     pub emptied: RefCell<BTreeMap<&'static str, u64>>,
     pub has_lost_bucket: Cell<bool>,
-    /// It takes effect with the next change of the state.
+    /// Why the node must not serve, if so. The shards learn of it with the next change of the
+    /// state.
     pub obstacle: Cell<Option<Obstacle>>,
     pub peer_status: PeerStatus,
     /// Held while this node changes the state in etcd, so that it does not race itself.
@@ -42,29 +63,28 @@ pub(super) struct Plane {
     /// With etcd: what the nodes last said, and whether it still answers.
     pub reports: RefCell<Reports>,
     pub is_current: Cell<bool>,
-    /// When each tenant that has just changed itself may do so again.
+    /// The earliest time at which each tenant may change its own settings again.
     pub self_service_turns: RefCell<BTreeMap<String, Instant>>,
     address: String,
     data_dir: Arc<DataDir>,
-    state: RefCell<Rc<State>>,
-    saved: RefCell<Rc<State>>,
-    /// Held while the state changes. It has the epoch that the shards serve.
+    state: RefCell<Rc<FleetState>>,
+    saved: RefCell<Rc<FleetState>>,
+    /// Held while the state changes. The value is the epoch that the shards serve.
     turn: Mutex<u64>,
     next_expiry: Cell<u64>,
-    /// As in [`Bootstrap`], until the node has found its place in a table.
+    /// As in [`PlaneParts`], until the node has found its place in a table.
     held_salt: Cell<Option<u64>>,
     ready: RefCell<Option<mpsc::Sender<anyhow::Result<()>>>>,
 }
 
 impl Plane {
     pub fn new(
-        (bootstrap, run, models): (Bootstrap, OwnRun, Directory),
+        (parts, run, models): (PlaneParts, OwnRun, Directory),
         shards: Shards,
         auth_table: AuthTable,
         ready: mpsc::Sender<anyhow::Result<()>>,
     ) -> Self {
-        let Bootstrap { config, data_dir, name, address, etcd, saved, state, held_salt, .. } =
-            bootstrap;
+        let PlaneParts { config, data_dir, name, address, etcd, saved, state, held_salt } = parts;
         Self {
             audit: AuditLog::new(data_dir.file("audit.log")).into(),
             is_current: etcd.is_none().into(),
@@ -98,8 +118,8 @@ impl Plane {
         self.name.borrow().clone()
     }
 
-    /// A node with no name of its own, and no part in the present table, is whatever `next` has at
-    /// its address.
+    /// The node's name under the table `next`. A node that has no `--name`, and is not in the
+    /// present table, takes the name that `next` has at its address.
     pub fn name_in(&self, next: &Table) -> String {
         let is_free =
             self.config.fleet.name.is_none() && self.state().table.member(&self.name()).is_none();
@@ -111,7 +131,7 @@ impl Plane {
         self.name.replace(name);
     }
 
-    pub fn state(&self) -> Rc<State> {
+    pub fn state(&self) -> Rc<FleetState> {
         self.state.borrow().clone()
     }
 
@@ -119,7 +139,8 @@ impl Plane {
         self.ready.borrow().is_none()
     }
 
-    /// Ends the node's start, one way or the other.
+    /// Tells the starting thread that the node is ready, or why it cannot start. Only the first
+    /// call counts.
     pub fn announce(&self, outcome: anyhow::Result<()>) {
         if let Some(ready) = self.ready.take() {
             let _ = ready.send(outcome);
@@ -146,7 +167,7 @@ impl Plane {
         }
     }
 
-    /// The node has a new salt, which puts all that it holds out of reach.
+    /// Logs and counts that the node has got a new salt, which puts all its blocks out of reach.
     pub fn note_succession(&self) {
         let what = format!("node {}", self.name());
         tracing::warn!(
@@ -195,17 +216,18 @@ impl Plane {
         }
     }
 
-    /// For a node that keeps the state itself. Nothing is served that a restart would not find.
+    /// Changes the state of a node that has no etcd. It is saved first, so that nothing is served
+    /// that a restart would not find.
     pub async fn change_locally(
         &self,
-        change: impl FnOnce(&mut State) -> anyhow::Result<()>,
+        change: impl FnOnce(&mut FleetState) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let mut epoch = self.turn.lock().await;
         let (old, name) = (self.state(), self.name());
-        let mut next = State::clone(&old);
+        let mut next = FleetState::clone(&old);
         change(&mut next)?;
-        let salts = routes_file::own_salts(&next, &name);
-        let has_new_salts = salts != routes_file::own_salts(&old, &name);
+        let salts = own_salts(&next, &name);
+        let has_new_salts = salts != own_salts(&old, &name);
         next.serial += u64::from(has_new_salts);
         let next = Rc::new(next);
         self.save(&next)?;
@@ -216,8 +238,9 @@ impl Plane {
         Ok(())
     }
 
-    /// For a state that etcd has. The copy only serves to restore an etcd that has lost it.
-    pub async fn adopt(&self, next: Rc<State>) -> anyhow::Result<()> {
+    /// Serves a state that came from etcd. The saved copy is only there to restore an etcd that has
+    /// lost it.
+    pub async fn adopt(&self, next: Rc<FleetState>) -> anyhow::Result<()> {
         self.install(next.clone(), &mut *self.turn.lock().await).await;
         self.save(&next)
     }
@@ -240,13 +263,13 @@ impl Plane {
         !self.shards.ask(|worker| worker.server.shard().has_finished_reads()).await.contains(&false)
     }
 
-    fn save(&self, next: &Rc<State>) -> anyhow::Result<()> {
+    fn save(&self, next: &Rc<FleetState>) -> anyhow::Result<()> {
         self.data_dir.save_fleet_state(next, &self.saved.borrow())?;
         self.saved.replace(next.clone());
         Ok(())
     }
 
-    async fn install(&self, next: Rc<State>, epoch: &mut u64) {
+    async fn install(&self, next: Rc<FleetState>, epoch: &mut u64) {
         let (now, is_member) = (wall_time(), next.table.member(&self.name()).is_some());
         let salt = next.table.member(&self.name()).map_or(0, |member| member.salt);
         match self.held_salt.take() {
@@ -284,7 +307,8 @@ impl Plane {
     }
 }
 
-/// The same for each start of one node, so that it does not take its own last report for a rival's.
+/// The id in the node's reports. It is the same at each start, so that the node does not take its
+/// own last report for a rival's.
 pub(super) fn report_id(data_dir: &DataDir, address: &str) -> u64 {
     let (host, path) = (rustix::system::uname(), data_dir.file(""));
     let place =

@@ -4,20 +4,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use kvdock_fleet::admin::{Answer, Fate, Identity, Request, Tenants};
-use kvdock_fleet::{DEFAULT_TENANT, Grant, Reports, Right, State, TenantChange};
+use kvdock_fleet::{DEFAULT_TENANT, FleetState, Grant, Reports, Right, TenantChange};
 use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
 use serde_json::{Value, json};
 
 use super::changes::change_state;
+use super::peers;
 use super::plane::Plane;
-use super::shards::tenant_id;
-use super::tenants::guaranteed_in_all;
-use super::{peers, wall_time};
+use super::tenants::{guaranteed_in_all, tenant_id};
+use crate::common::{random, wall_time};
 use crate::net::peer::Caller;
-use crate::random;
 
 const SELF_SERVICE_GAP: Duration = Duration::from_secs(1);
-/// Of a request or an answer in the audit log, unless it is an operator's.
+/// The longest request or answer that the audit log takes, unless it is an operator's.
 const MAX_LOGGED_LEN: usize = 1024;
 
 /// An [`Answer`], as JSON. Changes and denials go to the audit log.
@@ -60,7 +59,7 @@ fn describe(request: &Request) -> Value {
     fn redact(value: &mut Value) {
         match value {
             Value::Object(fields) => {
-                // With the asker's token, it would give the new one.
+                // The nonce and the asker's token together give the new token.
                 fields.shift_remove("nonce");
                 fields.values_mut().for_each(redact);
             }
@@ -77,7 +76,7 @@ fn describe(request: &Request) -> Value {
     described
 }
 
-/// So that no tenant can push the other lines out of the log.
+/// Leaves out a long value, so that no tenant can push the other lines out of the log.
 fn brief(value: Value) -> Value {
     if value.to_string().len() <= MAX_LOGGED_LEN { value } else { json!("(too long)") }
 }
@@ -86,7 +85,7 @@ fn is_operator(token: &Token, grant: &Grant) -> bool {
     token.tenant() == DEFAULT_TENANT && grant.rights.contains(&Right::Admin)
 }
 
-fn authorize(state: &State, token: &Token, request: &Request) -> anyhow::Result<Grant> {
+fn authorize(state: &FleetState, token: &Token, request: &Request) -> anyhow::Result<Grant> {
     let grant = &state
         .credential(token, wall_time())
         .context("the token was retired; get the tenant's current one")?
@@ -211,7 +210,7 @@ async fn run(
             if let TenantChange::Purge { salt, .. } = &mut change {
                 *salt = random()?;
             }
-            let change = |state: &mut State, _: &Reports| {
+            let change = |state: &mut FleetState, _: &Reports| {
                 // Another node may have retired the token a moment ago.
                 let grant = authorize(state, token, request)?;
                 change_tenant(plane, state, tenant, &change, (token, &grant))
@@ -221,7 +220,8 @@ async fn run(
     })
 }
 
-/// A change costs every shard and etcd some work, and a line of the audit log.
+/// Spaces out a tenant's changes to itself. Each costs every shard and etcd some work, and a line
+/// of the audit log.
 async fn wait_for_turn(plane: &Plane, tenant: &str) {
     let (now, turn);
     {
@@ -236,7 +236,7 @@ async fn wait_for_turn(plane: &Plane, tenant: &str) {
 
 fn change_tenant(
     plane: &Plane,
-    state: &mut State,
+    state: &mut FleetState,
     name: &str,
     change: &TenantChange,
     (asker, grant): (&Token, &Grant),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Member, State};
+use crate::{FleetState, Member};
 
 /// A node serves its old table again if no new one has come in this time, as when etcd fails.
 pub const HANDOVER_MS: u64 = 2000;
@@ -16,7 +16,7 @@ const ABSENCE_MS: u64 = 500;
 /// What a running node says of itself. It lasts as long as the node's lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Report {
-    /// Of its data directory.
+    /// Tells the node from another of the same name. It is the same at each start.
     pub id: u64,
     pub address: String,
     pub weight: u32,
@@ -25,7 +25,7 @@ pub struct Report {
     pub epoch: u64,
     /// The epoch that it has last stopped serving for.
     pub stopped_for: u64,
-    /// Of the last state that it has applied.
+    /// The serial of the last state that the node has applied.
     pub serial: u64,
     /// The latest version of the state that it reads, or zero for version 1.
     #[serde(default)]
@@ -37,7 +37,8 @@ pub type Reports = BTreeMap<String, Report>;
 
 #[derive(Debug)]
 pub struct Reconciler {
-    /// After an outage of the store, the others need time to come back too.
+    /// No node is marked down before this time, because after an outage of etcd the others need
+    /// time to come back too.
     judges_from: u64,
     absent_since: BTreeMap<String, u64>,
     pending_since: Option<(u64, u64)>,
@@ -55,7 +56,12 @@ impl Reconciler {
     }
 
     /// The state that should replace this one, if any. Many nodes may try, and one wins.
-    pub fn review(&mut self, state: &State, reports: &Reports, now: u64) -> Option<State> {
+    pub fn review(
+        &mut self,
+        state: &FleetState,
+        reports: &Reports,
+        now: u64,
+    ) -> Option<FleetState> {
         self.pending_since = state.pending.as_ref().map(|pending| {
             self.pending_since
                 .filter(|&(epoch, _)| epoch == pending.epoch)
@@ -67,7 +73,8 @@ impl Reconciler {
             let is_due =
                 now - since >= PUBLISH_MS || live.all(|report| report.stopped_for >= pending.epoch);
             return is_due.then(|| {
-                let mut next = State { table: pending.clone(), pending: None, ..state.clone() };
+                let mut next =
+                    FleetState { table: pending.clone(), pending: None, ..state.clone() };
                 next.forget_removed_nodes();
                 next
             });
@@ -77,7 +84,7 @@ impl Reconciler {
             return None;
         }
         let mut next = state.clone();
-        // Such as with no node left to serve, when it is better to wait for one.
+        // A table can be refused, as when no node is left to serve. It is then better to wait.
         next.propose(members).ok().map(|()| next)
     }
 

@@ -1,4 +1,4 @@
-//! The whole state.
+//! The one value that holds all that a fleet agrees on.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Member, Missed, Run, Table, Tenant};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct State {
+pub struct FleetState {
     /// Tells one fleet from another. It is zero outside etcd.
     pub fleet: u64,
     /// Rises with each change.
@@ -29,13 +29,13 @@ pub struct State {
     pub retired: BTreeMap<String, u64>,
 }
 
-impl State {
+impl FleetState {
     /// The table that is, or is about to be.
     pub fn next_table(&self) -> &Table {
         self.pending.as_ref().unwrap_or(&self.table)
     }
 
-    /// What a node files a tenant's blocks under.
+    /// The salt under which a node files a tenant's blocks. A change of it puts them out of reach.
     pub fn salt(&self, node: &str, tenant: &str) -> u64 {
         let of_run = |run: &Run| run.salt ^ run.tenant_salts.get(tenant).unwrap_or(&0);
         self.tenants.get(tenant).map_or(0, |tenant| tenant.salt)

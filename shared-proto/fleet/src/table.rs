@@ -3,7 +3,7 @@
 use kvdock_proto::{Route, Routes};
 use serde::{Deserialize, Serialize};
 
-use crate::{Refused, Reports, State, require};
+use crate::{FleetState, Refused, Reports, require};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Member {
@@ -12,7 +12,8 @@ pub struct Member {
     pub weight: u32,
     pub is_drained: bool,
     pub is_down: bool,
-    /// New each time that it joins, which puts what it held before out of reach.
+    /// The member gets a new salt each time that it joins, which puts the blocks that it held
+    /// before out of reach.
     #[serde(rename = "mark")]
     pub salt: u64,
 }
@@ -75,8 +76,9 @@ pub enum TableChange {
     Rollback(u64),
 }
 
-impl State {
-    /// `salt` is random.
+impl FleetState {
+    /// Applies an operator's change. `salt` must be random; the members that join get theirs from
+    /// it.
     pub fn change_table(
         &mut self,
         change: &TableChange,

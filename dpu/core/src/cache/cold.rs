@@ -6,9 +6,10 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 use kvdock_proto::BlockKey;
+use kvdock_proto::counters::{Counter, Totals};
 
+use crate::TenantId;
 use crate::namespaces::{NamespaceId, Namespaces};
-use crate::{ShardConfig, TenantId};
 
 /// Past so many, misses and blocks go untold, and invalidations wait.
 const MAX_NOTICES: usize = 16_384;
@@ -40,21 +41,12 @@ impl Address {
     }
 }
 
-/// An invalidation or a purge, in the form that outlasts a start.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invalidation {
-    pub tenant: String,
-    /// What it is filed under, and its key. `None` is all of the tenant's.
-    pub block: Option<([u8; 32], BlockKey)>,
-    /// It spares this generation and later ones, so it can be applied twice.
-    pub before: u64,
-}
-
-/// The outer tiers must act on these in order.
+/// What a shard tells the journal and the cold tier, which must act on these in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
-    /// Call [`Shard::handle_invalidated`](crate::Shard::handle_invalidated) once no outer tier can
-    /// bring this block back, even after a crash. It is of the generations below this one.
+    /// Call [`Shard::handle_invalidated`](crate::Shard::handle_invalidated) once neither the
+    /// journal's stores nor the cold tier can bring this block back, even after a crash. It applies
+    /// to the generations below the one given.
     Invalidate(Address, u64),
     Missed(Address),
     /// A block is worth keeping. [`Shard::export`](crate::Shard::export) copies it.
@@ -78,7 +70,8 @@ pub(crate) struct Outbox {
     pub notices: VecDeque<Notice>,
     invalidations: u64,
     acknowledged: u64,
-    restored: Vec<u64>,
+    /// By tenant.
+    counters: Vec<Totals>,
     /// The hashes of the addresses that the cold tier has.
     archived: BTreeSet<u64>,
     hasher: FixedState,
@@ -87,16 +80,16 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(config: &ShardConfig) -> Self {
+    pub fn new(backing: Backing, first_generation: u64, tenants: usize, hash_seed: u64) -> Self {
         Self {
-            backing: config.backing,
-            first_generation: config.generations.start,
+            backing,
+            first_generation,
             notices: VecDeque::new(),
             invalidations: 0,
             acknowledged: 0,
-            restored: vec![0; config.tenants.len()],
+            counters: vec![Totals::default(); tenants],
             archived: BTreeSet::new(),
-            hasher: FixedState::with_seed(config.hash_seed),
+            hasher: FixedState::with_seed(hash_seed),
             awaited_since: None,
         }
     }
@@ -118,7 +111,7 @@ impl Outbox {
         self.invalidations - self.acknowledged >= MAX_NOTICES as u64
     }
 
-    pub(super) fn forget(&mut self, address: Address, before: u64) {
+    pub(super) fn invalidate(&mut self, address: Address, before: u64) {
         if self.backing != Backing::Nothing {
             self.set_archived(&address, false);
             self.invalidations += 1;
@@ -162,7 +155,7 @@ impl Outbox {
     }
 
     pub fn add_tenant(&mut self, tenant: TenantId) {
-        self.restored.push(0);
+        self.counters.push(Totals::default());
         self.tell(Notice::Added(tenant));
     }
 
@@ -170,7 +163,7 @@ impl Outbox {
         self.tell(Notice::Purged(tenant, self.first_generation));
     }
 
-    /// For what only an operator causes, which is never too much.
+    /// Queues a notice whatever the limit. Only an operator causes these, so there are few.
     fn tell(&mut self, notice: Notice) {
         if self.backing != Backing::Nothing {
             self.notices.push_back(notice);
@@ -178,10 +171,10 @@ impl Outbox {
     }
 
     pub fn count_restored(&mut self, tenant: TenantId) {
-        self.restored[tenant] += 1;
+        self.counters[tenant][Counter::ColdRestored] += 1;
     }
 
-    pub fn stats(&self, tenant: TenantId) -> Option<(&'static str, u64)> {
-        self.has_cold_tier().then(|| ("cold_restored", self.restored[tenant]))
+    pub fn stats(&self, tenant: TenantId) -> &Totals {
+        &self.counters[tenant]
     }
 }

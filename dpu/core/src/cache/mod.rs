@@ -1,4 +1,5 @@
-//! The owner of a shard's tiers, with one place each to locate, commit, hit and remove a block.
+//! The owner of a shard's tiers, with one place each to locate, commit, hit and remove a block. It
+//! knows nothing of sessions or requests, and does no I/O.
 //!
 //! Every block that is committed goes to flash, and DRAM keeps the ones in use. The tiers never
 //! reach into each other: flash is lent a pinned block's memory, and the cold tier is sent notices.
@@ -8,6 +9,7 @@ pub(crate) mod cold;
 pub(crate) mod dram;
 mod fetch;
 pub mod flash;
+pub(crate) mod invalidation;
 pub(crate) mod policy;
 mod relay;
 mod tasks;
@@ -20,7 +22,7 @@ pub(crate) use self::chain::{Chain, Position};
 use self::cold::{Address, Outbox};
 use self::dram::{BlockState, Dram, Slot};
 use self::fetch::Verification;
-use self::flash::{Buffer, Flash, Name, NewBlock, seal};
+use self::flash::{Buffer, Flash, Name, NewBlock, ShardPlacement, seal};
 pub use self::relay::Export;
 use self::tasks::Task;
 use crate::namespaces::NamespaceId;
@@ -64,10 +66,13 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub fn new(config: &ShardConfig) -> Self {
+        let &ShardConfig { shard, shards, hash_seed, backing, .. } = config;
+        let staging_start = config.memory.arena_bytes();
+        let placement = ShardPlacement { shard, shards, staging_start, hash_seed };
         let mut cache = Self {
             dram: Dram::new(config),
-            flash: config.flash.as_ref().map(|flash| Flash::new(config, flash)),
-            cold: Outbox::new(config),
+            flash: config.flash.as_ref().map(|flash| Flash::new(placement, flash)),
+            cold: Outbox::new(backing, config.generations.start, config.tenants.len(), hash_seed),
             verifications: VecDeque::new(),
             tasks: VecDeque::new(),
             last_requests: Vec::new(),
@@ -122,7 +127,7 @@ impl Cache {
     }
 
     /// Gives the caller a pin on a block that has just been found. One on flash alone takes memory
-    /// out of `budget`, and is [fetching](State::Fetching) until it has been read and verified.
+    /// out of `budget`, and is [fetching](BlockState::Fetching) until it has been read and verified.
     pub fn pin(
         &mut self,
         namespace: NamespaceId,
@@ -189,12 +194,12 @@ impl Cache {
         chain.extend((Some((slot, self.dram[slot].generation)), name), depth, self.now)
     }
 
-    /// Removes a block from every tier, and stops any write of it. The outer tiers spare the
+    /// Removes a block from every tier, and stops any write of it. The journal spares the
     /// generations from `before` on.
     pub fn invalidate(&mut self, address: Address, before: u64) {
         self.slot_of(&address).into_iter().for_each(|slot| self.dram.discard(slot));
         self.with_flash(|flash| flash.kill(name_in(flash, &address)));
-        self.cold.forget(address, before);
+        self.cold.invalidate(address, before);
     }
 
     /// Hastens an invalidation's tombstones on flash. True once they are durable.

@@ -23,6 +23,7 @@ mod waits;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use kvdock_proto::counters::Counter;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
@@ -192,7 +193,7 @@ impl Shard {
         }
         self.reservations.end_where(&mut self.cache.dram, |reservation, _| {
             let lapsed = reservation.lapses_at < now;
-            self.counters[reservation.tenant].lapsed_holds += u64::from(lapsed);
+            self.counters[reservation.tenant][Counter::LapsedHolds] += u64::from(lapsed);
             lapsed
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);

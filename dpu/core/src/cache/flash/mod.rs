@@ -1,7 +1,9 @@
 //! The flash tier. Each block has an extent of a device, which is freed in place.
 //!
 //! DRAM keeps an index of all blocks, and each device a table from which a start rebuilds it. Flash
-//! is lent buffers and answers with [`Event`]s; it knows nothing of the blocks in DRAM.
+//! is lent buffers and answers with [`Event`]s; it knows nothing of the blocks in DRAM. It does no
+//! I/O itself, but hands each [`FlashIo`] to the driver. Of the rest of the cache it uses only the
+//! eviction policy.
 
 mod accounts;
 mod budget;
@@ -26,9 +28,11 @@ mod zone;
 use std::collections::{BTreeSet, VecDeque};
 
 use kvdock_proto::BlockKey;
+use kvdock_proto::counters::{Counter, Totals};
 
 use self::accounts::Holding;
 use self::budget::WriteBudget;
+pub(crate) use self::config::ShardPlacement;
 use self::config::scale;
 pub use self::config::{FlashConfig, INDEX_BYTES_PER_BLOCK, MAX_DEVICES};
 use self::dirty::Need;
@@ -47,7 +51,7 @@ use self::table::{Entry, Life};
 pub(crate) use self::writer::NewBlock;
 use self::writer::Writer;
 use self::zone::{Health, Zone};
-use crate::{Memory, ShardConfig, TenantId};
+use crate::{Memory, TenantId};
 
 /// A read that takes longer than this makes its device slow.
 const SLOW_MS: u64 = 1000;
@@ -55,7 +59,8 @@ const SLOW_MS: u64 = 1000;
 const STALLED_MS: u64 = 5000;
 /// Anything that takes longer than this makes its device failed.
 const FAILED_MS: u64 = 60_000;
-/// So often, so many pages of each table are written for their recency alone.
+/// At this interval in milliseconds, this many pages of each table are written only to save their
+/// blocks' recency.
 const RECENCY_SAVES: (u64, usize) = (10_000, 32);
 
 /// What the index has of a block.
@@ -95,12 +100,12 @@ pub(crate) struct Flash {
 }
 
 impl Flash {
-    pub fn new(config: &ShardConfig, flash: &FlashConfig) -> Self {
-        let index = Index::new(config, flash);
+    pub fn new(placement: ShardPlacement, flash: &FlashConfig) -> Self {
+        let index = Index::new(placement, flash);
         Self {
             io: Scheduler::new(index.zones.iter().map(|zone| zone.device)),
             index,
-            writer: Writer::new(config.hash_seed),
+            writer: Writer::new(placement.hash_seed),
             jobs: Jobs::default(),
             budget: WriteBudget::new(flash.bytes_per_day),
             is_recovered: false,
@@ -180,7 +185,7 @@ impl Flash {
     pub fn reject(&mut self, name: Name, generation: u64) {
         let is_meant = |_: &Zone, entry: &Entry| entry.is_block() && entry.generation == generation;
         if let Some(slot) = self.index.find(name, is_meant) {
-            self.index.accounts[name.account].counters.bad_records += 1;
+            self.index.accounts[name.account].counters[Counter::FlashBadRecords] += 1;
             self.index.kill(slot);
         }
     }
@@ -191,7 +196,7 @@ impl Flash {
         let is_taken = self.zones_in_use().next().is_some() && self.budget.allows(bytes, is_reused);
         let account = &mut self.index.accounts[block.name.account];
         if !is_taken {
-            account.counters.skipped += 1;
+            account.counters[Counter::FlashSkipped] += 1;
             return false;
         }
         if self.jobs.backlog == 0 {
@@ -386,23 +391,17 @@ impl Flash {
         self.holdings(tenant).map(|holding| holding.blocks).sum()
     }
 
-    pub fn stats(&self, tenant: TenantId) -> [(&'static str, u64); 11] {
+    pub fn stats(&self, tenant: TenantId) -> Totals {
         let account = &self.index.accounts[self.index.accounts.of_tenant(tenant)];
-        let (zones, counters) = (|| self.zones_in_use(), account.counters);
-        let capacity: u64 = zones().map(|zone| zone.geometry().data_pages * PAGE).sum();
-        [
-            ("flash_blocks", self.blocks(tenant)),
-            ("flash_used_bytes", self.holdings(tenant).map(|holding| holding.bytes).sum()),
-            ("flash_capacity_bytes", capacity),
-            ("flash_capacity_blocks", zones().map(|zone| zone.table.capacity() as u64).sum()),
-            ("flash_failed_logs", (self.index.zones.len() - zones().count()) as u64),
-            ("flash_read_bytes", counters.read_bytes),
-            ("flash_written_bytes", counters.written_bytes),
-            ("flash_rewritten_bytes", counters.rewritten_bytes),
-            ("flash_skipped", counters.skipped),
-            ("flash_evictions", counters.evictions),
-            ("flash_bad_records", counters.bad_records),
-        ]
+        let (zones, mut stats) = (|| self.zones_in_use(), account.counters.clone());
+        stats[Counter::FlashBlocks] = self.blocks(tenant);
+        stats[Counter::FlashUsedBytes] = self.holdings(tenant).map(|holding| holding.bytes).sum();
+        stats[Counter::FlashCapacityBytes] =
+            zones().map(|zone| zone.geometry().data_pages * PAGE).sum();
+        stats[Counter::FlashCapacityBlocks] =
+            zones().map(|zone| zone.table.capacity() as u64).sum();
+        stats[Counter::FlashFailedLogs] = (self.index.zones.len() - zones().count()) as u64;
+        stats
     }
 
     fn schedule(&mut self, memory: &mut impl Memory) {
