@@ -145,6 +145,16 @@ _CPU = [
             Gate("thousand-shards", f"{_SIM} fleet --seeds 1 --nodes 100 --shards 10"),
             _PAIRING,
             Gate("demo", _DEMO),
+            # The gate `python` has installed the wheel.
+            Gate(
+                "manual",
+                f'"{_PYTHON}" -m pytest scripts/tests_manual',
+                needs=(
+                    python_3_11(_PYTHON),
+                    network_namespaces,
+                    *map(program, ("curl", "etcd", "minio")),
+                ),
+            ),
             _under_qemu("slice"),
             _in_vm("vm-slice", "4k", "slice"),
         ],
