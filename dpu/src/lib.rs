@@ -8,7 +8,8 @@
 //! |---|---|
 //! | `doctor` | `kvdockd doctor` |
 //! | `control` | the fleet's state, admin requests, metrics and the audit log |
-//! | `shard`, `net` | a shard's thread and its loop; listeners, handshakes and connections |
+//! | `shard` | a shard's thread and its loop |
+//! | `net` | listeners, handshakes and connections |
 //! | `storage` | flash devices, the bucket and the data directory |
 //! | `config` | flags, the config file and the memory budget |
 //! | `common` | I/O memory, wakeups, events, clocks and random numbers |

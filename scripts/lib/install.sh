@@ -174,6 +174,7 @@ for tools in "$@"; do
     ;;
   fleet)
     need iproute2 ip -V
+    need curl curl --version
     command -v etcd >/dev/null || environment etcd make_etcd
     ;;
   bindgen) need libclang-dev dpkg --status libclang-dev ;;

@@ -9,6 +9,8 @@ mod codec;
 mod codes;
 pub mod counters;
 pub mod defaults;
+#[doc(hidden)]
+pub mod fault_points;
 mod frame;
 pub mod handshake;
 mod identity;

@@ -45,6 +45,9 @@ enum Command {
         #[command(flatten)]
         fleet: fleet::Arguments,
     },
+    /// Switch on each fault point, and check that the simulation finds the bug
+    #[cfg(feature = "fault-points")]
+    Guards(crate::guards::Arguments),
     /// Play a trace through the real placement, and give its balance and the cost of a lost node
     Placement(placement::Arguments),
     /// Play the same scripts against the simulator and a real node, and compare them
@@ -93,6 +96,8 @@ pub fn run(command_line: impl IntoIterator<Item = OsString>) -> u8 {
         }
         Command::Scale(arguments) => scale::run(&arguments),
         Command::Fleet { seeds, fleet } => seeds.range().map(|seeds| fleet::run(seeds, &fleet)),
+        #[cfg(feature = "fault-points")]
+        Command::Guards(arguments) => crate::guards::run(&arguments),
         Command::Placement(arguments) => placement::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Pair { seeds, node } => seeds.range().and_then(|seeds| pair::run(seeds, &node)),

@@ -11,6 +11,8 @@ mod dials;
 pub mod drive;
 mod erase_blocks;
 mod fleet;
+#[cfg(feature = "fault-points")]
+mod guards;
 mod host;
 mod node;
 mod oracle;

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use kvdock_history::Doubt;
+use kvdock_proto::fault_point;
 
 use crate::catalogue::Catalogue;
 use crate::format::{self, FormatError, Kind, Object};
@@ -58,7 +59,7 @@ pub(crate) async fn run(
         let (object, bytes) = read?;
         chain.apply(shared, object, &bytes)?;
     }
-    while let Some(object) = chain.next_unlisted() {
+    while let Some(object) = chain.next_unlisted().filter(|_| !fault_point!(TrustListing)) {
         let name = object.name();
         let found =
             bucket.read(&name).await.map_err(|error| format!("cannot read {name}: {error}"))?;
@@ -97,6 +98,7 @@ impl Chain {
                 self.catalogue.apply(tenant, &tombstones, object.stamp);
                 self.linked.extend(links);
             }
+            None if fault_point!(TrustBrokenBucket) => {}
             None => self.broken_at = self.broken_at.max(object.stamp),
         }
         self.applied.insert(object);

@@ -1,4 +1,4 @@
-//! The journal's bytes. `docs/node.md` gives the layout.
+//! The journal's bytes. `docs/stores.md` gives the layout.
 
 use kvdock_core::Invalidation;
 use kvdock_proto::BlockKey;

@@ -14,6 +14,7 @@ pub mod journal;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use kvdock_proto::fault_point;
 use serde::{Deserialize, Serialize};
 
 /// A store that is this many invalidations behind is given up.
@@ -169,7 +170,9 @@ impl History {
 
     /// Whether the stamp is a point of this history, or of the run that it continues.
     pub fn includes(&self, stamp: Stamp) -> bool {
-        self.is_own(stamp) || self.predecessor.is_some_and(|own| own.last.run == stamp.run)
+        self.is_own(stamp)
+            || self.predecessor.is_some_and(|own| own.last.run == stamp.run)
+            || fault_point!(TrustAnyPredecessor)
     }
 
     /// Whether the stamp is a point in one of this history's own runs.
@@ -183,6 +186,7 @@ impl History {
     pub fn judge_device(&self, name: &str, stamp: Option<Stamp>, start: u32) -> Result<u64, Doubt> {
         let position = match (self.stores.get(name), stamp, self.predecessor) {
             (Some(Store::Failed), ..) => return Err(Doubt::Failed),
+            (_, Some(_), _) if fault_point!(TrustAnyDevice) => 0,
             (_, Some(stamp), _) if self.is_own(stamp) => stamp.position,
             (_, Some(stamp), Some(Predecessor { last, first }))
                 if stamp.run == last.run && stamp.position >= last.position =>

@@ -9,6 +9,8 @@ use std::ptr::null_mut;
 use kvdock_core::Memory;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
+/// Bytes of the arena that refused payloads are read into.
+pub(crate) const SINK_LEN: u64 = 64 << 10;
 /// The huge page of x86-64, and of Arm with 4 KiB pages; one of several with 64 KiB pages.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 

@@ -8,8 +8,8 @@ use kvdock_proto::{Refusal, RefusalCode};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::net::log_limit::Throttle;
-use crate::net::peer::Caller;
+use crate::common::caller::Caller;
+use crate::common::log_limit::Throttle;
 
 /// Events that find the queue full are dropped.
 const QUEUE_LEN: usize = 4096;

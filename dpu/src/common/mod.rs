@@ -3,8 +3,10 @@
 //! It is the lowest layer, and knows nothing of settings, stores, shards or fleets.
 
 pub(crate) mod arena;
+pub(crate) mod caller;
 pub(crate) mod doorbell;
 pub(crate) mod events;
+pub(crate) mod log_limit;
 
 use std::time::{Duration, SystemTime};
 

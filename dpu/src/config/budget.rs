@@ -5,9 +5,9 @@ use kvdock_core::flash::{FlashConfig, Label};
 use kvdock_core::stream::StreamServer;
 
 use crate::common::arena::HUGE_PAGE;
+use crate::common::arena::SINK_LEN;
 use crate::config::layout;
 use crate::config::{ColdSettings, Config};
-use crate::net::tcp::SINK_LEN;
 
 /// The setting `memory` is the arenas, their tables and the flash index. The rest comes on top.
 #[derive(Clone, Copy, Debug)]

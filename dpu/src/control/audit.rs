@@ -8,9 +8,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-pub(crate) use crate::common::events::Reporter;
-use crate::net::log_limit::Throttle;
-use crate::net::peer::Caller;
+use crate::common::caller::Caller;
+use crate::common::log_limit::Throttle;
 
 const VERSION: u32 = 1;
 /// Past this length the log is renamed to `audit.log.1`, in place of the older one.

@@ -12,8 +12,8 @@ use super::changes::change_state;
 use super::peers;
 use super::plane::Plane;
 use super::tenants::{guaranteed_in_all, tenant_id};
+use crate::common::caller::Caller;
 use crate::common::{random, wall_time};
-use crate::net::peer::Caller;
 
 const SELF_SERVICE_GAP: Duration = Duration::from_secs(1);
 /// The longest request or answer that the audit log takes, unless it is an operator's.

@@ -11,8 +11,7 @@ use rustix::fs::{Access, OFlags};
 use super::{Check, Status};
 use crate::config::Config;
 use crate::config::machine;
-
-const MAX_SPDK_CONFIG_LEN: u64 = 16 << 20;
+use crate::storage::flash::MAX_SPDK_CONFIG_LEN;
 
 pub(super) fn is_writable(directory: &Path) -> bool {
     directory.is_dir() && rustix::fs::access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok()

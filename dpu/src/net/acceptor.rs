@@ -16,12 +16,12 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tokio::sync::mpsc;
 
-use crate::control::audit::Reporter;
+use crate::common::doorbell::Doorbell;
+use crate::common::events::Reporter;
 use crate::net::auth::AuthTable;
+use crate::net::inbox::Inbox;
 use crate::net::listener::Listener;
 use crate::net::peer::{Arrival, Peer, frame};
-use crate::shard::Inbox;
-use crate::shard::doorbell::Doorbell;
 
 /// Past this many unfinished handshakes one is dropped, so that idlers shut nobody out.
 const MAX_PENDING: usize = 1024;

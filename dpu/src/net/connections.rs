@@ -16,17 +16,18 @@ use rustix::io::Errno;
 use super::direct::Direct;
 use super::graceful_close::GracefulClose;
 use super::hardware::Ports;
-use super::peer::{Arrival, Caller};
+use super::latency::Latencies;
+use super::peer::Arrival;
 use super::tcp::driver::{Bells, Completion, Driver};
 use super::tcp::{self, Tcp};
 use super::tls::Tls;
 use super::transport::{Context, Event, LEAST_BYTES, Step, Transport};
 use super::turns::Turns;
+use crate::common::arena::Arena;
+use crate::common::caller::Caller;
+use crate::common::doorbell::Doorbell;
+use crate::common::events::Reporter;
 use crate::config::Io;
-use crate::control::audit::Reporter;
-use crate::shard::arena::Arena;
-use crate::shard::doorbell::Doorbell;
-use crate::shard::latency::Latencies;
 
 /// After so much the shard's other connections get a turn. Less costs throughput.
 const BYTES_PER_TURN: usize = 1 << 20;
@@ -212,8 +213,9 @@ impl Connections {
 
     /// Gives a turn to each runnable connection from this position on. Those whose tenant has used
     /// up this round stay ahead for the next.
-    fn give_turns(&mut self, mut position: usize, serving: &mut Serving<'_>) -> io::Result<()> {
-        for _ in position..self.runnable.order.len() {
+    fn give_turns(&mut self, first: usize, serving: &mut Serving<'_>) -> io::Result<()> {
+        let mut position = first;
+        for _ in first..self.runnable.order.len() {
             let id = self.runnable.order[position];
             let tenant = self.open[id.0].as_ref().map(|_| serving.server.tenant(id));
             let allowance = tenant.map_or(usize::MAX, |tenant| self.turns.allowance(tenant));

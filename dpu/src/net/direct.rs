@@ -16,7 +16,7 @@ use super::graceful_close::GracefulClose;
 use super::hardware::Ports;
 use super::peer::{Peer, frame};
 use super::transport::{Context, Event, LEAST_BYTES, Opened, Step, Transport, Watch};
-use crate::shard::arena::Arena;
+use crate::common::arena::Arena;
 
 pub(super) struct Direct {
     /// `None` if it could not be set up, and once it has stopped.

@@ -8,8 +8,8 @@ use anyhow::anyhow;
 use kvdock_links::{NodePort, doca, rdma, shm};
 use kvdock_proto::{Endpoint, Link};
 
+use crate::common::arena::Arena;
 use crate::config::LinkSettings;
-use crate::shard::arena::Arena;
 
 pub(crate) type Ports = Vec<(Link, Box<dyn NodePort>)>;
 

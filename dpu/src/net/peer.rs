@@ -1,36 +1,21 @@
 //! A host's connection, before any link has it.
 
-use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use kvdock_links::tls::Session;
 use kvdock_proto::handshake::Authenticated;
-use kvdock_proto::{CredentialId, Endpoint, Message, Refusal};
+use kvdock_proto::{Endpoint, Message, Refusal};
 use rustix::net::{RecvFlags, SendFlags};
+
+use crate::common::caller::Caller;
 
 #[derive(Debug)]
 pub(crate) struct Peer {
     pub socket: OwnedFd,
     pub tls: Option<Box<Session>>,
     pub caller: Caller,
-}
-
-/// Who is at the other end, for the logs.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Caller {
-    /// `None` on the Unix socket.
-    pub address: Option<SocketAddr>,
-    /// The tenant, and the credential that it has proved.
-    pub credential: Option<(String, CredentialId)>,
-}
-
-impl fmt::Display for Caller {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.address.map_or(Ok(()), |address| address.fmt(f))?;
-        f.write_str(if self.address.is_none() { "a local host" } else { "" })
-    }
 }
 
 /// A host that has proved its token.

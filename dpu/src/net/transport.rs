@@ -10,7 +10,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::graceful_close::GracefulClose;
 use super::tcp::driver::Driver;
-use crate::shard::arena::Arena;
+use crate::common::arena::Arena;
 
 /// What a step counts as, however few its bytes.
 pub(super) const LEAST_BYTES: usize = 4 << 10;

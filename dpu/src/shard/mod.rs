@@ -1,10 +1,8 @@
-//! A shard's thread, and what only that thread touches: its arena, its clocks and its storage I/O.
+//! A shard's thread: the loop that drives its core, its connections and its storage I/O.
 //!
-//! Other threads reach it through its [`Inbox`] and its [`Jobs`], and in no other way.
+//! Other threads reach it through its inbox of new connections and its [`Jobs`], and in no other way.
 
-pub(crate) mod latency;
 pub(crate) mod storage_io;
 mod worker;
 
-pub(crate) use self::worker::{Inbox, Job, Jobs, Worker, WorkerReport};
-pub(crate) use crate::common::{arena, doorbell};
+pub(crate) use self::worker::{Job, Jobs, Worker, WorkerReport};

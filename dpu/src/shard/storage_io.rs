@@ -10,7 +10,7 @@ use kvdock_core::flash::{IoId, IoKind};
 
 use crate::common::arena::Arena;
 use crate::common::doorbell::Doorbell;
-use crate::net::log_limit::Throttle;
+use crate::common::log_limit::Throttle;
 use crate::storage::TierParts;
 use crate::storage::device_history::flash_name;
 use crate::storage::flash::Queue;

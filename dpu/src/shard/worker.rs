@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError, TrySendError};
+use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -11,39 +11,23 @@ use kvdock_core::stream::StreamServer;
 use kvdock_core::{Denial, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
+use crate::common::arena::Arena;
+use crate::common::arena::SINK_LEN;
+use crate::common::caller::Caller;
+use crate::common::doorbell::Doorbell;
 use crate::common::events::{Event, Reporter};
 use crate::common::milliseconds;
 use crate::config::Config;
 use crate::config::machine;
 use crate::net::connections::{Connections, Serving};
 use crate::net::hardware::Hardware;
-use crate::net::peer::{Arrival, Caller, Peer};
-use crate::net::tcp::SINK_LEN;
-use crate::shard::arena::Arena;
-use crate::shard::doorbell::Doorbell;
-use crate::shard::latency::Latencies;
+use crate::net::inbox::Inbox;
+use crate::net::latency::Latencies;
+use crate::net::peer::Arrival;
 use crate::shard::storage_io::Tiers;
 use crate::storage::TierParts;
 
 const INBOX_LEN: usize = 1024;
-
-/// The way to hand connections to a shard. Dropping it drains the shard.
-#[derive(Debug)]
-pub(crate) struct Inbox {
-    arrivals: SyncSender<Box<Arrival>>,
-    doorbell: Doorbell,
-}
-
-impl Inbox {
-    /// Gives the connection back if the shard has too many waiting.
-    pub fn deliver(&self, arrival: Arrival) -> Result<(), Peer> {
-        let sent = self.arrivals.try_send(Box::new(arrival));
-        self.doorbell.ring();
-        sent.map_err(|(TrySendError::Full(arrival) | TrySendError::Disconnected(arrival))| {
-            arrival.peer
-        })
-    }
-}
 
 /// What the control plane has a shard's thread do, between two turns.
 pub(crate) type Job = Box<dyn FnOnce(&mut Worker) + Send>;
@@ -90,7 +74,7 @@ impl Worker {
         refusals: Reporter,
     ) -> (Inbox, Jobs, Started, impl FnOnce() + Send + use<>) {
         let (sender, arrivals) = mpsc::sync_channel(INBOX_LEN);
-        let inbox = Inbox { arrivals: sender, doorbell: doorbell.clone() };
+        let inbox = Inbox::new(sender, doorbell.clone());
         let (sender, jobs) = mpsc::sync_channel(INBOX_LEN);
         let post = (sender, doorbell.clone());
         let (reporter, report) = mpsc::channel();

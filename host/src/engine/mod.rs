@@ -17,6 +17,7 @@ mod table;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Op, Resume, Routes, Welcome};
 
 use self::call::Calls;
@@ -106,7 +107,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
             self.nodes[at].handle_time(now);
             self.take_back(at);
         }
-        if self.earliest <= now {
+        if self.earliest <= now && !fault_point!(IgnoreDeadline) {
             let deadlines = self.calls.live.iter().map(|(&id, call)| (id, call.deadline));
             let (late, later): (Vec<_>, Vec<_>) = deadlines.partition(|&(_, end)| end <= now);
             self.earliest = later.iter().map(|&(_, end)| end).min().unwrap_or(Duration::MAX);
@@ -239,6 +240,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         for (node, route) in self.nodes.iter_mut().zip(&self.table.routes().nodes) {
             match node.outage() {
                 _ if route.is_down && call.ask.op().is_none() => {}
+                _ if route.weight == 0 && fault_point!(SpareDrainedNodes) => {}
                 Some(error) => call.fail(&route.name, error),
                 None => node.push_all(id, call),
             }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Item, KeySpace, Limits, Link, Message, NAMESPACE_SLOTS, Op, ReplyHead};
 use kvdock_proto::{RequestHead, Resume, Routes, Status, Welcome};
 
@@ -180,7 +181,9 @@ impl Session {
 
     fn can_cut(&self) -> bool {
         let unanswered = self.requests.front().map_or(0, |oldest| self.next_id - oldest.id);
-        let has_room = self.terms.is_some_and(|terms| unanswered < terms.limits.window.into());
+        let has_room = self.terms.is_some_and(|terms| {
+            unanswered < terms.limits.window.into() || fault_point!(IgnoreWindow)
+        });
         let in_flight = || self.requests.iter().map(|request| request.bytes).sum::<u64>();
         let takes_more = || self.requests.len() < 2 || in_flight() < BYTES_IN_FLIGHT;
         let has_next = !self.lookups.is_empty() || (!self.queue.is_empty() && takes_more());
@@ -298,7 +301,7 @@ impl Session {
             "operation"
         } else if items.len() != part.blocks.len() {
             "item count"
-        } else if pairs().any(|(asked, got)| asked.key != got.key) {
+        } else if pairs().any(|(asked, got)| asked.key != got.key && !fault_point!(IgnoreKey)) {
             "key"
         } else if head.op != Op::Lookup && pairs().any(|(asked, got)| asked.length != got.length) {
             "length"
@@ -314,8 +317,14 @@ impl Session {
 
     fn check_ids(&self, session: u64, id: u64) -> Result<(Welcome, &Part), Error> {
         match (self.terms, self.awaited()) {
-            (Some(terms), _) if terms.session != session => Err(mismatch("session")),
-            (Some(terms), Some(part)) if self.requests[0].id == id => Ok((terms, part)),
+            (Some(terms), _) if terms.session != session && !fault_point!(IgnoreSession) => {
+                Err(mismatch("session"))
+            }
+            (Some(terms), Some(part))
+                if self.requests[0].id == id || fault_point!(IgnoreRequestId) =>
+            {
+                Ok((terms, part))
+            }
             _ => Err(mismatch("request id")),
         }
     }
@@ -339,7 +348,7 @@ impl Session {
             let outcome = match item.status {
                 // A change of table has stopped this write.
                 Status::Aborted if head.op == Op::Put => return true,
-                Status::Ok if is_intact(position) => Outcome::Done,
+                Status::Ok if is_intact(position) || fault_point!(SkipChecksum) => Outcome::Done,
                 Status::Ok => Outcome::Corrupt,
                 Status::Absent => Outcome::Absent,
                 Status::Exists => Outcome::Exists,

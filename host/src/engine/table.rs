@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Placement, Route, Routes};
 
 /// With every node out, the seeds are asked again at most this often.
@@ -43,7 +44,8 @@ impl Table {
 
     /// Whether a table of this epoch should replace this one.
     pub fn is_news(&self, epoch: u64) -> bool {
-        epoch > self.epoch() && !self.is_stale(epoch)
+        (epoch > self.epoch() && !self.is_stale(epoch))
+            || (epoch != self.epoch() && fault_point!(TakeOlderTable))
     }
 
     /// In place of a node that is not usable, it is the one that a table without that node would pick.

@@ -80,6 +80,11 @@ _SHELL = (
     ".ci/run scripts/{compare,demo,package,regress,soak,test} scripts/lib/*.sh scripts/lib/vm/*.sh "
     "scripts/lib/vm/guest/{init,sbin/*} deploy/debian/{postinst,postrm,prerm}"
 )
+# In a folder of its own, so that no other gate's programs have fault points.
+_GUARDS = """
+    cargo run --locked --release -p kvdock-sim --features fault-points \
+        --target-dir "$TARGET/fault-points" -- guards
+"""
 _LINK_TESTS = "cargo test --locked --no-fail-fast -p kvdock-links -p kvdock-tests"
 
 
@@ -131,7 +136,6 @@ _CPU = [
         "doca-tests",
         f"{_TEST} --features kvdock-tests/doca-double --test system --test conformance -- doca",
     ),
-    Gate("guards-exist", "python3 scripts/lib/guards.py --check"),
     _wheel("dev"),
     _PYTHON_TESTS,
     *engines.QUICK,
@@ -224,7 +228,7 @@ PROFILES = {
                 f"KVDOCK_CRASH_ROUNDS=200 {_TEST} --test system -- --nocapture crashes_",
                 30,
             ),
-            _cargo("guards", "python3 scripts/lib/guards.py", 60),
+            _cargo("guards", _GUARDS, 60),
             Gate("fuzz", "scripts/lib/fuzz.sh", 30, (program("cargo-fuzz"),)),
         ],
         ("rust", "cargo-fuzz"),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvdock_proto::Deferral;
+use kvdock_proto::fault_point;
 use serde::{Deserialize, Serialize};
 
 use crate::{FleetState, Refused, require};
@@ -63,6 +64,9 @@ impl FleetState {
 
     /// The node has durably applied all that a state with this serial had for it.
     pub fn settle_missed(&mut self, node: &str, serial: u64) {
-        self.missed.retain(|missed| missed.node != node || missed.serial > serial);
+        self.missed.retain(|missed| {
+            (missed.node != node && !fault_point!(SettleOthersInvalidations))
+                || missed.serial > serial
+        });
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvdock_proto::fault_point;
 use serde::{Deserialize, Serialize};
 
 use crate::{FleetState, Member};
@@ -62,11 +63,12 @@ impl Reconciler {
         reports: &Reports,
         now: u64,
     ) -> Option<FleetState> {
-        self.pending_since = state.pending.as_ref().map(|pending| {
-            self.pending_since
-                .filter(|&(epoch, _)| epoch == pending.epoch)
-                .unwrap_or((pending.epoch, now))
-        });
+        self.pending_since =
+            state.pending.as_ref().filter(|_| !fault_point!(NeverPublish)).map(|pending| {
+                self.pending_since
+                    .filter(|&(epoch, _)| epoch == pending.epoch)
+                    .unwrap_or((pending.epoch, now))
+            });
         if let (Some(pending), Some((_, since))) = (&state.pending, self.pending_since) {
             let concerned = state.table.members.iter().chain(&pending.members);
             let mut live = concerned.filter_map(|member| reports.get(&member.name));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvdock_proto::fault_point;
 use serde::{Deserialize, Serialize};
 
 use crate::{Member, Missed, Run, Table, Tenant};
@@ -38,8 +39,15 @@ impl FleetState {
     /// The salt under which a node files a tenant's blocks. A change of it puts them out of reach.
     pub fn salt(&self, node: &str, tenant: &str) -> u64 {
         let of_run = |run: &Run| run.salt ^ run.tenant_salts.get(tenant).unwrap_or(&0);
-        self.tenants.get(tenant).map_or(0, |tenant| tenant.salt)
-            ^ self.table.member(node).map_or(0, |member| member.salt)
+        self.tenants
+            .get(tenant)
+            .filter(|_| !fault_point!(IgnoreTenantSalt))
+            .map_or(0, |tenant| tenant.salt)
+            ^ self
+                .table
+                .member(node)
+                .filter(|_| !fault_point!(IgnoreMemberSalt))
+                .map_or(0, |member| member.salt)
             ^ self.runs.get(node).map_or(0, of_run)
     }
 }

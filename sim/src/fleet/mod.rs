@@ -19,7 +19,7 @@ use serde_json::json;
 use self::context::Tally;
 use crate::command::{Verdict, failed_seeds, unreached};
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[group(skip)]
 pub struct Arguments {
     /// Nodes in the fleet. Each seed draws 2 to 6 otherwise
@@ -55,13 +55,18 @@ pub fn run(seeds: RangeInclusive<u64>, arguments: &Arguments) -> Verdict {
     Verdict { fields, failures }
 }
 
+#[cfg(feature = "fault-points")]
+pub fn run_seed(number: u64) -> Result<(), crate::oracle::Violation> {
+    seed::run(number, &Arguments::default(), &mut Tally::new())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn the_same_seeds_give_the_same_digest() {
-        let arguments = Arguments { nodes: None, shards: None, require_coverage: false };
+        let arguments = Arguments::default();
         let [first, again, other] = [0, 0, 3].map(|seed| run(seed..=seed + 2, &arguments));
         assert!(first.failures.is_empty(), "{:?}", first.failures);
         assert_eq!(first.fields, again.fields);

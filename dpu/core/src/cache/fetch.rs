@@ -1,5 +1,6 @@
 //! Brings blocks from flash into DRAM, verifies them, and takes back the memory that flash was lent.
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{BlockKey, Checksummer, Item, Status};
 
 use super::dram::{BlockState, Slot};
@@ -92,7 +93,9 @@ impl Cache {
         let (block, address, checksum) =
             (&self.dram[slot], self.address_in(slot), checksummer.finish());
         let generation = block.generation;
-        if seal((&address.identity, &address.key), generation, block.length, checksum) != expected {
+        if seal((&address.identity, &address.key), generation, block.length, checksum) != expected
+            && !fault_point!(TrustFlash)
+        {
             self.with_flash(|flash| flash.reject(name_in(flash, &address), generation));
             self.dram.discard(slot);
         } else if block.state == BlockState::Fetching {

@@ -16,6 +16,7 @@ mod tasks;
 
 use std::collections::VecDeque;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{BlockKey, Item, Status};
 
 pub(crate) use self::chain::{Chain, Position};
@@ -320,7 +321,8 @@ impl Cache {
     fn find_at(&self, slot: Option<Slot>, address: impl FnOnce() -> Address) -> Option<Located> {
         let (generation, length) = match slot {
             Some(slot) => {
-                let block = Some(&self.dram[slot]).filter(|block| block.is_visible())?;
+                let block = Some(&self.dram[slot])
+                    .filter(|block| block.is_visible() || fault_point!(ServeUncommitted))?;
                 (block.generation, block.length)
             }
             None => {

@@ -3,6 +3,7 @@
 //! There is one record for each id of the window, so a live one is never in another's way. Only
 //! the host's ack watermark frees them; no clock does.
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Item, MAX_ITEMS, RequestHead, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,10 +54,13 @@ impl DedupWindow {
         self.ack_watermark = ack_watermark;
         match self.record(head.id) {
             None => Ok(None),
-            Some(record) if record.arguments != arguments() => Err(Status::Conflict),
+            Some(record) if record.arguments != arguments() && !fault_point!(IgnoreConflict) => {
+                Err(Status::Conflict)
+            }
             Some(record) => match record.progress {
                 Progress::Running => Err(Status::InProgress),
                 Progress::Abandoned => Ok(None),
+                Progress::Finished if fault_point!(RunRepeatAgain) => Ok(None),
                 Progress::Finished => Ok(Some(record)),
             },
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Message, Op, Routes};
 
 use super::Shard;
@@ -56,7 +57,10 @@ impl Shard {
     fn stop_writes(&mut self) {
         for id in self.requests.ids() {
             let request = &self.requests[id];
-            if request.origin.head.op == Op::Put && request.phase == Phase::Transferring {
+            if request.origin.head.op == Op::Put
+                && request.phase == Phase::Transferring
+                && !fault_point!(CommitAcrossEpochs)
+            {
                 self.abort_items(id);
             }
         }

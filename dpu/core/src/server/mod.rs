@@ -24,6 +24,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use kvdock_proto::counters::Counter;
+use kvdock_proto::fault_point;
 use kvdock_proto::{RefusalCode, Routes};
 use slab::Slab;
 
@@ -144,7 +145,8 @@ impl Shard {
     /// Takes a reading of the driver's clock, in milliseconds from any start.
     pub fn handle_time(&mut self, reading: u64) {
         let previous = self.last_reading.replace(reading).unwrap_or(reading);
-        self.now += reading.saturating_sub(previous).min(MAX_CLOCK_STEP_MS);
+        let longest = if fault_point!(TrustClock) { u64::MAX } else { MAX_CLOCK_STEP_MS };
+        self.now += reading.saturating_sub(previous).min(longest);
         self.cache.set_time(self.now);
         self.handover_ends.take_if(|ends| *ends <= self.now);
         if self.now >= self.next_sweep {

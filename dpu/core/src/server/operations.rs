@@ -1,5 +1,6 @@
 //! What each operation does to one item.
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Item, Op, Status};
 
 use crate::cache::dram::{BlockState, Slot};
@@ -126,11 +127,15 @@ impl Operation<'_> {
     fn locate(&mut self, item: &Item) -> Result<Located, Miss> {
         let found = self.cache.locate(self.namespace, &item.key)?;
         self.is_on_flash = found.slot.is_none();
-        if names(item, found.generation) { Ok(found) } else { Err(Miss::Absent) }
+        if names(item, found.generation) && !fault_point!(AlwaysMiss) {
+            Ok(found)
+        } else {
+            Err(Miss::Absent)
+        }
     }
 }
 
 /// Whether the item asks for this generation, or for any.
 fn names(item: &Item, generation: u64) -> bool {
-    item.generation == 0 || item.generation == generation
+    item.generation == 0 || item.generation == generation || fault_point!(IgnoreGeneration)
 }

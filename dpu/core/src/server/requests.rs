@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use foldhash::quality::FixedState;
 use kvdock_proto::counters::Counter;
+use kvdock_proto::fault_point;
 use kvdock_proto::{FrameError, Item, Message, Op, ReplyHead, RequestHead, Status};
 
 use super::operations::Operation;
@@ -47,7 +48,9 @@ impl Shard {
         if let Some(ready_at) = meter.wait(limits, lengths.sum(), self.now) {
             return Err(Rejected::Throttled(ready_at - self.now));
         }
-        if self.is_handing_over() || self.holds_back(&origin, items) {
+        if (self.is_handing_over() && !fault_point!(WriteDuringHandover))
+            || self.holds_back(&origin, items)
+        {
             return Err(Rejected::Backpressure);
         }
         let id = self.requests.open(origin, items).ok_or(Rejected::Backpressure)?;
@@ -139,10 +142,10 @@ impl Shard {
         let (in_flight, session) = (&mut self.requests[id], &mut self.sessions[session_position]);
         // The reply shows the node's epoch, so that a host learns of a new table.
         (in_flight.origin.head.epoch, session.known_epoch) = (self.config.epoch, self.config.epoch);
-        if head.epoch != self.config.epoch || !self.is_member {
+        if (head.epoch != self.config.epoch || !self.is_member) && !fault_point!(IgnoreEpoch) {
             return Err(Status::WrongEpoch);
         }
-        if !session.rights.allow(head.op) {
+        if !session.rights.allow(head.op) && !fault_point!(IgnoreRights) {
             return Err(Status::Denied);
         }
         let namespace = session.namespace(head.namespace)?;
@@ -164,7 +167,10 @@ impl Shard {
         let first_generation = self.config.generations.start;
         if makes_blocks && !items.is_empty() {
             let last = self.config.generations.clone().nth(items.len() - 1);
-            self.config.generations.start = last.ok_or(Status::Exhausted)? + 1;
+            self.config.generations.start = last
+                .or(fault_point!(ReuseGenerations).then(|| first_generation - 6))
+                .ok_or(Status::Exhausted)?
+                + 1;
         }
         if head.is_mutation() {
             in_flight.recording = Recording::First;
@@ -183,7 +189,11 @@ impl Shard {
             lapses_at,
             next_generation: self.config.generations.start,
             max_block: session.limits.max_block,
-            reply_budget: session.limits.max_payload,
+            reply_budget: if fault_point!(UnboundedReply) {
+                u32::MAX
+            } else {
+                session.limits.max_payload
+            },
             is_on_flash: false,
         };
         for ((item, pin), n) in in_flight.items.iter_mut().zip(&mut in_flight.pins).zip(0u16..) {

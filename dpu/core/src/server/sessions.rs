@@ -1,5 +1,6 @@
 //! Sessions open, resume, lose their link and end.
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{CacheIdentity, CredentialId, Hello, Limits, Refusal, RefusalCode};
 use kvdock_proto::{Status, Welcome};
 
@@ -61,9 +62,11 @@ impl Shard {
     pub fn handle_register(&mut self, handle: SessionHandle, slot: u16, identity: &CacheIdentity) {
         let Some((&Session { tenant, credential, .. }, _)) = self.session(handle) else { return };
         let config = &self.config.tenants[tenant];
-        let is_own = identity.tenant == config.name;
+        let is_own = identity.tenant == config.name || fault_point!(RegisterAnyTenant);
         let is_allowed = config.credential(credential).is_some_and(|credential| {
-            credential.models.as_ref().is_none_or(|models| models.contains(&identity.weights))
+            credential.models.as_ref().is_none_or(|models| {
+                models.contains(&identity.weights) || fault_point!(IgnoreModelList)
+            })
         });
         self.sessions[handle.position].bind(slot, &mut self.cache.dram.namespaces, |namespaces| {
             if is_own {
@@ -90,7 +93,9 @@ impl Shard {
             tenant.credentials.retain(|other| other.id != credential);
         }
         let cause = Some(RefusalCode::CredentialRetired);
-        self.end_sessions(cause, |session| session.credential == credential);
+        self.end_sessions(cause, |session| {
+            session.credential == credential && !fault_point!(KeepRetiredSessions)
+        });
     }
 
     pub(super) fn session(&self, handle: SessionHandle) -> Option<(&Session, Attachment)> {
@@ -146,7 +151,8 @@ impl Shard {
         let resume = hello.resume.filter(|resume| resume.incarnation == self.config.incarnation)?;
         let (position, session) = self.sessions.iter().find(|(_, s)| s.id == resume.session)?;
         let same_limits = hello.limits.agree(self.limits_for(session.tenant)) == Ok(session.limits);
-        (session.credential == hello.credential && same_limits).then_some(position)
+        ((session.credential == hello.credential || fault_point!(ResumeAnySession)) && same_limits)
+            .then_some(position)
     }
 
     /// No block is larger than its tenant's cap, and a host should know before it sends one.
@@ -158,7 +164,7 @@ impl Shard {
     /// Whether it waits for a resume with nothing to resume.
     fn is_empty(&self, session: &Session) -> bool {
         session.link.is_none()
-            && !session.dedup.has_live_records()
+            && (!session.dedup.has_live_records() || fault_point!(DropLiveSession))
             && !self.reservations.any_of(session.id)
     }
 
@@ -187,7 +193,9 @@ impl Shard {
         let linked = others.clone().filter(|(_, session)| session.link.is_some()).count() as u64;
         // Those that wait for a resume take the shard's slots too.
         let kept = others.filter(|(_, session)| !self.is_empty(session)).count() as u64;
-        if linked < most && kept < most.saturating_mul(SESSIONS_PER_CONNECTION) {
+        if (linked < most || fault_point!(IgnoreConnectionLimit))
+            && kept < most.saturating_mul(SESSIONS_PER_CONNECTION)
+        {
             return Ok(());
         }
         self.counters[tenant].count_closed_link(RefusalCode::OverLimit);

@@ -1,6 +1,7 @@
 //! The seams to the drivers of flash and of the outer tiers.
 
 use kvdock_proto::Checksum;
+use kvdock_proto::fault_point;
 
 use super::Shard;
 use crate::flash::{Flash, FlashIo, IoId};
@@ -100,7 +101,8 @@ impl Shard {
         memory: &mut impl Memory,
     ) -> bool {
         let (length, dram) = (bytes.len().try_into().unwrap_or(u32::MAX), &self.cache.dram);
-        let is_current = invalidations == self.cache.cold.invalidations()
+        let is_current = (invalidations == self.cache.cold.invalidations()
+            || fault_point!(RestoreOverInvalidation))
             && length <= self.config.largest_block(dram.account(address.tenant).share.cap);
         let lacks_memory = self.cache.lacks_memory(address.tenant, dram.charge(length), true);
         if is_current && (self.is_starting() || (lacks_memory && self.is_memory_coming())) {

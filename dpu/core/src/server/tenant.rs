@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{CredentialId, Op};
 
 /// A tenant's position in [`ShardConfig::tenants`](crate::ShardConfig::tenants). It never changes.
@@ -80,7 +81,12 @@ impl TenantConfig {
 
     /// What blocks are filed under, given their identity's weights and digest.
     pub(crate) fn file_under(&self, weights: &str, mut digest: [u8; 32]) -> [u8; 32] {
-        let salt = self.salt ^ self.model_salts.get(weights).unwrap_or(&0);
+        let salt = self.salt
+            ^ self
+                .model_salts
+                .get(weights)
+                .filter(|_| !fault_point!(IgnoreModelSalt))
+                .unwrap_or(&0);
         digest
             .iter_mut()
             .zip(salt.to_le_bytes().iter().cycle())

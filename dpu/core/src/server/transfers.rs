@@ -1,5 +1,6 @@
 //! The part of a request in which bytes move: the seam that every link driver works through.
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Checksummer, Item, Op, Status};
 
 use super::Shard;
@@ -50,7 +51,9 @@ impl Shard {
                 }
             }
             Phase::Quarantined => {
-                self.unpin_all(id);
+                if !fault_point!(LeakQuarantine) {
+                    self.unpin_all(id);
+                }
                 self.requests.close(id);
             }
             Phase::Unused | Phase::Waiting | Phase::Answered => {
@@ -86,7 +89,13 @@ impl Shard {
     /// bytes stay pinned, and charged, until the driver reports its end.
     pub(super) fn quarantine(&mut self, id: InFlightId) {
         self.abort_items(id);
-        self.count(id);
+        if !fault_point!(UncountedQuarantine) {
+            self.count(id);
+        }
+        if fault_point!(SkipQuarantine) {
+            self.unpin_all(id);
+            self.requests[id].pins.fill(None);
+        }
         let in_flight = &mut self.requests[id];
         in_flight.phase = Phase::Quarantined;
         if in_flight.recording == Recording::First {

@@ -1,5 +1,6 @@
 //! Requests that have been taken in, and wait for a slower tier before they are answered.
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{Op, Status};
 
 use super::{Action, Shard};
@@ -64,7 +65,7 @@ impl Shard {
         for item in &in_flight.items {
             is_durable &= self.cache.write_tombstone(&Address { tenant, identity, key: item.key });
         }
-        !is_durable
+        !is_durable && !fault_point!(SkipTombstoneWait)
     }
 
     /// What has not come, or has gone meanwhile, is a miss.

@@ -11,7 +11,7 @@ use kvdock_core::LinkId;
 use kvdock_core::stream::Flow;
 
 use super::transfer::Transfer;
-use crate::shard::doorbell::Doorbell;
+use crate::common::doorbell::Doorbell;
 
 /// What ends a wait, besides a transfer.
 #[derive(Clone, Debug)]

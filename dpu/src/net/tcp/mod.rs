@@ -23,11 +23,9 @@ use self::uring::Uring;
 use super::graceful_close::GracefulClose;
 use super::peer::Peer;
 use super::transport::{Context, Event, LEAST_BYTES, Opened, Step, Transport};
+use crate::common::arena::SINK_LEN;
+use crate::common::doorbell::Doorbell;
 use crate::config::Io;
-use crate::shard::doorbell::Doorbell;
-
-/// Bytes of the arena that refused payloads are read into.
-pub(crate) const SINK_LEN: u64 = 64 << 10;
 
 pub(super) struct Tcp {
     peer: Peer,

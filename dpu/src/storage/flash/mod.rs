@@ -38,6 +38,8 @@ enum Backend {
     Spdk(Arc<spdk::Spdk>),
 }
 
+pub(crate) const MAX_SPDK_CONFIG_LEN: u64 = 16 << 20;
+
 /// Open devices that no other node is using.
 #[derive(Clone, Debug)]
 pub struct Devices {

@@ -32,7 +32,7 @@ pub enum Command {
         #[command(flatten)]
         limits: LimitFlags,
     },
-    /// Replace a credential. The old one can still read for a time
+    /// Replace a credential. The old one keeps every right but admin for a time
     Rotate {
         #[arg(value_parser = tenant_name)]
         tenant: String,

@@ -1,8 +1,8 @@
 //! Reads certificates and keys from PEM files.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct KeyPair {
 impl KeyPair {
     fn read(&self) -> io::Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
         // The library's own message could quote a line of the key.
-        let key = PrivateKeyDer::from_pem_slice(&read(&self.key)?);
+        let key = PrivateKeyDer::from_pem_slice(read(&self.key)?.as_bytes());
         let key =
             key.map_err(|_| unusable(&self.key, "it has no unencrypted private key in PEM form"))?;
         Ok((certificates(&self.certificate)?, key))
@@ -85,17 +85,14 @@ fn roots(path: &Path) -> io::Result<RootCertStore> {
 
 fn certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     let found: Option<Vec<_>> =
-        CertificateDer::pem_slice_iter(&read(path)?).map(Result::ok).collect();
+        CertificateDer::pem_slice_iter(read(path)?.as_bytes()).map(Result::ok).collect();
     found
         .filter(|found| !found.is_empty())
         .ok_or_else(|| unusable(path, "it has no certificate in PEM form"))
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_LEN).read_to_end(&mut bytes));
-    read.map_err(|error| unusable(path, error))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
+fn read(path: &Path) -> io::Result<impl Deref<Target = String>> {
+    kvdock_text::read(path, MAX_FILE_LEN).map_err(|error| unusable(path, error))
 }
 
 fn unusable(path: &Path, cause: impl Display) -> io::Error {

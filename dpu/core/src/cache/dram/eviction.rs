@@ -1,6 +1,7 @@
 //! Chooses which blocks make way for a new one.
 
 use kvdock_proto::Status;
+use kvdock_proto::fault_point;
 
 use super::{Account, Dram, MIN_CHARGE, Slot, UNIT, units};
 use crate::TenantId;
@@ -59,7 +60,7 @@ impl Dram {
             return Err(Status::Full);
         }
         // One that is still being trimmed to a lower cap only must not grow.
-        while self.accounts[tenant].share.held + bytes > cap.max(held) {
+        while self.accounts[tenant].share.held + bytes > cap.max(held) && !fault_point!(IgnoreCap) {
             self.evict(self.least(tenant).ok_or(Status::OverQuota)?.slot);
         }
         // Within its guarantee, a tenant does not pay with its blocks for another's pins.

@@ -10,6 +10,7 @@ use std::hash::BuildHasher;
 use std::ops::{Index, Range};
 
 use foldhash::fast::FixedState;
+use kvdock_proto::fault_point;
 use kvdock_proto::{BlockKey, Checksum, Item, Status};
 use slab::Slab;
 
@@ -355,6 +356,13 @@ impl Dram {
 
     /// Makes a block absent now, and frees it once nothing pins it.
     pub fn discard(&mut self, slot: Slot) {
+        if fault_point!(MovePinnedBlock)
+            && self.blocks[slot].pins > 0
+            && self.blocks[slot].state == BlockState::Committed
+            && let Some(other) = self.extents.allocate(units(self.charge(self.blocks[slot].length)))
+        {
+            self.extents.free(std::mem::replace(&mut self.blocks[slot].extents, other));
+        }
         self.pin(slot);
         self.unlink(slot);
         self.unpin(slot);

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use kvdock_proto::counters::Counter;
+use kvdock_proto::fault_point;
 
 use super::accounts::{Accounts, Holding};
 use super::config::{FlashConfig, ShardPlacement};
@@ -177,7 +178,7 @@ impl Index {
     pub fn recover(&mut self, zone: usize, memory: &impl Memory) -> Vec<TableIo> {
         self.zones[zone].recover(memory, &mut self.names, |slot, record| {
             let Record { fingerprint, generation, seal, location, length, .. } = record;
-            (!self.missed.voids(&record)).then_some(())?;
+            (!self.missed.voids(&record) || fault_point!(SkipCatchUp)).then_some(())?;
             let name = Name { account: self.accounts.open(record.tenant)?, fingerprint };
             self.recency.set_access_record(slot, record.access_record);
             Some(Entry::new(name, generation, seal, length).at(location))

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use kvdock_proto::fault_point;
 use slab::Slab;
 
 /// No read or write is longer, so that nothing queues behind much and progress is seen often.
@@ -48,6 +49,9 @@ pub(super) struct TableIo {
 
 impl TableIo {
     pub fn flush() -> Self {
+        if fault_point!(SkipFlush) {
+            return Self { kind: IoKind::Read, offset: 0, memory: 0..0 };
+        }
         Self { kind: IoKind::Flush, offset: 0, memory: 0..0 }
     }
 }

@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
+use kvdock_proto::fault_point;
+
 use super::dirty::{DirtyPages, Need};
 use super::format::{ENTRIES_PER_PAGE, Location, PAGE, pages_for};
 use super::names::{Name, Names};
@@ -217,7 +219,10 @@ impl Table {
             Life::Dead => self.set_life(slot, Life::WritingTombstone),
             _ => {}
         }
-        Some(&self[slot]).filter(|entry| entry.life == Life::Listed)
+        Some(&self[slot]).filter(|entry| {
+            entry.life == Life::Listed
+                || (fault_point!(ListDeadEntries) && entry.life != Life::Writing)
+        })
     }
 
     /// Both copies of a page that was staged are durable.
@@ -329,7 +334,7 @@ impl Table {
             names.remove(self[slot].name, slot);
         }
         self.set_life(slot, Life::Tombstoned);
-        if !self.pins.contains_key(&slot) {
+        if !self.pins.contains_key(&slot) || fault_point!(ReuseFlashUnderRead) {
             self.release(slot);
         }
     }

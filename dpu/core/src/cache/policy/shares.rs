@@ -1,5 +1,7 @@
 //! Divides a tier among tenants, by choosing whose block makes way.
 
+use kvdock_proto::fault_point;
+
 use super::recency::Order;
 use crate::TenantId;
 
@@ -46,7 +48,7 @@ pub(crate) fn pick_victim<'a>(
         let left = wanted.saturating_sub(bytes);
         let excess = if wanted > share.cap {
             Above::Cap
-        } else if left < share.guaranteed {
+        } else if left < share.guaranteed && !fault_point!(IgnoreGuarantee) {
             return None;
         } else if !share.is_active || left >= capacity / active {
             Above::FairShare

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
+use kvdock_proto::fault_point;
 use kvdock_proto::{FrameError, Item, Op, Refusal, RefusalCode, Registration};
 
 use super::connection::{Request, Stage};
@@ -176,7 +177,9 @@ impl StreamServer {
         let sg_list = &direct.sg_list;
         let is_started = |shard: &Shard, request: &Request| matches!(request.stage, Stage::Copying(own) if own.next_dma_segment(shard, request, sg_list).is_none());
         let mut moved = Err(ErrorKind::WouldBlock.into());
-        if connection.requests.iter().any(|request| is_started(shard, request)) && end.settle()? {
+        if connection.requests.iter().any(|request| is_started(shard, request))
+            && (end.settle()? || fault_point!(CommitUnsettledCopy))
+        {
             for request in &connection.requests {
                 if is_started(shard, request) {
                     shard.handle_transfer_end(request.in_flight, TransferEnd::Complete);

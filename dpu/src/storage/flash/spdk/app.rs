@@ -19,6 +19,7 @@ use serde_json::Value;
 
 use super::Thread;
 use crate::config::machine;
+use crate::storage::flash::MAX_SPDK_CONFIG_LEN;
 
 /// SPDK's default pools need half of this.
 const MIB_WITHOUT_HUGE_PAGES: c_int = 1024;
@@ -55,9 +56,8 @@ struct Setup {
 impl Spdk {
     /// Loads SPDK's own JSON config, and opens the bdevs with these names.
     pub fn start(config: &Path, names: &[PathBuf]) -> anyhow::Result<Self> {
-        let json = std::fs::read(config)?;
-        let parsed: Value =
-            serde_json::from_slice(&json).context("it is not JSON in UTF-8 with no BOM")?;
+        let json = kvdock_text::read(config, MAX_SPDK_CONFIG_LEN)?.as_bytes().to_vec();
+        let parsed: Value = serde_json::from_slice(&json).context("it is not JSON")?;
         let subsystems = parsed["subsystems"].as_array().into_iter().flatten();
         let calls: Vec<&Value> =
             subsystems.filter_map(|s| s["config"].as_array()).flatten().collect();
