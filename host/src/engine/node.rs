@@ -274,8 +274,6 @@ impl<S: Stream> Node<S> {
         }
         match error {
             _ if error.is_refusal(RefusalCode::NoSuchShard) && shard > 0 => self.reshape(1, None),
-            // In a rolling upgrade, an older node closes every connection at a change of table.
-            _ if error.is_refusal(RefusalCode::EpochEnded) && channel.session.has_work() => {}
             Error::Lost(_) | Error::Tls(_) | Error::Refused(_) if may_retry => {
                 channel.is_retry = channel.session.has_work();
             }

@@ -119,11 +119,9 @@ impl Session {
             return failed;
         }
         // Without the node's records, a mutation that this very process has seen could run twice.
-        // Under another epoch it is a new request anyway.
         let is_same_process = old.is_some_and(|old| old.incarnation == welcome.incarnation);
-        let has_new_epoch = |request: &Request| request.epoch != welcome.epoch;
         while let Some(request) = self.requests.pop_back() {
-            if request.is_mutation && is_same_process && !has_new_epoch(&request) {
+            if request.is_mutation && is_same_process {
                 failed.push(request.part);
             } else {
                 self.queue.push_front(request.part);

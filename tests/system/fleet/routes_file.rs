@@ -80,8 +80,8 @@ fn it_grows_from_1_to_10_nodes_under_load() {
             [[1, 3, 10], [1, 2, 3], [1, 3, 10]]
         );
         assert_eq!(
-            ["drained_pins", "fenced_writes", "refused_old_epochs"].map(of_each),
-            [[0, 1, 3], [0, 1, 3], [0, 4, 13]]
+            ["drained_pins", "fenced_writes", "refused_old_epochs", "kept_sessions"].map(of_each),
+            [[0, 1, 3], [0, 1, 3], [0, 4, 13], [0, 1, 3]]
         );
         assert!(
             of_each("recomputed")[2] > 1000
