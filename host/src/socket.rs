@@ -1,13 +1,12 @@
 //! The descriptors that a driver waits on.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 
 use kvdock_links::{Wants, tls};
 use kvdock_proto::{Item, Link};
-use rustix::event::PollFlags;
+use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use crate::direct::Direct;
@@ -135,31 +134,24 @@ impl AsFd for Socket {
 
 /// A descriptor that is readable from when it is rung until it is cleared.
 #[derive(Debug)]
-pub(crate) struct Doorbell {
-    button: UnixStream,
-    bell: UnixStream,
-}
+pub(crate) struct Doorbell(OwnedFd);
 
 impl Doorbell {
     pub fn new() -> io::Result<Self> {
-        let (button, bell) = UnixStream::pair()?;
-        button.set_nonblocking(true)?;
-        bell.set_nonblocking(true)?;
-        Ok(Self { button, bell })
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
     pub fn ring(&self) {
-        // It fails only if it is full, and then it is readable anyway.
-        let _ = (&self.button).write(&[1]);
+        let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
     pub fn clear(&self) {
-        let _ = (&self.bell).read(&mut [0; 512]);
+        let _ = rustix::io::read(self, &mut [0; 8]);
     }
 }
 
 impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.0.as_fd()
     }
 }

@@ -1,4 +1,6 @@
 //! The `kvdock` command: its arguments, and its exit status.
+//!
+//! It reaches nodes only over the network, through the shim, and never depends on a node's code.
 
 mod bench;
 mod blocks;

@@ -1,4 +1,6 @@
 //! `kvdock._native`: the shim, as far as Python needs it. The `kvdock` package wraps it.
+//!
+//! It also carries both commands, which is its only use of the node's code.
 
 mod client;
 mod memory;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kvdock::Error;
+use kvdock::{Client, Error, Link};
 
 use crate::support::fleet::{epoch, states, under_load};
 use crate::support::node::{KVDOCKD, Node, free_address, program, sim};
@@ -103,6 +103,25 @@ fn a_node_that_was_left_out_comes_back_empty() {
     assert!((170..230).contains(&kept), "{kept}");
     under_load(&cache, || fleet.move_to(3, "abc"));
     assert_eq!(hits(&cache, &blocks), kept);
+}
+
+#[test]
+fn a_host_keeps_its_connections_through_a_change_of_table() {
+    let mut fleet = Fleet::start("a");
+    let flags = format!("{} --log-level debug", fleet.flags("a"));
+    fleet.nodes[0].restart(&flags);
+    for (link, next, listed) in [(Link::Tcp, 2, "ab"), (Link::Shm, 4, "ac")] {
+        let mut options = fleet.nodes[0].options();
+        (options.link, options.lanes) = (Some(link), 1.try_into().unwrap());
+        let (client, connected) = (Client::new(options).unwrap(), format!("over {}", link.name()));
+        let (cache, shards) = (cache_of(&client), client.stats().unwrap().shards);
+        under_load(&cache, || fleet.move_to(next, listed));
+        assert_eq!(client.stats().unwrap().epoch, next);
+        fleet.move_to(next + 1, "a");
+        assert_eq!(client.stats().unwrap().nodes, 1);
+        fleet.nodes[0].logged(&connected);
+        assert_eq!(fleet.nodes[0].log().matches(&connected).count(), shards);
+    }
 }
 
 #[test]
