@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use kvdock_proto::{CacheIdentity, KeySpace, RefusalCode};
 
 use crate::dial::PREFERENCE;
-use crate::engine::{Ask, Call};
 use crate::lane::Lanes;
+use crate::router::{Ask, Call};
 use crate::{Error, Namespace, Options, Stats};
 
 /// Keeps connections to a node, or to each node of its fleet. Clones share them, and any thread may use it.

@@ -58,7 +58,7 @@ impl Completion {
     }
 
     /// Keeps `buffers` for as long as the call may touch them.
-    pub fn adopt(&self, buffers: Box<dyn Any + Send>) {
+    pub fn keep(&self, buffers: Box<dyn Any + Send>) {
         lock(&self.state).orphans = Some(buffers);
     }
 }

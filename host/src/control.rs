@@ -3,7 +3,7 @@
 
 use kvdock_proto::{CONTROL_SHARD, Token};
 
-use crate::engine::{FrameReader, Handshake};
+use crate::router::{FrameReader, Handshake};
 use crate::socket::Socket;
 use crate::{Error, Options, setup};
 

@@ -7,7 +7,7 @@ use tokio::net::{TcpStream, lookup_host};
 
 use crate::control::ControlConnection;
 use crate::dial::Dialer;
-use crate::engine::unexpected;
+use crate::router::unexpected;
 use crate::{Error, Outcome, Report};
 
 /// An invalidation that some nodes have not acknowledged.

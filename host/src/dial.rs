@@ -1,5 +1,6 @@
 //! Finds the best link to a node, and opens a session on it. One thread does that for all of a
-//! client's connections at once, so a slow node holds up neither a lane nor another dial.
+//! client's connections at once, so a slow node holds up neither a lane nor another dial. Only a
+//! call that can block, to the resolver or to a device, borrows a thread from Tokio's pool.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -13,20 +14,20 @@ use arc_swap::ArcSwap;
 use kvdock_links::{ControlSocket, absence, doca, rdma, shm};
 use kvdock_proto::{Endpoint, Link, Message, RefusalCode, Token, Welcome};
 use tokio::net::UnixStream;
+use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::backoff::Backoff;
 use crate::completion::lock;
 use crate::direct::Direct;
-use crate::engine::{Dial, FrameReader, Handshake, unexpected};
+use crate::link_backoff::LinkBackoff;
+use crate::router::{Dial, FrameReader, Handshake, unexpected};
 use crate::socket::Socket;
 use crate::{Error, Options, setup};
 
 /// Fastest first.
 pub(crate) const PREFERENCE: [Link; 4] = [Link::Shm, Link::Doca, Link::Rdma, Link::Tcp];
-/// The system's resolver blocks, so each name that is being looked up takes a thread.
-const MOST_RESOLVERS: usize = 16;
 
 pub(crate) type Dialed = Result<(Socket, Welcome), Error>;
 
@@ -40,14 +41,14 @@ pub(crate) struct Dialer {
     token: Mutex<Token>,
     /// Spreads connections over a node's ports.
     turn: AtomicUsize,
-    backoff: Arc<Backoff>,
+    link_backoff: Arc<LinkBackoff>,
     passed_over: Mutex<Vec<String>>,
 }
 
 impl Dialer {
     pub fn new(options: Arc<Options>) -> io::Result<Self> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
-        let runtime = builder.enable_all().max_blocking_threads(MOST_RESOLVERS).build()?;
+        let runtime = builder.enable_all().build()?;
         let (tasks, mut incoming) = unbounded_channel();
         std::thread::Builder::new().name("kvdock-dial".into()).spawn(move || {
             runtime.block_on(async {
@@ -56,10 +57,17 @@ impl Dialer {
                 }
             });
         })?;
-        let (backoff, passed_over) = Default::default();
+        let (link_backoff, passed_over) = Default::default();
         // Hosts with one connection each must not all take the first port.
         let turn = AtomicUsize::new(getrandom::u32().unwrap_or(0) as usize);
-        Ok(Self { token: options.token.clone().into(), options, tasks, turn, backoff, passed_over })
+        Ok(Self {
+            token: options.token.clone().into(),
+            options,
+            tasks,
+            turn,
+            link_backoff,
+            passed_over,
+        })
     }
 
     /// Runs a task on the dialer's thread.
@@ -78,15 +86,15 @@ impl Dialer {
         lock(&self.passed_over).clone()
     }
 
-    pub async fn dial(&self, dial: &Dial) -> Dialed {
+    pub async fn dial(self: &Arc<Self>, dial: &Dial) -> Dialed {
         let dialed = timeout(self.options.connect_timeout, self.try_each_link(dial)).await;
         dialed.unwrap_or_else(|_| Err(Error::no_answer()))
     }
 
-    async fn try_each_link(&self, dial: &Dial) -> Dialed {
+    async fn try_each_link(self: &Arc<Self>, dial: &Dial) -> Dialed {
         let (started, forced) = (Instant::now(), self.options.link);
         let left = || self.options.connect_timeout.saturating_sub(started.elapsed());
-        // The engine must hear the cause before it gives up.
+        // The router must hear the cause before it gives up.
         let connect = || setup::connect(&self.options, &dial.address, left() * 9 / 10);
         let mut tcp = connect().await?;
         let offers = match forced {
@@ -107,9 +115,20 @@ impl Dialer {
             // What comes after needs time too.
             let is_last = forced.is_some() && at + 1 == count;
             let share = if is_last { left() * 9 / 10 } else { left() / 2 };
-            let attached = timeout(share, async { self.attach(socket?, &offer, dial).await }).await;
-            let late = || Error::Link("the node did not answer over it in time".into());
-            match attached.unwrap_or_else(|_| Err(late())) {
+            let (own, wanted, dial) = (self.clone(), offer.clone(), dial.clone());
+            let attach = async move {
+                let late = || Error::Link("the node did not answer over it in time".into());
+                timeout(share, own.attach(socket?, &wanted, &dial)).await.map_err(|_| late())?
+            };
+            // Opening, connecting and closing a device's queues can each block.
+            let attached = match offer.link {
+                Link::Shm => attach.await,
+                _ => {
+                    let attached = spawn_blocking(|| Handle::current().block_on(attach)).await;
+                    attached.unwrap_or(Err(Error::Internal))
+                }
+            };
+            match attached {
                 Ok(opened) => {
                     *lock(&self.passed_over) = reasons;
                     return Ok(opened);
@@ -155,7 +174,7 @@ impl Dialer {
     }
 
     fn reason_to_skip(&self, offer: &Endpoint) -> Option<String> {
-        let failure = self.backoff.reason(offer);
+        let failure = self.link_backoff.reason(offer);
         failure.or_else(|| absence(offer.link).map(|why| format!("{}: {why}", offer.link.name())))
     }
 
@@ -166,7 +185,7 @@ impl Dialer {
         };
         // Attaching to shared memory fails at once if it fails at all.
         if offer.link != Link::Shm {
-            self.backoff.add(offer, &why);
+            self.link_backoff.add(offer, &why);
         }
         format!("{}: {why}", offer.link.name())
     }
@@ -181,7 +200,7 @@ impl Dialer {
         }
         .map_err(failed)?;
         let handshake = self.handshake(dial, Some(Endpoint { link: offer.link, details }))?;
-        let direct = Direct::new(offer.clone(), self.backoff.clone(), end, control_socket);
+        let direct = Direct::new(offer.clone(), self.link_backoff.clone(), end, control_socket);
         setup::shake_hands(socket, handshake, Some(Box::new(direct))).await
     }
 }

@@ -16,15 +16,15 @@ use kvdock_proto::{
 };
 use kvdock_proto::{Registration, Status};
 
-use crate::backoff::Backoff;
-use crate::engine::{Call, Piece};
+use crate::link_backoff::LinkBackoff;
+use crate::router::{Call, Piece};
 use crate::shared::{Directory, Fence, Shared};
 
 /// Requests that may pass through the connection's own buffers at once. These have the first slots.
 const MOST_BOUNCE_BUFFERS: usize = 8;
 /// Past the second, they stay within the CPU's cache.
 const MOST_BOUNCE_BUFFER_BYTES: usize = 2 << 20;
-const LEAST_BOUNCE_BUFFER_BUFFER: usize = 64 << 10;
+const LEAST_BOUNCE_BUFFER_BYTES: usize = 64 << 10;
 /// So much is copied at a time, so that it is checksummed while it is in the CPU's cache.
 const COPY_BYTES: usize = 32 << 10;
 /// A node that is running ends a copy well within this.
@@ -42,7 +42,7 @@ struct Mapping {
 #[derive(Debug)]
 pub(crate) struct Direct {
     pub offer: Endpoint,
-    backoff: Arc<Backoff>,
+    link_backoff: Arc<LinkBackoff>,
     /// `None` only while this is dropped.
     end: Option<Box<dyn HostEnd>>,
     pub control_socket: Arc<ControlSocket>,
@@ -55,12 +55,20 @@ pub(crate) struct Direct {
 impl Direct {
     pub fn new(
         offer: Endpoint,
-        backoff: Arc<Backoff>,
+        link_backoff: Arc<LinkBackoff>,
         end: Box<dyn HostEnd>,
         control_socket: Arc<ControlSocket>,
     ) -> Self {
         let (bounce_buffers, slots, mappings) = Default::default();
-        Self { offer, backoff, end: Some(end), control_socket, bounce_buffers, slots, mappings }
+        Self {
+            offer,
+            link_backoff,
+            end: Some(end),
+            control_socket,
+            bounce_buffers,
+            slots,
+            mappings,
+        }
     }
 
     pub fn end(&mut self) -> &mut dyn HostEnd {
@@ -69,7 +77,7 @@ impl Direct {
 
     /// A link that connects may still fail every call, so the next connection takes another.
     pub fn back_off(&self, why: &str) {
-        self.backoff.add(&self.offer, why);
+        self.link_backoff.add(&self.offer, why);
     }
 
     pub fn signal(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
@@ -221,7 +229,7 @@ impl Direct {
             |slot: &usize| self.mappings.iter().all(|mapping| mapping.bounce_buffer != Some(*slot));
         let slot = (0..MOST_BOUNCE_BUFFERS).find(is_free).ok_or(ErrorKind::ResourceBusy)?;
         if self.bounce_buffers[slot].as_ref().is_none_or(|own| own.region.bytes().len() < bytes) {
-            let buffer = Shared::new(bytes.next_power_of_two().max(LEAST_BOUNCE_BUFFER_BUFFER))?;
+            let buffer = Shared::new(bytes.next_power_of_two().max(LEAST_BOUNCE_BUFFER_BYTES))?;
             self.bind(slot, &buffer, out)?;
             self.bounce_buffers[slot] = Some(buffer);
         }

@@ -1,4 +1,4 @@
-//! Runs an [`Engine`] on real sockets and the real clock.
+//! Runs a [`Router`] on real sockets and the real clock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::completion::{Completion, Ticket};
 use crate::defer::Unacknowledged;
 use crate::dial::{Dialed, Dialer};
-use crate::engine::{Ask, Call, CallId, Dial, Engine};
 use crate::lent::Lent;
+use crate::router::{Ask, Call, CallId, Dial, Router};
 use crate::shared::Watch;
 use crate::socket::{Doorbell, Socket};
 use crate::{Options, Report};
@@ -34,7 +34,7 @@ pub(crate) enum LaneMessage {
 #[derive(Debug)]
 pub(crate) struct Driver {
     /// Before the tickets, so that calls let go of their buffers before their callers hear.
-    engine: Engine<Socket, Lent>,
+    router: Router<Socket, Lent>,
     tickets: BTreeMap<CallId, (Ticket, Watch)>,
     clock: Instant,
     polls_until: Duration,
@@ -43,22 +43,22 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub fn new(options: &Options, clock: Instant) -> Box<Self> {
-        let engine = Engine::new(options.seeds(), options.connect_timeout);
+        let router = Router::new(options.seeds(), options.connect_timeout);
         let (tickets, polls_until, polls_from) = Default::default();
-        Box::new(Self { engine, tickets, clock, polls_until, polls_from })
+        Box::new(Self { router, tickets, clock, polls_until, polls_from })
     }
 
     /// Whether it has nothing to do until the next call.
     pub fn is_idle(&self) -> bool {
-        self.engine.next_deadline().is_none()
+        self.router.next_deadline().is_none()
     }
 
     pub fn is_shut_out(&self) -> bool {
-        self.engine.is_shut_out()
+        self.router.is_shut_out()
     }
 
     pub fn has_calls(&self) -> bool {
-        self.engine.has_calls()
+        self.router.has_calls()
     }
 
     /// Does all that can be done without waiting.
@@ -68,7 +68,7 @@ impl Driver {
         dialer: &Arc<Dialer>,
         mut dial: impl FnMut(Dial),
     ) {
-        self.engine.handle_time(self.clock.elapsed());
+        self.router.handle_time(self.clock.elapsed());
         for message in messages {
             match message {
                 LaneMessage::Call(call, ticket) => {
@@ -80,22 +80,22 @@ impl Driver {
                     if let Some(fault) = watch.fault() {
                         ticket.complete(Report::failed(call.into_report().outcomes.len(), fault));
                     } else {
-                        self.tickets.insert(self.engine.submit(*call), (ticket, watch));
+                        self.tickets.insert(self.router.submit(*call), (ticket, watch));
                     }
                 }
                 LaneMessage::Cancel(completion) => {
                     if let Some((&id, _)) =
                         self.tickets.iter().find(|(_, (t, _))| t.is_for(&completion))
                     {
-                        self.engine.cancel(id);
+                        self.router.cancel(id);
                     }
                 }
-                LaneMessage::Dialed(dial, dialed) => self.engine.handle_dialed(&dial, dialed),
+                LaneMessage::Dialed(dial, dialed) => self.router.handle_dialed(&dial, dialed),
             }
         }
-        self.engine.flush();
-        std::iter::from_fn(|| self.engine.poll_dial()).for_each(&mut dial);
-        while let Some((id, call)) = self.engine.poll_finished() {
+        self.router.flush();
+        std::iter::from_fn(|| self.router.poll_dial()).for_each(&mut dial);
+        while let Some((id, call)) = self.router.poll_finished() {
             if let Some((ticket, watch)) = self.tickets.remove(&id) {
                 self.complete(call, ticket, &watch, dialer);
             }
@@ -107,7 +107,7 @@ impl Driver {
         let timeout = call.deadline.saturating_sub(self.clock.elapsed());
         let mut report = call.into_report();
         if let (Ask::Blocks { keys, .. }, false) = (ask, answered.is_empty() || timeout.is_zero()) {
-            let (identity, routes) = (keys.identity().clone(), self.engine.routes().clone());
+            let (identity, routes) = (keys.identity().clone(), self.router.routes().clone());
             let (invalidation, own) =
                 (Unacknowledged { identity, routes, answered }, dialer.clone());
             dialer.spawn(async move {
@@ -123,9 +123,9 @@ impl Driver {
     /// Waits for a socket, the doorbell, the next deadline or `until`, and moves what bytes it can.
     pub fn wait(&mut self, doorbell: &Doorbell, until: Duration) {
         const LONGEST: Duration = Duration::from_secs(3600);
-        let until = self.engine.next_deadline().unwrap_or_default().min(until);
+        let until = self.router.next_deadline().unwrap_or_default().min(until);
         let mut timeout = until.saturating_sub(self.clock.elapsed()).min(LONGEST);
-        let mut streams: Vec<_> = self.engine.streams().collect();
+        let mut streams: Vec<_> = self.router.streams().collect();
         for (_, socket, wants_write) in &mut streams {
             if socket.arm(*wants_write) {
                 timeout = Duration::ZERO;
@@ -155,15 +155,15 @@ impl Driver {
         let news = streams.into_iter().map(|(id, socket, _)| (id, socket.take_news(&mut found)));
         for (id, (is_readable, is_writable)) in news.collect::<Vec<_>>() {
             if is_readable {
-                self.engine.handle_readable(id);
+                self.router.handle_readable(id);
             }
             if is_writable {
-                self.engine.handle_writable(id);
+                self.router.handle_writable(id);
             }
         }
     }
 
     pub fn close(self) {
-        self.engine.close();
+        self.router.close();
     }
 }

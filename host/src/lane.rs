@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use crate::completion::{Completion, Ticket, lock};
 use crate::dial::Dialer;
 use crate::driver::{Driver, LaneMessage};
-use crate::engine::{Call, Dial};
 use crate::lent::Lent;
+use crate::router::{Call, Dial};
 use crate::socket::Doorbell;
 use crate::{Error, Options, Report};
 

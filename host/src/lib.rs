@@ -22,7 +22,6 @@
 
 #![warn(missing_docs)]
 
-mod backoff;
 mod buffer;
 mod client;
 mod completion;
@@ -32,16 +31,17 @@ mod defer;
 mod dial;
 mod direct;
 mod driver;
-#[doc(hidden)]
-pub mod engine;
 mod error;
 mod lane;
 mod lent;
+mod link_backoff;
 mod namespace;
 mod options;
 mod pending;
 mod readiness;
 mod report;
+#[doc(hidden)]
+pub mod router;
 mod setup;
 mod shared;
 mod socket;

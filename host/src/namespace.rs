@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use kvdock_proto::{BlockId, KeySpace, Op};
 
-use crate::engine::{Ask, Call};
 use crate::lane::Lanes;
 use crate::lent::Lent;
+use crate::router::{Ask, Call};
 use crate::{Error, Pending, Report};
 
 /// The blocks of one [`CacheIdentity`](crate::CacheIdentity). Cheap to clone.
@@ -86,14 +86,14 @@ impl Namespace {
         self.start(self.call_on(Op::Invalidate, ids), ())
     }
 
-    /// Reserves a byte under each id, so that a lookup of it says "busy" until `lease` has passed.
+    /// Reserves a byte under each id, so that a lookup of it says "busy" until `time` has passed.
     /// Connectors tell each other in this way of blocks that are on their way. It is not stable.
     #[doc(hidden)]
-    pub fn start_reserve(&self, ids: &[BlockId], lease: Duration) -> Pending<()> {
+    pub fn start_reserve(&self, ids: &[BlockId], time: Duration) -> Pending<()> {
         let mut call = self.call_on(Op::Reserve, ids);
         call.items.iter_mut().for_each(|item| item.length = 1);
-        if let Ask::Blocks { lease_ms, .. } = &mut call.ask {
-            *lease_ms = lease.as_millis().try_into().unwrap_or(u32::MAX);
+        if let Ask::Blocks { reserve_ms, .. } = &mut call.ask {
+            *reserve_ms = time.as_millis().try_into().unwrap_or(u32::MAX);
         }
         self.start(call, ())
     }
@@ -101,7 +101,7 @@ impl Namespace {
     pub(crate) fn call(&self, op: Op, blocks: usize) -> Call<Lent> {
         let mut call =
             Call::new(Ask::blocks(op, self.keys.clone()), self.lanes.deadline(self.timeout));
-        call.reserve(blocks);
+        call.make_room(blocks);
         call
     }
 

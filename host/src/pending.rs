@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use crate::Report;
 use crate::completion::Completion;
-use crate::engine::Call;
 use crate::lane::Lanes;
 use crate::lent::Lent;
+use crate::router::Call;
 
 /// A call in progress, which owns its buffers `T`. Poll it, wait for it, or await it on any
 /// runtime. If it is dropped the call goes on, and the buffers are dropped once it is done.
@@ -95,7 +95,7 @@ impl<T: Send + 'static> Drop for Pending<T> {
         if !self.is_done()
             && let Some(buffers) = self.buffers.take()
         {
-            self.completion.adopt(Box::new(buffers));
+            self.completion.keep(Box::new(buffers));
         }
     }
 }

@@ -11,8 +11,8 @@ use kvdock_proto::{Welcome, defaults};
 use tokio::net::{TcpStream, lookup_host};
 
 use crate::direct::Direct;
-use crate::engine::{FrameReader, Handshake, Step, Stream, written};
 use crate::readiness::wait;
+use crate::router::{FrameReader, Handshake, Step, Stream, written};
 use crate::socket::Socket;
 use crate::{Error, Options};
 

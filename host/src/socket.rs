@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use crate::direct::Direct;
-use crate::engine::{Call, Piece, Stream};
+use crate::router::{Call, Piece, Stream};
 
 /// A connection that never blocks.
 #[derive(Debug)]

@@ -5,8 +5,8 @@
 
 use kvdock_proto::{BlockId, Op};
 
-use crate::engine::Call;
 use crate::lent::Lent;
+use crate::router::Call;
 use crate::{Client, Destination, Namespace, Pending, Report, Source};
 
 impl Namespace {
@@ -60,7 +60,7 @@ impl Namespace {
 }
 
 impl Client {
-    /// Runs any call that the engine can, within this client's timeout, so that a real link can be
+    /// Runs any call that the router can, within this client's timeout, so that a real link can be
     /// checked against the simulator. Not part of the stable interface.
     #[doc(hidden)]
     pub fn run_call(&self, call: &mut Call<Vec<u8>>) {

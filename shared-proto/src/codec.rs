@@ -196,7 +196,7 @@ impl<'a> Message<'a> {
                 let sg_list;
                 (sg_list, *body) = body.as_chunks();
                 FrameError::check_limit(
-                    "the place count",
+                    "the scatter-gather entry count",
                     sg_list.len() as u64,
                     MAX_SG_ENTRIES as u64,
                 )?;

@@ -84,7 +84,7 @@ codes! {
         Conflict = 14, "conflict", "the request id was already used with other arguments";
         InProgress = 15, "in_progress", "the first request with this id has not finished";
         OutsideWindow = 16, "outside_window", "the request id is outside the session's window";
-        WrongEpoch = 17, "wrong_epoch", "the node is not in the route table that the request followed; see `kvdock cluster status`";
+        WrongEpoch = 17, "wrong_epoch", "the node has another route table than the request, or is not in it; see `kvdock cluster status`";
         WrongShard = 18, "wrong_shard", "the key belongs to another shard";
         UnknownNamespace = 19, "unknown_namespace", "the namespace was not registered on this connection";
         WrongTenant = 20, "wrong_tenant", "the identity names another tenant than the token does";

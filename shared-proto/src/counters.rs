@@ -53,7 +53,7 @@ counters! {
     PinnedBytes: Dram, "pinned_bytes", ByTenant("pinned_bytes"), "Memory that transfers and reservations hold.";
     QuarantinedBytes: Dram, "quarantined_bytes", ByTenant("quarantined_bytes"), "Memory of transfers whose end is unknown.";
     ItemsMoving: Dram, "items_moving", Unlisted, "Items that are waiting or being transferred.";
-    Holds: Dram, "holds", Unlisted, "Keys that are reserved now.";
+    Reservations: Dram, "holds", Unlisted, "Keys that are reserved now.";
     Connections: Dram, "connections", ByTenant("connections"), "Open connections.";
     Sessions: Dram, "sessions", Unlisted, "Sessions, with those that wait to be resumed.";
     Namespaces: Dram, "namespaces", Unlisted, "Identities that have blocks or sessions.";
@@ -76,8 +76,8 @@ counters! {
     ColdRestored: Cold, "cold_restored", ByTenant("cold_restored_total"), "Blocks brought back from the cold tier.";
 
     ItemsReceived: Dram, "items_received", Unlisted, "Items of all requests that were taken in.";
-    ItemsReplayed: Dram, "items_replayed", Unlisted, "Items of repeated requests, which got their first answer again.";
-    LapsedHolds: Dram, "lapsed_holds", Unlisted, "Reservations that ran out of time.";
+    ItemsRepeated: Dram, "items_replayed", Unlisted, "Items of repeated requests, which got their first answer again.";
+    LapsedReservations: Dram, "lapsed_holds", Unlisted, "Reservations that ran out of time.";
     ThrottledRequests: Dram, "throttled_requests", ByTenant("throttled_requests_total"), "Requests that waited for the tenant's limits.";
     BytesStored: Dram, "bytes_stored", ByTenant("stored_bytes_total"), "Bytes of blocks stored.";
     BytesServed: Dram, "bytes_served", ByTenant("served_bytes_total"), "Bytes of blocks loaded.";

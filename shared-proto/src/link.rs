@@ -40,7 +40,7 @@ pub struct SgEntry {
 }
 wire_struct!(SgEntry { slot, offset, length });
 
-/// Places as a frame has them, so that a node reads them without allocating.
+/// Entries as a frame has them, so that a node reads them without allocating.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SgList<'a>(pub(crate) &'a [[u8; SG_ENTRY_LEN]]);
 

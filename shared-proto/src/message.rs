@@ -139,13 +139,13 @@ pub struct RequestHead {
     /// How long the host will still wait.
     pub budget_ms: u32,
     /// How long a reservation lasts. Other operations ignore it.
-    pub lease_ms: u32,
+    pub reserve_ms: u32,
     pub namespace: u16,
     pub op: Op,
     /// See [`Self::refreshes`]. Other operations ignore it.
     pub flag: bool,
 }
-wire_struct!(RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag });
+wire_struct!(RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag });
 
 impl RequestHead {
     /// Whether it is a lookup that counts as a use of each block that it finds.
@@ -175,7 +175,7 @@ wire_struct!(ReplyHead { incarnation, epoch, session, id, op });
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Item {
     pub key: BlockKey,
-    /// One writing of the block, or a lease on it. In a request, zero means "any" or "new".
+    /// One writing of the block. In a get or an invalidation, zero means any.
     pub generation: u64,
     pub length: u32,
     /// The block's position in its chain.

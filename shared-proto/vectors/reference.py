@@ -81,12 +81,12 @@ def spans(blocks: int) -> list[Json]:
     return found
 
 
-def owner(anchor: int) -> str:
+def owner(placement_key: int) -> str:
     """With real logarithms, where the crate has fixed point."""
 
     def cost(name: str, weight: int) -> float:
         seed = hashlib.sha256(b"kvdock node 1\0" + name.encode()).digest()[:8]
-        x = anchor ^ int.from_bytes(seed, "little")
+        x = placement_key ^ int.from_bytes(seed, "little")
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
         return -math.log2((x ^ x >> 31) / 2**64) / weight

@@ -141,7 +141,7 @@ impl BareNode {
             ack_watermark: self.requests,
             epoch: 1,
             budget_ms: 1000,
-            lease_ms: 0,
+            reserve_ms: 0,
             namespace: 0,
             op,
             flag: false,

@@ -1,6 +1,6 @@
 //! A host's connections that are still in their handshake, as the shim's dialer has them.
 
-use kvdock::engine::{Dial, Engine, Handshake, Step, Stream};
+use kvdock::router::{Dial, Handshake, Router, Step, Stream};
 use kvdock::{Error, Token};
 
 #[derive(Debug)]
@@ -16,16 +16,16 @@ impl<S: Stream> Dials<S> {
         Self { token, timeout_ms, pending: Vec::new() }
     }
 
-    /// Starts what the engine asks for. `connect` gives a stream and a nonce, unless it is refused.
+    /// Starts what the router asks for. `connect` gives a stream and a nonce, unless it is refused.
     pub fn turn(
         &mut self,
-        engine: &mut Engine<S, Vec<u8>>,
+        router: &mut Router<S, Vec<u8>>,
         now: u64,
         mut connect: impl FnMut(&Dial) -> Option<(S, [u8; 32])>,
     ) {
-        while let Some(dial) = engine.poll_dial() {
+        while let Some(dial) = router.poll_dial() {
             let Some((stream, nonce)) = connect(&dial) else {
-                engine.handle_dialed(&dial, Err(Error::Unreachable("refused".into())));
+                router.handle_dialed(&dial, Err(Error::Unreachable("refused".into())));
                 continue;
             };
             let handshake =
@@ -35,23 +35,23 @@ impl<S: Stream> Dials<S> {
         self.pending.retain(|&(.., deadline)| now < deadline);
         for (dial, mut stream, mut handshake, deadline) in std::mem::take(&mut self.pending) {
             match handshake.advance(&mut stream) {
-                Ok(Step::Welcomed(welcome)) => engine.handle_dialed(&dial, Ok((stream, welcome))),
+                Ok(Step::Welcomed(welcome)) => router.handle_dialed(&dial, Ok((stream, welcome))),
                 Ok(_) => self.pending.push((dial, stream, handshake, deadline)),
-                Err(error) => engine.handle_dialed(&dial, Err(error)),
+                Err(error) => router.handle_dialed(&dial, Err(error)),
             }
         }
     }
 }
 
-/// Reads and writes each of the engine's streams that is ready.
-pub fn move_bytes<S: Stream>(engine: &mut Engine<S, Vec<u8>>, is_readable: impl Fn(&S) -> bool) {
-    let streams = engine.streams().map(|(id, stream, writes)| (id, is_readable(stream), writes));
+/// Reads and writes each of the router's streams that is ready.
+pub fn move_bytes<S: Stream>(router: &mut Router<S, Vec<u8>>, is_readable: impl Fn(&S) -> bool) {
+    let streams = router.streams().map(|(id, stream, writes)| (id, is_readable(stream), writes));
     for (id, reads, writes) in streams.collect::<Vec<_>>() {
         if reads {
-            engine.handle_readable(id);
+            router.handle_readable(id);
         }
         if writes {
-            engine.handle_writable(id);
+            router.handle_writable(id);
         }
     }
 }

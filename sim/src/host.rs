@@ -1,8 +1,8 @@
-//! The shim's real engine, on simulated streams and simulated time.
+//! The shim's real router, on simulated streams and simulated time.
 
 use std::time::Duration;
 
-use kvdock::engine::{Call, CallId, Engine};
+use kvdock::router::{Call, CallId, Router};
 
 use crate::dials::{Dials, move_bytes};
 use crate::plan::{ADDRESS, token};
@@ -15,17 +15,17 @@ const CONNECT_TIMEOUT_MS: u64 = 300;
 pub struct Host {
     pub tenant: usize,
     pub credential: u8,
-    pub engine: Engine<HostEnd, Vec<u8>>,
+    pub router: Router<HostEnd, Vec<u8>>,
     dials: Dials<HostEnd>,
 }
 
 impl Host {
     pub fn new(tenant: usize, credential: u8) -> Self {
-        let engine = Engine::new(vec![ADDRESS.into()], Duration::from_millis(CONNECT_TIMEOUT_MS));
+        let router = Router::new(vec![ADDRESS.into()], Duration::from_millis(CONNECT_TIMEOUT_MS));
         Self {
             tenant,
             credential,
-            engine,
+            router,
             dials: Dials::new(token(tenant, credential), CONNECT_TIMEOUT_MS),
         }
     }
@@ -37,16 +37,16 @@ impl Host {
         mut dial: impl FnMut(&mut Context) -> Option<HostEnd>,
         mut finish: impl FnMut(CallId, Call<Vec<u8>>),
     ) {
-        let engine = &mut self.engine;
-        move_bytes(engine, HostEnd::is_readable);
-        engine.handle_time(Duration::from_millis(context.now));
-        self.dials.turn(engine, context.now, |_| {
+        let router = &mut self.router;
+        move_bytes(router, HostEnd::is_readable);
+        router.handle_time(Duration::from_millis(context.now));
+        self.dials.turn(router, context.now, |_| {
             let mut nonce = [0; 32];
             context.rng.fill(&mut nonce);
             Some((dial(context)?, nonce))
         });
-        engine.flush();
-        while let Some((id, call)) = engine.poll_finished() {
+        router.flush();
+        while let Some((id, call)) = router.poll_finished() {
             finish(id, call);
         }
     }

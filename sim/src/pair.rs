@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use fastrand::Rng;
-use kvdock::engine::{Ask, Call};
+use kvdock::router::{Ask, Call};
 use kvdock::{Client, Options, Outcome, Stats};
 use kvdock_core::MemoryPlan;
 use kvdock_proto::counters::{Counter, Tier, outcome_name};
@@ -25,7 +25,7 @@ use crate::world::World;
 const CALLS_PER_SCRIPT: usize = 150;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A script ends long before this, so nothing lapses on one side only.
-const LEASE_MS: u32 = 60_000;
+const RESERVE_MS: u32 = 60_000;
 /// These compare only on a node that has nothing but the scripts in it.
 const GAUGES: [Counter; 8] = [
     Counter::PinnedBytes,
@@ -133,7 +133,7 @@ impl Pairing {
             let (mut calls, mut forks) = (Vec::new(), [rng.clone(), rng.clone()]);
             for side in 0..2 {
                 let mut order = workload.draw(&mut forks[side], &mut generations[side]);
-                order.lease_ms = if order.lease_ms > 0 { LEASE_MS } else { 0 };
+                order.reserve_ms = if order.reserve_ms > 0 { RESERVE_MS } else { 0 };
                 // The order of eviction within a chain depends on the time between calls.
                 order.blocks.iter_mut().for_each(|(item, _)| item.depth = 0);
                 let (namespace, op) = (order.namespace, order.op);
@@ -163,7 +163,7 @@ impl Pairing {
             self.client.run_call(&mut call);
         } else {
             // No time passes, so the deadline is as far off for every call.
-            let id = self.world.hosts[0].engine.submit(call);
+            let id = self.world.hosts[0].router.submit(call);
             call = loop {
                 if let Some((.., call)) = self.world.tick(0).into_iter().find(|ended| ended.1 == id)
                 {
@@ -243,5 +243,5 @@ fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
         .zip(&call.outcomes)
         .filter(|(_, outcome)| **outcome == Some(Outcome::Done));
     let blocks = done.map(|(item, _)| named(item)).collect();
-    Some(Order { namespace, op: Op::Invalidate, lease_ms: 0, flag: false, blocks })
+    Some(Order { namespace, op: Op::Invalidate, reserve_ms: 0, flag: false, blocks })
 }

@@ -167,7 +167,7 @@ impl Plan {
             max_in_flight: requests,
             reservations_per_tenant: holds,
             identities_per_tenant: namespaces,
-            max_hold_ms: rng.u32(200..3000),
+            longest_pin_ms: rng.u32(200..3000),
             resume_ms: rng.u32(100..4000),
             ..ShardConfig::new(memory, tenants)
         };

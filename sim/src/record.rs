@@ -31,7 +31,7 @@ marks! {
     Fragmented = "node.block_in_several_extents";
     LandedAfterClose = "node.landed_after_close";
     Quarantined = "node.quarantined";
-    LapsedHold = "node.lapsed_hold";
+    LapsedReservation = "node.lapsed_hold";
     HeldBack = "node.held_back";
     FlashRead = "flash.read";
     FlashRewrite = "flash.rewritten";

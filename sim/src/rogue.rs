@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
-use kvdock::engine::Stream;
+use kvdock::router::Stream;
 use kvdock_proto::handshake::HostHandshake;
 use kvdock_proto::{CacheIdentity, Checksummer, Hello, Item, Limits, Message, Op, RequestHead};
 use kvdock_proto::{Resume, Welcome};
@@ -141,10 +141,10 @@ impl Rogue {
         let (id, ack_watermark, epoch) =
             (near(self.next_id), near(self.next_id.saturating_sub(1)), near(terms.epoch));
         let namespace = if context.one_in(8) { context.rng.u16(1..=2) } else { 0 };
-        let (op, lease_ms, flag, budget_ms) =
-            (order.op, order.lease_ms, false, context.rng.u32(..1000));
+        let (op, reserve_ms, flag, budget_ms) =
+            (order.op, order.reserve_ms, false, context.rng.u32(..1000));
         let head =
-            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
+            RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag };
         let mut packet = Packet::of(&Message::Request(head, &items));
         packet.bytes.extend(payload);
         self.outgoing.extend(&packet.bytes);

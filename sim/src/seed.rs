@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kvdock::Outcome;
-use kvdock::engine::{Ask, Call, CallId};
+use kvdock::router::{Ask, Call, CallId};
 use kvdock_proto::{BlockKey, Item, KeySpace, Op};
 
 use crate::host::Host;
@@ -92,19 +92,19 @@ impl Run {
         if context.strikes(Fault::HostCrash) || (host.credential < oldest && context.one_in(30)) {
             let old = std::mem::replace(host, Host::new(host.tenant, oldest));
             if context.one_in(3) {
-                old.engine.close();
+                old.router.close();
             }
             user.open.clear();
         } else if let Some(&id) =
             user.open.keys().next().filter(|_| context.strikes(Fault::CancelledCall))
         {
-            host.engine.cancel(id);
+            host.router.cancel(id);
         } else if user.open.len() < CALLS_PER_HOST
-            && (host.engine.has_usable_node() || context.one_in(20))
+            && (host.router.has_usable_node() || context.one_in(20))
         {
             let timeout = context.rng.u64(20..1500);
             if context.one_in(100) {
-                host.engine
+                host.router
                     .submit(Call::new(Ask::Stats, Duration::from_millis(context.now + timeout)));
             }
             let order = self.workload.draw(&mut context.rng, &mut user.generations);
@@ -124,7 +124,7 @@ impl Run {
         }
         let call = order.into_call(keys, Duration::from_millis(deadline));
         let open = Open { namespace, items: call.items.clone(), deadline };
-        let id = self.world.hosts[host].engine.submit(call);
+        let id = self.world.hosts[host].router.submit(call);
         user.open.insert(id, open);
         id
     }
@@ -267,7 +267,7 @@ impl Run {
     /// Lets some time pass after a failure.
     fn succeeds(&mut self, op: Op, namespace: usize, key: BlockKey) -> bool {
         let blocks = vec![(Item::new(key), vec![vec![u8::from(op == Op::Put); 100]])];
-        let order = Order { namespace, op, lease_ms: 0, flag: false, blocks };
+        let order = Order { namespace, op, reserve_ms: 0, flag: false, blocks };
         let id = self.submit(0, order, 1000);
         let outcome = loop {
             if let Some((_, outcome)) = self.tick(5).into_iter().find(|&(ended, _)| ended == id) {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::rc::Rc;
 
-use kvdock::engine::Stream;
+use kvdock::router::Stream;
 use kvdock_proto::{HEADER_LEN, Message, Op, Status};
 
 use crate::packet::Packet;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use kvdock::engine::{Ask, Call};
+use kvdock::router::{Ask, Call};
 use kvdock_proto::{BlockKey, CacheIdentity, Item, KeySpace, Op};
 
 const KEYS: u8 = 24;
@@ -21,7 +21,7 @@ pub struct Generation {
 pub struct Order {
     pub namespace: usize,
     pub op: Op,
-    pub lease_ms: u32,
+    pub reserve_ms: u32,
     pub flag: bool,
     pub blocks: Vec<(Item, Vec<Vec<u8>>)>,
 }
@@ -59,7 +59,7 @@ impl Workload {
             [Op::Get, Op::Put, Op::Lookup, Op::Get, Op::Put, Op::Get, Op::Reserve, Op::Invalidate];
         let op = if rng.u8(..20) == 0 { pick(rng, Op::ALL) } else { pick(rng, &usual) };
         let namespace = if rng.u8(..6) == 0 { rng.u8(1..3).into() } else { 0 };
-        let mut order = Order { namespace, op, lease_ms: 0, flag: false, blocks: Vec::new() };
+        let mut order = Order { namespace, op, reserve_ms: 0, flag: false, blocks: Vec::new() };
         let mut items: Vec<Item> = (0..rng.u8(1..=8)).map(|_| pick(rng, &self.keys)).collect();
         if rng.u8(..30) == 0 {
             items[0].length += 1;
@@ -76,7 +76,7 @@ impl Workload {
         }
         if order.op == Op::Reserve {
             items.truncate(2);
-            order.lease_ms = rng.u32(1..300);
+            order.reserve_ms = rng.u32(1..300);
         }
         order.flag = order.op == Op::Lookup && rng.u8(..5) == 0;
         order.blocks =
@@ -103,8 +103,9 @@ fn pieces(rng: &mut Rng, op: Op, length: u32) -> Vec<Vec<u8>> {
 
 impl Order {
     pub fn into_call(self, keys: &Arc<KeySpace>, deadline: std::time::Duration) -> Call<Vec<u8>> {
-        let Self { op, lease_ms, flag, blocks, .. } = self;
-        let mut call = Call::new(Ask::Blocks { op, keys: keys.clone(), lease_ms, flag }, deadline);
+        let Self { op, reserve_ms, flag, blocks, .. } = self;
+        let mut call =
+            Call::new(Ask::Blocks { op, keys: keys.clone(), reserve_ms, flag }, deadline);
         for (item, pieces) in blocks {
             call.push_item(if pieces.is_empty() { item } else { Item { length: 0, ..item } });
             pieces.into_iter().for_each(|piece| call.push_piece(piece));

@@ -1,7 +1,7 @@
 //! Hosts, connections and a node, moved on one tick at a time.
 
 use fastrand::Rng;
-use kvdock::engine::{Call, CallId};
+use kvdock::router::{Call, CallId};
 
 use crate::host::Host;
 use crate::node::Node;

@@ -95,9 +95,9 @@ impl Node {
     fn run(&mut self, op: Op, items: &[Item]) -> usize {
         self.requests += 1;
         let (id, ack_watermark, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
-        let (lease_ms, namespace, flag) = (0, 0, false);
+        let (reserve_ms, namespace, flag) = (0, 0, false);
         let head =
-            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
+            RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag };
         self.shard.handle_request(self.session, head, items).unwrap();
         loop {
             match self.shard.poll_action().unwrap().1 {

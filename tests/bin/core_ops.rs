@@ -62,9 +62,9 @@ impl Host {
     fn run(&mut self, op: Op, items: &[Item], visit: impl FnMut(Status)) -> anyhow::Result<()> {
         self.requests += 1;
         let (id, ack_watermark, epoch, budget_ms) = (self.requests, self.requests, 1, 1000);
-        let (lease_ms, namespace, flag) = (0, 0, false);
+        let (reserve_ms, namespace, flag) = (0, 0, false);
         let head =
-            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
+            RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag };
         ensure!(self.shard.handle_request(self.session, head, items).is_ok(), "it was refused");
         loop {
             match self.shard.poll_action().context("the shard did not reply")?.1 {

@@ -15,6 +15,7 @@ mod link;
 mod observe;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod router;
 mod shim;
 mod shm;
 mod simulator;

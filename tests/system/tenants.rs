@@ -175,6 +175,17 @@ fn a_purge_outlasts_a_restart_and_a_reused_name_finds_nothing() {
 }
 
 #[test]
+fn a_rotation_for_a_leak_does_not_guess_which_credential_has_leaked() {
+    let node = Node::start("");
+    node.ask("tenant add search -o first");
+    let second = node.ask("tenant rotate search -o second");
+    node.kvdock("tenant rotate search -o third --grace 0s").assert_fails_with("has 2 credentials");
+    let id = second["credential"].as_str().unwrap();
+    node.ask(&format!("tenant rotate search -o third --grace 0s --credential {id}"));
+    assert!(node.client_as("second").stats().is_err() && node.client_as("third").stats().is_ok());
+}
+
+#[test]
 fn a_running_host_follows_its_token_file_and_loses_no_call() {
     on_each_link(|mut node| {
         let (cache, mut seeds) = (node.cache(), 0..);

@@ -74,12 +74,11 @@ pub struct ShardConfig {
     pub max_sessions: usize,
     /// Requests in progress, quarantined ones included.
     pub max_in_flight: usize,
-    /// Leases and reservations.
     pub reservations_per_tenant: usize,
     /// How many of the newest identities are kept whole, to explain misses.
     pub identities_per_tenant: usize,
     /// The longest that a reservation or a transfer can last.
-    pub max_hold_ms: u32,
+    pub longest_pin_ms: u32,
     /// How long a session that lost its link can be resumed.
     pub resume_ms: u32,
 }
@@ -105,7 +104,7 @@ impl ShardConfig {
             max_in_flight: 1024,
             reservations_per_tenant: 65_536,
             identities_per_tenant: 4096,
-            max_hold_ms: 60_000,
+            longest_pin_ms: 60_000,
             resume_ms: 10_000,
         }
     }

@@ -10,7 +10,7 @@ const OPS: usize = Op::ALL[Op::ALL.len() - 1] as usize + 1;
 const STATUSES: usize = Status::ALL[Status::ALL.len() - 1] as usize + 1;
 const CAUSES: usize = RefusalCode::ALL[RefusalCode::ALL.len() - 1] as usize + 1;
 
-/// The items received are those replayed, plus all of `outcomes`, plus those still in a transfer.
+/// The items received are those repeated, plus all of `outcomes`, plus those still in a transfer.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Counters {
     pub totals: Totals,

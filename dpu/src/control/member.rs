@@ -345,7 +345,7 @@ impl Member<'_> {
             self.stopping_for = pending.epoch;
             self.plane.begin_handover().await;
         }
-        if self.stopped_for < pending.epoch && self.plane.has_stopped().await {
+        if self.stopped_for < pending.epoch && self.plane.has_finished_reads().await {
             self.stopped_for = pending.epoch;
         }
     }

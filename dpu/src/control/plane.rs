@@ -259,7 +259,7 @@ impl Plane {
             .await;
     }
 
-    pub async fn has_stopped(&self) -> bool {
+    pub async fn has_finished_reads(&self) -> bool {
         !self.shards.ask(|worker| worker.server.shard().has_finished_reads()).await.contains(&false)
     }
 

@@ -191,7 +191,7 @@ async fn run(
         Request::ChangeTable(change) => {
             ensure!(
                 plane.etcd.is_some(),
-                "only a fleet on etcd is changed so; with --routes, edit that file and raise its epoch"
+                "this command needs a fleet on etcd; with --routes, edit that file and raise its epoch"
             );
             let salt = random()?;
             json!(

@@ -140,7 +140,9 @@ async fn move_to(plane: &Plane, table: Table, peers: &mut Peers) -> anyhow::Resu
     }
     let since = Instant::now();
     plane.begin_handover().await;
-    while !plane.has_stopped().await && since.elapsed() < Duration::from_millis(HANDOVER_MS / 2) {
+    while !plane.has_finished_reads().await
+        && since.elapsed() < Duration::from_millis(HANDOVER_MS / 2)
+    {
         sleep(Duration::from_millis(2)).await;
     }
     plane.audit.borrow_mut().record("routes_file", None, serde_json::json!({"epoch": table.epoch}));

@@ -48,7 +48,7 @@ pub(super) async fn serve(plane: Rc<Plane>, mut arrivals: mpsc::Receiver<Arrival
 async fn converse(plane: &Plane, Arrival { peer, host, .. }: Arrival) -> anyhow::Result<()> {
     let events = std::net::TcpStream::from(peer.socket.try_clone()?);
     events.set_nonblocking(true)?;
-    let mut link = ControlConnection { events: TcpStream::from_std(events)?, peer };
+    let mut link = AdminConnection { events: TcpStream::from_std(events)?, peer };
     let (token, mut out) = (host.token().clone(), Vec::new());
     let (epoch, shards, limits) = (
         plane.state().table.epoch,
@@ -75,13 +75,13 @@ enum Asked {
     Defer(Box<Deferral>),
 }
 
-struct ControlConnection {
+struct AdminConnection {
     peer: Peer,
     /// The same socket, only to wait on.
     events: TcpStream,
 }
 
-impl ControlConnection {
+impl AdminConnection {
     /// It tries before it waits, since TLS may hold bytes that the socket does not show.
     async fn run<T>(
         &mut self,

@@ -13,12 +13,12 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::direct::Direct;
+use super::direct::DirectTransport;
 use super::graceful_close::GracefulClose;
 use super::hardware::Ports;
 use super::latency::Latencies;
 use super::peer::Arrival;
-use super::tcp::driver::{Bells, Completion, Driver};
+use super::tcp::driver::{Bells, Completion, SocketDriver};
 use super::tcp::{self, Tcp};
 use super::tls::Tls;
 use super::transport::{Context, Event, LEAST_BYTES, Step, Transport};
@@ -47,7 +47,7 @@ pub(crate) struct Connections {
     /// By link. They are dropped before their ports.
     open: Vec<Option<(Box<dyn Transport>, Caller)>>,
     ports: Ports,
-    driver: Box<dyn Driver>,
+    driver: Box<dyn SocketDriver>,
     pub has_uring: bool,
     /// Why it fell back to epoll, if it did.
     pub no_uring: Option<io::Error>,
@@ -82,7 +82,7 @@ impl Runnable {
 }
 
 impl Connections {
-    /// The arena has [`tcp::SINK_LEN`] bytes from `sink_start` on that nothing else uses.
+    /// The arena has `SINK_LEN` bytes from `sink_start` on that nothing else uses.
     pub fn new(
         io: Io,
         ports: Ports,
@@ -197,9 +197,10 @@ impl Connections {
             Ok(epoll::add(&self.epoll, fd, EventData::new_u64(data), flags)?)
         };
         let (name, (transport, opened)) = match attach {
-            Some(attach) => {
-                (attach.link.name(), Direct::open(id, peer, &attach, &mut self.ports, watch))
-            }
+            Some(attach) => (
+                attach.link.name(),
+                DirectTransport::open(id, peer, &attach, &mut self.ports, watch),
+            ),
             None if peer.tls.is_some() => ("tls", Tls::open(peer, watch)),
             None => ("tcp", Tcp::open(id, peer, self.sink_start, &mut *self.driver)),
         };
@@ -279,7 +280,7 @@ impl Serving<'_> {
     fn context<'a>(
         &'a mut self,
         id: LinkId,
-        driver: &'a mut dyn Driver,
+        driver: &'a mut dyn SocketDriver,
         epoll: BorrowedFd<'a>,
     ) -> Context<'a> {
         Context { id, server: self.server, arena: self.arena, driver, epoll }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use kvdock_core::LinkId;
 use kvdock_core::stream::{self, Closed, DirectEnd, DmaSegment};
 use kvdock_links::{ControlSocket, Direction, NodeEnd, Task, Wants};
-use kvdock_proto::{Endpoint, Message, Registration};
+use kvdock_proto::{Endpoint, Message, Refusal, RefusalCode, Registration};
 use rustix::event::epoll::{self, EventFlags};
 
 use super::graceful_close::GracefulClose;
@@ -18,13 +18,13 @@ use super::peer::{Peer, frame};
 use super::transport::{Context, Event, LEAST_BYTES, Opened, Step, Transport, Watch};
 use crate::common::arena::Arena;
 
-pub(super) struct Direct {
+pub(super) struct DirectTransport {
     /// `None` if it could not be set up, and once it has stopped.
     end: Option<Box<dyn NodeEnd>>,
     control_socket: Arc<ControlSocket>,
 }
 
-impl Direct {
+impl DirectTransport {
     pub fn open(
         id: LinkId,
         peer: Peer,
@@ -63,7 +63,7 @@ impl Direct {
     }
 }
 
-impl Transport for Direct {
+impl Transport for DirectTransport {
     fn step(
         &mut self,
         wants: stream::Wants,
@@ -120,7 +120,10 @@ impl Transport for Direct {
 
     /// A host takes the end of its control socket as proof that no copy is in flight.
     fn close(self: Box<Self>, closed: Closed, _: &mut GracefulClose, _: BorrowedFd<'_>) {
-        if let Some(refusal) = closed.refusal {
+        // After that one a host sends its unanswered writes again, as if none had happened.
+        let is_safe =
+            |own: &Refusal| closed.can_tell_host || own.code != RefusalCode::CredentialRetired;
+        if let Some(refusal) = closed.refusal.filter(is_safe) {
             self.control_socket.say(&frame(&Message::Refusal(refusal)));
         }
     }

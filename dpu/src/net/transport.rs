@@ -9,7 +9,7 @@ use kvdock_core::stream::{Closed, Flow, StreamServer, Wants};
 use rustix::event::epoll::EventFlags;
 
 use super::graceful_close::GracefulClose;
-use super::tcp::driver::Driver;
+use super::tcp::driver::SocketDriver;
 use crate::common::arena::Arena;
 
 /// What a step counts as, however few its bytes.
@@ -21,7 +21,7 @@ pub(super) struct Context<'a> {
     pub server: &'a mut StreamServer,
     pub arena: &'a mut Arena,
     /// Runs plain TCP's reads and writes.
-    pub driver: &'a mut dyn Driver,
+    pub driver: &'a mut dyn SocketDriver,
     /// Watches every other link's descriptors.
     pub epoll: BorrowedFd<'a>,
 }

@@ -159,7 +159,7 @@ pub fn run(node: &Node, arguments: &Arguments) -> anyhow::Result<Output> {
         total.latency_ns.add(tally.latency_ns)?;
     }
     if total.misses > 0 {
-        let note = "some blocks missed, and a miss is quick; does the working set fit the node?";
+        let note = "some blocks missed, so the latencies are too low; the working set may not fit, or the route table has changed";
         let _ = writeln!(std::io::stderr(), "kvdock: {note}");
     }
     let bytes_per_item = if op == Op::Lookup { 0.0 } else { block_size as f64 };

@@ -141,9 +141,9 @@ class Namespace:
         """A lookup that counts as a use of each block that it finds, so that it stays cached."""
         return Transfer(self._native.get().start_refresh(keys))
 
-    def _start_reserve(self, keys: Iterable[Key], lease_ms: int) -> Transfer:
-        """A lookup of these keys says "busy" until the lease has passed."""
-        return Transfer(self._native.get().start_reserve(keys, lease_ms))
+    def _start_reserve(self, keys: Iterable[Key], reserve_ms: int) -> Transfer:
+        """A lookup of these keys says "busy" until that time has passed."""
+        return Transfer(self._native.get().start_reserve(keys, reserve_ms))
 
 
 def _encoded(names: Sequence[str | bytes]) -> list[bytes]:

@@ -152,9 +152,9 @@ impl Namespace {
         Ok(Transfer::new(self.0.get()?.start_refresh(&self.ids(ids)?)))
     }
 
-    fn start_reserve(&self, ids: &Bound<'_, PyAny>, lease_ms: u64) -> PyResult<Transfer> {
-        let lease = std::time::Duration::from_millis(lease_ms);
-        Ok(Transfer::new(self.0.get()?.start_reserve(&self.ids(ids)?, lease)))
+    fn start_reserve(&self, ids: &Bound<'_, PyAny>, reserve_ms: u64) -> PyResult<Transfer> {
+        let time = std::time::Duration::from_millis(reserve_ms);
+        Ok(Transfer::new(self.0.get()?.start_reserve(&self.ids(ids)?, time)))
     }
 
     fn start_store(&self, ids: &Bound<'_, PyAny>, blocks: &Bound<'_, PyAny>) -> PyResult<Transfer> {

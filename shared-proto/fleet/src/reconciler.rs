@@ -47,8 +47,8 @@ pub struct Reconciler {
 
 impl Reconciler {
     /// For a node that has just got in touch with the store. Times are milliseconds.
-    pub fn new(now: u64, lease_ms: u64) -> Self {
-        Self { judges_from: now + lease_ms, absent_since: BTreeMap::new(), pending_since: None }
+    pub fn new(now: u64, reserve_ms: u64) -> Self {
+        Self { judges_from: now + reserve_ms, absent_since: BTreeMap::new(), pending_since: None }
     }
 
     /// Whether [`Self::review`] may have more to do soon, with no news.

@@ -51,7 +51,7 @@ fn each_kind_of_bad_frame_names_its_cause() {
         (edited("request", |f| f.extend(item.repeat(256))), "count is 257, and the limit is 256"),
         (edited("region", |f| f[17] = 1), "region slot is 264"),
         (edited("region", |f| f[23] = 1), "region's length is"),
-        (edited("places", |f| f.resize(16 + 14 * 1025, 0)), "place count is 1025"),
+        (edited("places", |f| f.resize(16 + 14 * 1025, 0)), "entry count is 1025"),
         (edited("places", |f| f.push(0)), "longer than its message"),
         (edited("attach", |f| f[16] = 9), "unknown link code 9"),
         (edited("register", |f| f[16] = 64), "namespace slot is 64"),

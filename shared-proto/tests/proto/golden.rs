@@ -96,7 +96,7 @@ fn messages_match_the_published_bytes() {
         ack_watermark: 20,
         epoch: 2,
         budget_ms: 1000,
-        lease_ms: 500,
+        reserve_ms: 500,
         namespace: 5,
         op: Op::Put,
         flag: true,

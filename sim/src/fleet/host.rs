@@ -1,10 +1,10 @@
-//! The shim's real engine, and the application above it.
+//! The shim's real router, and the application above it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvdock::engine::{Ask, Call, CallId, Engine};
+use kvdock::router::{Ask, Call, CallId, Router};
 use kvdock::{Error, Outcome};
 use kvdock_fleet::FleetState;
 use kvdock_proto::{BlockId, CacheIdentity, Deferral, KeySpace, Op};
@@ -30,7 +30,7 @@ const BLOCKS_PER_PROMPT: u8 = 8;
 pub struct Host {
     number: usize,
     tenant: usize,
-    engine: Engine<End, Vec<u8>>,
+    router: Router<End, Vec<u8>>,
     dials: Dials<End>,
     /// By model.
     pub keys: [Arc<KeySpace>; MODELS.len()],
@@ -51,12 +51,12 @@ impl Host {
         };
         let prompts = (0..PROMPTS).map(prompt).collect();
         let seeds = (0..=context.below(2)).map(|_| name(context.below(context.plan.nodes)));
-        let engine = Engine::new(seeds.collect(), Duration::from_millis(CONNECT_TIMEOUT_MS));
+        let router = Router::new(seeds.collect(), Duration::from_millis(CONNECT_TIMEOUT_MS));
         let dials = Dials::new(token(tenant), CONNECT_TIMEOUT_MS);
         let mut host = Self {
             number,
             tenant,
-            engine,
+            router,
             dials,
             keys,
             prompts,
@@ -69,11 +69,11 @@ impl Host {
     }
 
     pub fn has_calls(&self) -> bool {
-        self.engine.has_calls() || !self.open.is_empty()
+        self.router.has_calls() || !self.open.is_empty()
     }
 
     pub fn close(self) {
-        self.engine.close();
+        self.router.close();
     }
 
     /// Makes or cancels a call.
@@ -83,7 +83,7 @@ impl Host {
         } else if let Some(&id) = self.open.keys().next()
             && context.strikes(Fault::CancelledCall)
         {
-            self.engine.cancel(id);
+            self.router.cancel(id);
         } else if self.open.len() < CALLS_PER_HOST && context.one_in(3) {
             let ops = [Op::Put, Op::Put, Op::Get, Op::Get, Op::Get, Op::Lookup, Op::Invalidate];
             let op = ops[context.below(ops.len())];
@@ -117,9 +117,9 @@ impl Host {
                 [bytes, rest].into_iter().for_each(|piece| call.push_piece(piece));
             }
         }
-        let asked = context.oracle.host_asks((self.tenant, model), &call, self.engine.routes());
-        self.engine.handle_time(Duration::from_millis(context.now));
-        self.open.insert(self.engine.submit(call), asked);
+        let asked = context.oracle.host_asks((self.tenant, model), &call, self.router.routes());
+        self.router.handle_time(Duration::from_millis(context.now));
+        self.open.insert(self.router.submit(call), asked);
         self.show_table(context);
     }
 
@@ -131,21 +131,21 @@ impl Host {
         store: &mut Store,
         context: &mut Context,
     ) {
-        move_bytes(&mut self.engine, End::is_readable);
+        move_bytes(&mut self.router, End::is_readable);
         self.show_table(context);
-        self.engine.handle_time(Duration::from_millis(context.now));
-        self.dials.turn(&mut self.engine, context.now, |dial| {
+        self.router.handle_time(Duration::from_millis(context.now));
+        self.dials.turn(&mut self.router, context.now, |dial| {
             let node = number(&dial.address);
             let (own, theirs) = network.connect(self.number, node, context.now);
             nodes[node].accept(theirs).then_some((own, [0; 32]))
         });
-        self.engine.flush();
+        self.router.flush();
         self.show_table(context);
-        while let Some((id, mut call)) = self.engine.poll_finished() {
+        while let Some((id, mut call)) = self.router.poll_finished() {
             defer(&mut call, nodes, store, context);
             let asked = self.open.remove(&id).expect("a call finishes once");
             let Context { oracle, tally, plan, now, .. } = context;
-            oracle.call_ends(&asked, &call, self.engine.routes(), plan.is_calm, tally);
+            oracle.call_ends(&asked, &call, self.router.routes(), plan.is_calm, tally);
             tally.operations += call.items.len() as u64;
             tally.witness(&now.to_le_bytes());
             call.outcomes.iter().flatten().for_each(|o| tally.witness(o.name().as_bytes()));
@@ -156,13 +156,13 @@ impl Host {
         promise!("bounded", late.is_none(), "a call outlived its deadline: {late:?}");
         // A driver sleeps until then.
         let first = self.open.values().map(|asked| asked.deadline).min();
-        let wakes = first.is_none_or(|end| self.engine.next_deadline().is_some_and(|at| at <= end));
+        let wakes = first.is_none_or(|end| self.router.next_deadline().is_some_and(|at| at <= end));
         promise!("bounded", wakes, "the engine would sleep past a call's deadline");
     }
 
     fn show_table(&mut self, context: &mut Context) {
         let Context { oracle, tally, now, .. } = context;
-        oracle.host_routes_by(self.number, self.engine.routes(), *now, tally);
+        oracle.host_routes_by(self.number, self.router.routes(), *now, tally);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 
-use kvdock::engine::Stream;
+use kvdock::router::Stream;
 use kvdock_cold::ColdConfig;
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Missed};
 use kvdock_core::{Backing, MemoryPlan, Shard, ShardConfig, TenantConfig};
@@ -16,8 +16,8 @@ use super::context::Context;
 use super::machine::{FLASH_PAGES, Machine};
 use super::network::End;
 use super::plan::{Fault, TENANTS, name, token};
-use super::shard::{Driver, refuse};
-use super::store::{LEASE_MS, Store, View};
+use super::shard::{ShardDriver, refuse};
+use super::store::{RESERVE_MS, Store, View};
 use crate::recorder::Recorder;
 
 const DRAM_PAGES: u32 = 24;
@@ -33,7 +33,7 @@ struct Greeting {
 /// What a crash loses.
 #[derive(Debug, Default)]
 struct Process {
-    shards: Vec<Driver>,
+    shards: Vec<ShardDriver>,
     greetings: Vec<Greeting>,
     /// Hosts that have proved their tokens.
     at_the_door: Vec<(End, Authenticated)>,
@@ -208,7 +208,7 @@ impl Node {
                 reservations_per_tenant: 1,
                 ..template.clone()
             };
-            let mut driver = Driver::new(self.number, config);
+            let mut driver = ShardDriver::new(self.number, config);
             driver.server.handle_time(context.now);
             device.iter_mut().for_each(|device| driver.run_flash(&mut device.drive));
             driver
@@ -246,7 +246,7 @@ impl Process {
         let news = self.incoming.take_if(|(due, _)| *due <= now);
         let has_news = news.is_some() || self.reconciler.is_none();
         news.into_iter().for_each(|(_, view)| self.apply(number, view, context));
-        let reconciler = self.reconciler.get_or_insert_with(|| Reconciler::new(now, LEASE_MS));
+        let reconciler = self.reconciler.get_or_insert_with(|| Reconciler::new(now, RESERVE_MS));
         if has_news || (reconciler.is_waiting() && self.next_review <= now) {
             self.next_review = now + REVIEW_MS;
             if let Some(next) = reconciler.review(&self.view.state, &self.view.reports, now) {
@@ -262,7 +262,7 @@ impl Process {
             return;
         }
         let (routes, tenants) = (Arc::new(state.table.routes()), tenants(&name, state));
-        for Driver { server, .. } in &mut self.shards {
+        for ShardDriver { server, .. } in &mut self.shards {
             server.handle_time(context.now);
             for tenant in &tenants {
                 server.with_shard(|shard| shard.set_tenant(tenant.clone()));

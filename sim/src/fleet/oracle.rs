@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvdock::engine::Call;
+use kvdock::router::Call;
 use kvdock::{Error, Outcome};
 use kvdock_core::LinkId;
 use kvdock_fleet::{FleetState, HANDOVER_MS, Table};

@@ -188,7 +188,7 @@ impl Run {
             Counter::PinnedBytes,
             Counter::QuarantinedBytes,
             Counter::ItemsMoving,
-            Counter::Holds,
+            Counter::Reservations,
             Counter::Sessions,
         ]
         .map(Counter::name);

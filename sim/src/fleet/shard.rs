@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use std::ops::ControlFlow;
 
-use kvdock::engine::Stream;
+use kvdock::router::Stream;
 use kvdock_core::flash::IoKind;
 use kvdock_core::stream::{Flow, Segment, StreamServer};
 use kvdock_core::{LinkId, LinkMode, Memory, ShardConfig};
@@ -21,7 +21,7 @@ use crate::recorder::Recorder;
 const STALL_MS: u64 = 3000;
 
 #[derive(Debug)]
-pub struct Driver {
+pub struct ShardDriver {
     pub server: StreamServer,
     /// The node's number, and the shard's.
     place: (usize, u16),
@@ -31,7 +31,7 @@ pub struct Driver {
     shown: BTreeMap<usize, u64>,
 }
 
-impl Driver {
+impl ShardDriver {
     pub fn new(node: usize, config: ShardConfig) -> Self {
         let (place, arena) = ((node, config.shard), vec![0; narrow(config.driver_bytes())]);
         let (ends, shown) = Default::default();

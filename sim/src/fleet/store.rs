@@ -7,7 +7,7 @@ use kvdock_fleet::{FleetState, Report, Reports};
 
 use super::context::Context;
 
-pub const LEASE_MS: u64 = 5000;
+pub const RESERVE_MS: u64 = 5000;
 
 /// What a watch brings.
 #[derive(Clone, Debug, Default)]
@@ -40,7 +40,7 @@ impl Store {
 
     /// Also renews the node's lease.
     pub fn report(&mut self, name: &str, report: &Report, now: u64) {
-        self.lease_ends.insert(name.into(), now + LEASE_MS);
+        self.lease_ends.insert(name.into(), now + RESERVE_MS);
         if self.view.reports.get(name) != Some(report) {
             Rc::make_mut(&mut self.view.reports).insert(name.into(), report.clone());
             self.view.revision += 1;

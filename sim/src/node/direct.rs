@@ -19,7 +19,7 @@ use crate::plan::Fault;
 use crate::record::Mark;
 use crate::world::Context;
 
-/// A place's offset is its block's number, and then so many bits for the position within that.
+/// An entry's offset is its block's number, and then so many bits for the position within that.
 /// No block that the node copies here is longer.
 const BLOCK_BITS: u32 = 20;
 
@@ -86,7 +86,7 @@ impl Engine {
         }
     }
 
-    /// Gives a request's blocks their places. Any other frame stays as it is.
+    /// Gives a request's blocks their entries. Any other frame stays as it is.
     fn translate(&mut self, packet: &Packet) -> Vec<u8> {
         let (mut frames, mut items) = (Vec::new(), Vec::new());
         let Some(Message::Request(head, _)) = packet.message(&mut items) else {

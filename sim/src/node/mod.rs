@@ -13,7 +13,7 @@ use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{Message, Refusal, RefusalCode, Route, Routes, Token};
 
 use self::flash::Drives;
-use self::stream::Driver;
+use self::stream::ShardDriver;
 use crate::bucket::SimulatedBucket;
 use crate::packet::Packet;
 use crate::plan::{ADDRESS, CREDENTIALS, Fault, token};
@@ -30,7 +30,7 @@ pub fn narrow(offset: u64) -> usize {
 #[derive(Debug)]
 pub struct Node {
     /// Empty while the node is down.
-    shards: Vec<Driver>,
+    shards: Vec<ShardDriver>,
     greeting: Vec<(Wire, Option<NodeHandshake>)>,
     /// Closed, with last words still on their way.
     closed: Vec<Wire>,
@@ -95,7 +95,7 @@ impl Node {
                 session_ids: ids(&template.session_ids),
                 ..template.clone()
             };
-            self.shards.push(Driver::new(config, context.plan.mode, context.plan.stall_ms));
+            self.shards.push(ShardDriver::new(config, context.plan.mode, context.plan.stall_ms));
         }
         self.publish_table(context);
     }
@@ -159,7 +159,7 @@ impl Node {
     }
 
     fn wires(&mut self) -> Vec<&mut Wire> {
-        let linked = self.shards.iter_mut().flat_map(Driver::wires);
+        let linked = self.shards.iter_mut().flat_map(ShardDriver::wires);
         self.greeting.iter_mut().map(|(wire, _)| wire).chain(linked).collect()
     }
 
@@ -220,7 +220,7 @@ impl Node {
                 let is_power_cut = context.strikes(Fault::PowerCut);
                 self.crash(is_power_cut, context);
             }
-            self.shards.iter_mut().for_each(Driver::drain);
+            self.shards.iter_mut().for_each(ShardDriver::drain);
             self.for_each_shard(context, |_, shard, _| shard.save_all());
             self.restart_at = Some(context.now + context.rng.u64(..300));
             // Flash fixes the number of shards.

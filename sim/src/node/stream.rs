@@ -43,7 +43,7 @@ impl Socket {
 }
 
 #[derive(Debug)]
-pub(super) struct Driver {
+pub(super) struct ShardDriver {
     number: u16,
     mode: LinkMode,
     server: StreamServer,
@@ -51,7 +51,7 @@ pub(super) struct Driver {
     links: BTreeMap<usize, (Socket, Engine)>,
 }
 
-impl Driver {
+impl ShardDriver {
     pub fn new(config: ShardConfig, mode: LinkMode, stall_ms: u64) -> Self {
         let (number, arena) = (config.shard, vec![0; narrow(config.driver_bytes())]);
         Self {

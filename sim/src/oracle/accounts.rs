@@ -12,7 +12,7 @@ use crate::world::Context;
 
 const MARKED: [(Counter, Mark); 8] = [
     (Counter::QuarantinedBytes, Mark::Quarantined),
-    (Counter::LapsedHolds, Mark::LapsedHold),
+    (Counter::LapsedReservations, Mark::LapsedReservation),
     (Counter::FlashRewrittenBytes, Mark::FlashRewrite),
     (Counter::FlashEvictions, Mark::FlashEviction),
     (Counter::FlashSkipped, Mark::FlashSkip),
@@ -23,7 +23,7 @@ const MARKED: [(Counter, Mark); 8] = [
 
 /// These are zero once no host is at work.
 const HELD: [Counter; 4] =
-    [Counter::PinnedBytes, Counter::QuarantinedBytes, Counter::ItemsMoving, Counter::Holds];
+    [Counter::PinnedBytes, Counter::QuarantinedBytes, Counter::ItemsMoving, Counter::Reservations];
 
 impl Oracle {
     pub fn usage(&self, shard: &Shard) -> Vec<Usage> {
@@ -45,12 +45,12 @@ impl Oracle {
             let outcomes = Op::ALL.iter().flat_map(|&op| stats.outcomes(op));
             let outcomes: u64 = outcomes.map(|(_, count)| count).sum();
             let counted =
-                outcomes + stats.count(Counter::ItemsReplayed) + stats.count(Counter::ItemsMoving);
+                outcomes + stats.count(Counter::ItemsRepeated) + stats.count(Counter::ItemsMoving);
             let adds_up = counted == received && stats.count(Counter::ItemsReceived) == received;
             promise!("faults_add_up", adds_up, "{received} items came in: {stats:?}");
             let leaks = is_at_rest && HELD.iter().any(|&held| stats.count(held) > 0);
             promise!("faults_add_up", !leaks, "something is held at rest: {stats:?}");
-            let fits = stats.count(Counter::Holds) <= limits.reservations_per_tenant as u64
+            let fits = stats.count(Counter::Reservations) <= limits.reservations_per_tenant as u64
                 && limits.tenants[tenant]
                     .connections
                     .is_none_or(|most| stats.count(Counter::Connections) <= most);

@@ -1,6 +1,6 @@
 //! What a host may tell its caller.
 
-use kvdock::engine::{Ask, Call};
+use kvdock::router::{Ask, Call};
 use kvdock::{Error, Outcome};
 use kvdock_proto::{BlockKey, Item, Op, Status};
 

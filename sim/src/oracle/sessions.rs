@@ -170,7 +170,7 @@ impl Sessions {
         let describe =
             |item: &Item| (item.key, item.generation, item.length, item.depth, item.checksum);
         let described: Vec<_> = asked.items.iter().map(describe).collect();
-        let arguments = (asked.scope, head.op, head.lease_ms, head.flag, described);
+        let arguments = (asked.scope, head.op, head.reserve_ms, head.flag, described);
         let arguments = FixedState::default().hash_one(arguments);
         let answers: Vec<_> = items.iter().map(|item| (item.status, item.generation)).collect();
         match session.outcomes.get(&head.id) {

@@ -56,7 +56,7 @@ impl Probe {
             ack_watermark: self.last_id,
             epoch: self.epoch,
             budget_ms,
-            lease_ms: 0,
+            reserve_ms: 0,
             namespace: 0,
             op,
             flag: false,

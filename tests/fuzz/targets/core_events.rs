@@ -5,7 +5,7 @@
 use arbitrary::Arbitrary;
 use kvdock_core::{Action, Cursor, LinkId, LinkMode, Shard, TransferEnd};
 use kvdock_fuzz::{Request, TENANTS, assert_nothing_leaks, config, token};
-use kvdock_proto::{Routes, CacheIdentity, Hello, Limits, Resume, VERSION};
+use kvdock_proto::{CacheIdentity, Hello, Limits, Resume, Routes, VERSION};
 
 #[derive(Arbitrary, Debug)]
 enum Event {
@@ -65,7 +65,9 @@ libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
             }
             Event::TransferEnd(..) => {}
             Event::Time(reading) => shard.handle_time(reading),
-            Event::Epoch(epoch) => drop(shard.adopt(Routes { epoch: epoch.into(), nodes: Vec::new() }.into(), true)),
+            Event::Epoch(epoch) => {
+                drop(shard.adopt(Routes { epoch: epoch.into(), nodes: Vec::new() }.into(), true))
+            }
             Event::Retire(tenant) => shard.retire_credential(token(tenant.into()).id()),
         }
         while let Some((_, action)) = shard.poll_action() {

@@ -1,4 +1,4 @@
-//! A node's bytes, through the shim's frame decoder and engine.
+//! A node's bytes, through the shim's frame decoder and router.
 
 #![no_main]
 
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use kvdock::Outcome;
-use kvdock::engine::{Ask, Call, Engine, Handshake, Stream};
+use kvdock::router::{Ask, Call, Handshake, Router, Stream};
 use kvdock_fuzz::{Request, edited, token};
 use kvdock_proto::{CacheIdentity, Checksummer, KeySpace, Limits, Message, Op, ReplyHead, Welcome};
 
@@ -44,7 +44,7 @@ impl Stream for Pipe {
     }
 }
 
-type Host = Engine<Pipe, Vec<u8>>;
+type Host = Router<Pipe, Vec<u8>>;
 
 impl Pipe {
     fn send(&self, bytes: Vec<u8>, host: &mut Host) {
@@ -86,7 +86,7 @@ libfuzzer_sys::fuzz_target!(|input: ((u8, u8, u16, u16), Vec<Step>)| {
             Step::Handshake(raw) => {
                 let mut other = Pipe(Rc::new(RefCell::new((raw.into(), Vec::new()))));
                 let step = Handshake::new(token(0), 0, None, [1; 32], None).advance(&mut other);
-                assert!(!matches!(step, Ok(kvdock::engine::Step::Welcomed(_))));
+                assert!(!matches!(step, Ok(kvdock::router::Step::Welcomed(_))));
             }
             Step::Reply(reply, edits) => {
                 let head = ReplyHead {

@@ -7,10 +7,10 @@ use std::ops::ControlFlow;
 
 use arbitrary::Arbitrary;
 use kvdock_core::LinkMode;
-use kvdock_core::stream::{DirectEnd, Flow, Segment, StreamServer, DmaSegment};
+use kvdock_core::stream::{DirectEnd, DmaSegment, Flow, Segment, StreamServer};
 use kvdock_fuzz::{Request, assert_nothing_leaks, config, edited, token};
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
-use kvdock_proto::{CacheIdentity, Limits, Message, SgEntry, SgList, Registration};
+use kvdock_proto::{CacheIdentity, Limits, Message, Registration, SgEntry, SgList};
 
 #[derive(Arbitrary, Debug)]
 enum Sent {
@@ -41,7 +41,11 @@ impl DirectEnd for End<'_, '_> {
 
     fn copy(&mut self, dma_segment: DmaSegment) -> io::Result<usize> {
         let length = dma_segment.arena.end - dma_segment.arena.start;
-        assert!(length > 0 && dma_segment.arena.end <= self.arena_bytes && dma_segment.offset + length < 1 << 16);
+        assert!(
+            length > 0
+                && dma_segment.arena.end <= self.arena_bytes
+                && dma_segment.offset + length < 1 << 16
+        );
         Ok(length as usize)
     }
 
@@ -74,7 +78,11 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>, bool)| {
                 Message::Region(Registration { slot, length, key: Vec::new() }).encode(&mut stream);
             }
             Sent::SgList(sg_list) => {
-                let sg_entry = |(slot, offset, length): (u8, u16, u16)| SgEntry { slot: slot.into(), offset: offset.into(), length: length.into() };
+                let sg_entry = |(slot, offset, length): (u8, u16, u16)| SgEntry {
+                    slot: slot.into(),
+                    offset: offset.into(),
+                    length: length.into(),
+                };
                 let sg_list: Vec<SgEntry> = sg_list.into_iter().map(sg_entry).collect();
                 Message::SgList(SgList::new(&sg_list, &mut Vec::new())).encode(&mut stream);
             }
@@ -89,9 +97,14 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, Vec<Sent>, bool)| {
     }
     let (mut unread, arena_bytes) = (&stream[..], config().memory.arena_bytes());
     let arena = vec![0; arena_bytes as usize];
-    while let wants = server.wants(link) && !wants.close {
+    while let wants = server.wants(link)
+        && !wants.close
+    {
         if input.2 {
-            if server.step_direct(link, &mut End { unread: &mut unread, arena_bytes }, &arena).is_err() {
+            if server
+                .step_direct(link, &mut End { unread: &mut unread, arena_bytes }, &arena)
+                .is_err()
+            {
                 server.handle_hang_up(link);
             }
             continue;

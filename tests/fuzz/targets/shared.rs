@@ -21,7 +21,7 @@ pub fn config() -> ShardConfig {
         reservations_per_tenant: 4,
         max_in_flight: 4,
         max_sessions: 4,
-        max_hold_ms: 2000,
+        longest_pin_ms: 2000,
         ..config
     }
 }
@@ -41,7 +41,7 @@ pub struct Request {
     ack_watermark: u8,
     epoch: u8,
     op: u8,
-    lease_ms: u8,
+    reserve_ms: u8,
     flags: (bool, bool),
     items: Vec<(u8, u8, u16, u8)>,
 }
@@ -53,7 +53,7 @@ impl Request {
             ack_watermark: self.ack_watermark.into(),
             epoch: u64::from(self.epoch) + 1,
             budget_ms: 500,
-            lease_ms: self.lease_ms.into(),
+            reserve_ms: self.reserve_ms.into(),
             namespace: self.flags.0.into(),
             op: Op::ALL[usize::from(self.op) % Op::ALL.len()],
             flag: self.flags.1,

@@ -119,8 +119,8 @@ fn a_host_keeps_its_connections_through_a_change_of_table() {
         assert_eq!(client.stats().unwrap().epoch, next);
         fleet.move_to(next + 1, "a");
         assert_eq!(client.stats().unwrap().nodes, 1);
-        fleet.nodes[0].logged(&connected);
-        assert_eq!(fleet.nodes[0].log().matches(&connected).count(), shards);
+        fleet.nodes[0].process.logged(&connected);
+        assert_eq!(fleet.nodes[0].process.log().matches(&connected).count(), shards);
     }
 }
 

@@ -95,9 +95,9 @@ impl RawRings {
         self.send(&Message::SgList(SgList::new(&sg_list, &mut Vec::new())));
         self.next_id += 1;
         let (id, ack_watermark, epoch, budget_ms) = (self.next_id, self.next_id, 0, 60_000);
-        let (lease_ms, namespace, flag) = (0, 0, false);
+        let (reserve_ms, namespace, flag) = (0, 0, false);
         let head =
-            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
+            RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag };
         self.send(&Message::Request(head, &[item]));
     }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use kvdock_proto::fault_point;
-use kvdock_proto::{Message, Op, Routes};
+use kvdock_proto::{Message, Op, Routes, Status};
 
 use super::Shard;
 use crate::SessionHandle;
-use crate::server::in_flight::Phase;
+use crate::cache::dram::BlockState;
+use crate::server::in_flight::{InFlight, Phase};
 
 impl Shard {
     /// Stops the writes in progress, and holds new requests back until [`Self::adopt`], or for
@@ -53,15 +54,21 @@ impl Shard {
         self.session(handle).is_none_or(|(session, _)| session.known_epoch == self.config.epoch)
     }
 
-    /// Their bytes still arrive, but are never committed. The host hears that they were aborted.
+    /// Their bytes still arrive, but are never committed. The host hears that they were aborted, and
+    /// sends them again, unless an invalidation had already stopped them.
     fn stop_writes(&mut self) {
-        for id in self.requests.ids() {
-            let request = &self.requests[id];
-            if request.origin.head.op == Op::Put
-                && request.phase == Phase::Transferring
-                && !fault_point!(CommitAcrossEpochs)
-            {
-                self.abort_items(id);
+        for id in self.requests.ids().filter(|_| !fault_point!(CommitAcrossEpochs)) {
+            let InFlight { origin, phase, items, pins, .. } = &mut self.requests[id];
+            if origin.head.op != Op::Put || *phase != Phase::Transferring {
+                continue;
+            }
+            for (item, pin) in items.iter_mut().zip(pins) {
+                if let Some(slot) =
+                    pin.filter(|&at| self.cache.dram[at].state == BlockState::Writing)
+                {
+                    item.status = Status::Aborted;
+                    self.cache.dram.discard(slot);
+                }
             }
         }
     }

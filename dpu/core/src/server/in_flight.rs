@@ -27,7 +27,7 @@ pub(crate) enum Phase {
     Answered,
 }
 
-/// How a request stands to the session's replay records.
+/// How a request stands to the session's dedup records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Recording {
     None,
@@ -53,7 +53,7 @@ pub(crate) struct InFlight {
     pub deadline: u64,
     /// When it stops waiting, and answers with what it has.
     pub soft_deadline: u64,
-    /// The identity's digest and how many notices the outer tiers must have taken, for a wait.
+    /// The identity's digest and how many notices the journal and the cold tier must have taken, for a wait.
     pub awaits: ([u8; 32], u64),
     /// The request's items, which turn into the reply's.
     pub items: Vec<Item>,

@@ -195,7 +195,7 @@ impl Shard {
         }
         self.reservations.end_where(&mut self.cache.dram, |reservation, _| {
             let lapsed = reservation.lapses_at < now;
-            self.counters[reservation.tenant][Counter::LapsedHolds] += u64::from(lapsed);
+            self.counters[reservation.tenant][Counter::LapsedReservations] += u64::from(lapsed);
             lapsed
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
@@ -205,6 +205,6 @@ impl Shard {
 
     /// When something that is asked to last `duration_ms` ends.
     pub(crate) fn deadline_after(&self, duration_ms: u32) -> u64 {
-        self.now + u64::from(duration_ms.min(self.config.max_hold_ms))
+        self.now + u64::from(duration_ms.min(self.config.longest_pin_ms))
     }
 }

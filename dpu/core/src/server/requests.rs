@@ -18,7 +18,7 @@ use crate::{InFlightId, SessionHandle, TenantId};
 pub enum Rejected {
     #[error("the session has left this link")]
     Detached,
-    #[error("there is no room for it yet; offer it again once an exchange or other I/O has ended")]
+    #[error("there is no room for it yet; offer it again once a request or other I/O has ended")]
     Backpressure,
     #[error("its tenant is at a limit; offer it again in {0} ms")]
     Throttled(u64),
@@ -138,7 +138,7 @@ impl Shard {
     /// Runs the request, or repeats its first outcome. An error is the status of every item.
     fn run(&mut self, id: InFlightId, items: &[Item]) -> Result<(), Status> {
         let Origin { head, session_position, .. } = self.requests[id].origin;
-        let lapses_at = self.deadline_after(head.lease_ms);
+        let lapses_at = self.deadline_after(head.reserve_ms);
         let (in_flight, session) = (&mut self.requests[id], &mut self.sessions[session_position]);
         // The reply shows the node's epoch, so that a host learns of a new table.
         (in_flight.origin.head.epoch, session.known_epoch) = (self.config.epoch, self.config.epoch);
@@ -230,7 +230,7 @@ impl Shard {
         let in_flight = &self.requests[id];
         let counters = &mut self.counters[in_flight.origin.tenant];
         if in_flight.recording == Recording::Repeat {
-            counters[Counter::ItemsReplayed] += in_flight.items.len() as u64;
+            counters[Counter::ItemsRepeated] += in_flight.items.len() as u64;
         } else {
             counters.count_outcomes(in_flight.origin.head.op, &in_flight.items);
             counters.count_flash_hits(
@@ -245,7 +245,7 @@ impl Shard {
 /// Leaves out what rightly differs on a repeat: the ack watermark, the budget and the namespace's slot.
 fn hash_arguments(seed: u64, identity: &[u8; 32], head: &RequestHead, items: &[Item]) -> u64 {
     let mut hasher = FixedState::with_seed(seed).build_hasher();
-    (identity, head.op, head.lease_ms, head.flag, items.len()).hash(&mut hasher);
+    (identity, head.op, head.reserve_ms, head.flag, items.len()).hash(&mut hasher);
     for item in items {
         (item.key, item.generation, item.length, item.depth, item.checksum).hash(&mut hasher);
     }

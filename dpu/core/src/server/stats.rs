@@ -73,7 +73,7 @@ impl Shard {
         gauges[Counter::PinnedBytes] = account.pinned();
         gauges[Counter::QuarantinedBytes] = requests(Phase::Quarantined).map(pinned_bytes).sum();
         gauges[Counter::ItemsMoving] = moving.map(|in_flight| in_flight.items.len() as u64).sum();
-        gauges[Counter::Holds] = self.reservations.count(tenant) as u64;
+        gauges[Counter::Reservations] = self.reservations.count(tenant) as u64;
         gauges[Counter::Connections] = connected.count() as u64;
         gauges[Counter::Sessions] = sessions.count() as u64;
         gauges[Counter::Namespaces] = self.cache.dram.namespaces.count(tenant) as u64;

@@ -1,4 +1,4 @@
-//! The seams to the drivers of flash and of the outer tiers.
+//! The seams to the drivers of flash, the journal and the cold tier.
 
 use kvdock_proto::Checksum;
 use kvdock_proto::fault_point;

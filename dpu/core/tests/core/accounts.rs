@@ -127,9 +127,9 @@ fn a_block_in_several_extents_moves_whole_in_ranges_of_any_length() {
 #[test]
 fn a_repeat_gets_the_generations_of_its_first_run() {
     let (mut rig, mut host) = Rig::with_host(config(8));
-    for (op, lease_ms) in [(Op::Put, 0), (Op::Reserve, 500)] {
+    for (op, reserve_ms) in [(Op::Put, 0), (Op::Reserve, 500)] {
         let names = if op == Op::Reserve { [3, 0, 4] } else { [0, 0, 1] };
-        let (head, blocks) = (RequestHead { lease_ms, ..host.head(op) }, names.map(block));
+        let (head, blocks) = (RequestHead { reserve_ms, ..host.head(op) }, names.map(block));
         let mut answer = || -> Vec<_> {
             rig.send(&host, head, &blocks)
                 .iter()

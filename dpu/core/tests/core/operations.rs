@@ -46,6 +46,16 @@ fn invalidation_stops_a_write_in_progress() {
 }
 
 #[test]
+fn a_handover_does_not_have_an_invalidated_write_sent_again() {
+    let (mut rig, mut host) = Rig::with_host(config(8));
+    let writing = rig.begin(&mut host, Op::Put, &[block(1), block(2)]);
+    let mut other = rig.connect(0);
+    assert_eq!(rig.status(&mut other, Op::Invalidate, &block(1)), Status::Ok);
+    rig.shard.begin_handover(1000);
+    assert_eq!(statuses(&rig.finish(writing)), [Status::Cancelled, Status::Aborted]);
+}
+
+#[test]
 fn recheck_drops_only_a_bad_copy() {
     let (mut rig, mut host) = Rig::with_host(config(8));
     rig.fill(&mut host, 0..2);

@@ -78,10 +78,10 @@ impl Host {
     /// The head of a new request, with every earlier one answered.
     pub fn head(&mut self, op: Op) -> RequestHead {
         self.next_id += 1;
-        let lease_ms = if op == Op::Reserve { 5000 } else { 0 };
+        let reserve_ms = if op == Op::Reserve { 5000 } else { 0 };
         let (id, epoch) = (self.next_id, self.welcome.epoch);
         let (budget_ms, namespace, flag) = (2000, 0, false);
-        RequestHead { id, ack_watermark: id, epoch, budget_ms, lease_ms, namespace, op, flag }
+        RequestHead { id, ack_watermark: id, epoch, budget_ms, reserve_ms, namespace, op, flag }
     }
 }
 
@@ -255,8 +255,8 @@ impl Rig {
         self.run(host, op, block).status
     }
 
-    pub fn reserve(&mut self, host: &mut Host, block: &Block, lease_ms: u32) -> Item {
-        let head = RequestHead { lease_ms, ..host.head(Op::Reserve) };
+    pub fn reserve(&mut self, host: &mut Host, block: &Block, reserve_ms: u32) -> Item {
+        let head = RequestHead { reserve_ms, ..host.head(Op::Reserve) };
         self.send(host, head, std::slice::from_ref(block))[0].item
     }
 

@@ -130,9 +130,10 @@ fn hits_and_misses(page: &mut Page, tenants: Tenants<'_>) {
     for ((tenant, counters), (op, _)) in reads() {
         // `absent` is there even at zero, so that a hit ratio can always be worked out.
         let absent = (Status::Absent, counters.outcome(op, Status::Absent));
-        let others = counters
-            .outcomes(op)
-            .filter(|(status, _)| !matches!(status, Status::Ok | Status::Absent));
+        // A host repeats a request of an old epoch, so that is no miss.
+        let others = counters.outcomes(op).filter(|(status, _)| {
+            !matches!(status, Status::Ok | Status::Absent | Status::WrongEpoch)
+        });
         for (cause, count) in others.chain([absent]) {
             misses.put(&[("tenant", tenant), ("op", op.name()), ("cause", cause.name())], count);
         }

@@ -31,7 +31,7 @@ pub(crate) struct Completion {
 }
 
 /// Runs transfers. To end a write early, shut its socket down and wait for its completion.
-pub(crate) trait Driver {
+pub(crate) trait SocketDriver {
     /// Announces a new socket. Closing the socket withdraws it.
     fn add(&mut self, link: LinkId, socket: BorrowedFd<'_>) -> io::Result<()>;
 

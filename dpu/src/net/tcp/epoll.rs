@@ -12,7 +12,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::driver::{Bells, Completion, Driver};
+use super::driver::{Bells, Completion, SocketDriver};
 use super::transfer::Transfer;
 
 const EVENTS_PER_WAIT: usize = 256;
@@ -51,7 +51,7 @@ impl Epoll {
     }
 }
 
-impl Driver for Epoll {
+impl SocketDriver for Epoll {
     fn add(&mut self, link: LinkId, socket: BorrowedFd<'_>) -> io::Result<()> {
         let edges = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
         Ok(epoll::add(&self.epoll, socket, EventData::new_u64(link.0 as u64), edges)?)

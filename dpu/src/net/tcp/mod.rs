@@ -16,7 +16,7 @@ use kvdock_core::LinkId;
 use kvdock_core::stream::{Closed, Flow, Segment, Wants};
 use rustix::net::{Shutdown, shutdown};
 
-use self::driver::{Bells, Driver};
+use self::driver::{Bells, SocketDriver};
 use self::epoll::Epoll;
 use self::transfer::Transfer;
 use self::uring::Uring;
@@ -37,7 +37,7 @@ pub(super) struct Tcp {
 }
 
 impl Tcp {
-    pub fn open(id: LinkId, peer: Peer, sink_start: u64, driver: &mut dyn Driver) -> Opened {
+    pub fn open(id: LinkId, peer: Peer, sink_start: u64, driver: &mut dyn SocketDriver) -> Opened {
         let added = driver.add(id, peer.socket.as_fd());
         let transfers =
             [Flow::In, Flow::Out].map(|flow| Transfer::new(peer.socket.as_raw_fd(), flow));
@@ -101,7 +101,7 @@ pub(super) fn open_driver(
     io: Io,
     bells: Bells,
     max_links: usize,
-) -> anyhow::Result<(Box<dyn Driver>, Option<io::Error>)> {
+) -> anyhow::Result<(Box<dyn SocketDriver>, Option<io::Error>)> {
     match (io != Io::Epoll).then(|| Uring::new(bells.clone(), max_links)).transpose() {
         Ok(Some(uring)) => Ok((Box::new(uring), None)),
         Err(error) if io == Io::IoUring => {

@@ -11,7 +11,7 @@ use io_uring::{IoUring, opcode, squeue};
 use kvdock_core::LinkId;
 use kvdock_core::stream::Flow;
 
-use super::driver::{Bells, Completion, Driver};
+use super::driver::{Bells, Completion, SocketDriver};
 use super::transfer::Transfer;
 
 /// More transfers than this take several submissions.
@@ -67,7 +67,7 @@ impl Uring {
     }
 }
 
-impl Driver for Uring {
+impl SocketDriver for Uring {
     fn add(&mut self, _: LinkId, _: BorrowedFd<'_>) -> io::Result<()> {
         Ok(())
     }

@@ -23,7 +23,7 @@ use kvdock_core::flash::Label;
 
 pub use self::blocking::Blocking;
 pub(crate) use self::labels::{Survey, write_label};
-use self::queue::Driver;
+use self::queue::FlashDriver;
 pub(crate) use self::queue::Queue;
 use self::threads::Threads;
 use self::uring::Uring;
@@ -120,7 +120,7 @@ impl Devices {
         #[cfg_attr(not(feature = "spdk"), allow(unused_variables))] arena: &Arena,
         doorbell: &Doorbell,
     ) -> io::Result<(Queue<T>, &'static str)> {
-        let (driver, name): (Box<dyn Driver>, _) = match &self.backend {
+        let (driver, name): (Box<dyn FlashDriver>, _) = match &self.backend {
             Backend::Files(files, io) => {
                 match (*io != Io::Epoll).then(|| Uring::new(files.clone(), doorbell)) {
                     Some(Ok(uring)) => (Box::new(uring), "io_uring"),

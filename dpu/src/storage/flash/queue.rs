@@ -43,7 +43,7 @@ impl Part {
 /// A part's tag, and its result.
 pub(super) type Ended = (usize, io::Result<()>);
 
-pub(super) trait Driver {
+pub(super) trait FlashDriver {
     /// # Safety
     /// Until the part has ended its memory stays valid, and nothing else writes to it, nor reads
     /// it if this is a read.
@@ -66,7 +66,7 @@ struct Job<T> {
 
 /// Jobs, each named by a `T`.
 pub struct Queue<T> {
-    driver: Box<dyn Driver>,
+    driver: Box<dyn FlashDriver>,
     jobs: Slab<Job<T>>,
     ended: Vec<Ended>,
 }
@@ -78,7 +78,7 @@ impl<T> std::fmt::Debug for Queue<T> {
 }
 
 impl<T> Queue<T> {
-    pub(super) fn new(driver: Box<dyn Driver>) -> Self {
+    pub(super) fn new(driver: Box<dyn FlashDriver>) -> Self {
         Self { driver, jobs: Slab::new(), ended: Vec::new() }
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use kvdock_core::flash::IoKind;
 
-use super::queue::{Driver, Ended, Part};
+use super::queue::{Ended, FlashDriver, Part};
 use crate::common::doorbell::Doorbell;
 
 /// Each device has its own threads for each, so that no write and no other device holds a read up.
@@ -65,7 +65,7 @@ fn run(part: &Part, file: &File) -> io::Result<()> {
     }
 }
 
-impl Driver for Threads {
+impl FlashDriver for Threads {
     unsafe fn submit(&mut self, part: Part) {
         // The threads last as long as their senders.
         let _ = self.pools[part.device][usize::from(part.kind != IoKind::Read)].send(part);

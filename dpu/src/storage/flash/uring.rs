@@ -13,7 +13,7 @@ use io_uring::{IoUring, opcode};
 use kvdock_core::flash::IoKind;
 use slab::Slab;
 
-use super::queue::{Driver, Ended, Part};
+use super::queue::{Ended, FlashDriver, Part};
 use crate::common::doorbell::Doorbell;
 
 const ENTRIES: u32 = 256;
@@ -56,7 +56,7 @@ impl Uring {
     }
 }
 
-impl Driver for Uring {
+impl FlashDriver for Uring {
     unsafe fn submit(&mut self, part: Part) {
         self.unsent.push_back(part);
     }

@@ -33,9 +33,9 @@ pub struct S3(Arc<PrefixStore<AmazonS3>>);
 
 /// The library's own client would follow a proxy from the environment.
 #[derive(Debug)]
-struct Direct(reqwest::Client);
+struct WithoutProxy(reqwest::Client);
 
-impl HttpConnector for Direct {
+impl HttpConnector for WithoutProxy {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(self.0.clone()))
     }
@@ -70,7 +70,7 @@ impl S3 {
             .with_region(settings.region()?)
             .with_credentials(Arc::new(StaticCredentialProvider::new(credential)))
             .with_disable_bulk_delete(true)
-            .with_http_connector(Direct(client.build().context("install ca-certificates")?))
+            .with_http_connector(WithoutProxy(client.build().context("install ca-certificates")?))
             .build()?;
         let prefix = Path::parse(prefix).context("cold.url has an unusable prefix")?;
         Ok(Self(Arc::new(PrefixStore::new(store, prefix))))

@@ -35,6 +35,9 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
             });
         }
         Command::Rotate { tenant, new, credential, grace } => {
+            if grace.is_zero() && credential.is_none() && new.resume.is_none() {
+                ensure_one_credential(control, tenant)?;
+            }
             let (credential, old_expires, expires) =
                 (credential.clone(), from_now(*grace), new.expires.map(from_now));
             return with_new_token(control, tenant, new, |nonce| TenantChange::Rotate {
@@ -64,6 +67,18 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
     let sentence = format!("tenant {tenant} {done}{}", who_is_behind(&behind));
     Ok(Output::table([("tenant", Value::Text(tenant.clone())), ("behind", Value::List(behind))])
         .with_sentence(sentence))
+}
+
+/// A rotation with no grace is for a leak, where a guess could leave the leaked token working.
+fn ensure_one_credential(control: &Control, tenant: &str) -> anyhow::Result<()> {
+    let tenants: Tenants = control.ask(&Request::Tenants)?;
+    let count = tenants.get(tenant).map_or(0, |(_, grants)| grants.len());
+    ensure!(
+        count <= 1,
+        "tenant {tenant} has {count} credentials, and --grace 0s ends only one; name it with \
+         --credential, and retire any other that may have leaked; `kvdock tenant list` shows them"
+    );
+    Ok(())
 }
 
 /// The token is on disk before any node knows it, so that none is ever made and lost.

@@ -4,12 +4,12 @@ use kvdock_fleet::{FleetState, HANDOVER_MS, Reconciler, Reports, TableChange};
 
 use crate::{fleet, names, reports, serving};
 
-const LEASE_MS: u64 = 5000;
+const RESERVE_MS: u64 = 5000;
 
 /// When a reconciler that got in touch at zero, and looks from `start` on, first has something to write.
 fn first_change(state: &FleetState, reports: &Reports, start: u64) -> Option<(u64, FleetState)> {
-    let mut reconciler = Reconciler::new(0, LEASE_MS);
-    let mut times = (start..start + 3 * LEASE_MS).step_by(100);
+    let mut reconciler = Reconciler::new(0, RESERVE_MS);
+    let mut times = (start..start + 3 * RESERVE_MS).step_by(100);
     times.find_map(|now| Some((now, reconciler.review(state, reports, now)?)))
 }
 
@@ -28,7 +28,7 @@ fn a_table_is_published_once_all_have_stopped_or_before_any_serves_again() {
 
 #[test]
 fn an_absent_node_is_routed_around_after_a_grace_and_until_it_is_back() {
-    assert_eq!(first_change(&fleet("ab"), &reports("b"), 0).unwrap().0, LEASE_MS);
+    assert_eq!(first_change(&fleet("ab"), &reports("b"), 0).unwrap().0, RESERVE_MS);
     let (at, mut state) = first_change(&fleet("ab"), &reports("b"), 9000).unwrap();
     assert_eq!((at, serving(&state)), (9500, "b".into()));
     state.table = state.pending.take().unwrap();

@@ -111,7 +111,7 @@ impl Inventory {
             (spot.map.raw, std::ptr::with_exposed_provenance_mut::<c_void>(spot.address));
         // SAFETY: both are started, the data is within the buffer, and DOCA checks the range.
         let raw = unsafe {
-            ask("find a place in its region", |out| {
+            ask("find a range in its region", |out| {
                 let data = data.min(length);
                 sys::doca_buf_inventory_buf_get_by_args(self.0, map, at, length, at, data, out)
             })

@@ -137,7 +137,7 @@ impl NodeEnd for Node {
         let region = self.regions.get(&task.slot);
         let (region, address) = region
             .and_then(|region| Some((region, region.address_of(task.offset, task.arena.len())?)))
-            .ok_or_else(|| invalid("a place is outside its region"))?;
+            .ok_or_else(|| invalid("a scatter-gather entry is outside its region"))?;
         let (copies, mut taken) = (&mut self.hub.borrow_mut().copies, 0);
         while taken < task.arena.len() && self.tally.has_room() {
             let length = (task.arena.len() - taken).min(copies.longest());

@@ -101,7 +101,9 @@ impl NodeEnd for Node {
         let local =
             self.arena.keys.locate((task.arena.addr() as u64).wrapping_sub(self.arena.keys.start));
         let ((address, key, remote_left), (own_address, own_key, local_left)) =
-            remote.zip(local).ok_or_else(|| invalid("a place is outside its region"))?;
+            remote
+                .zip(local)
+                .ok_or_else(|| invalid("a scatter-gather entry is outside its region"))?;
         let length = (task.arena.len() as u64).min(remote_left).min(local_left);
         let length = u32::try_from(length).unwrap_or(u32::MAX).min(self.largest_message);
         let verb = match task.direction {

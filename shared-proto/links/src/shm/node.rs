@@ -121,7 +121,7 @@ impl NodeEnd for Node {
         let (arena, length) = (task.arena.cast::<u8>(), task.arena.len().min(BYTES_PER_COPY));
         let region = self.regions.get(usize::from(task.slot)).and_then(|slot| slot.0.as_ref());
         let host = region.and_then(|(mapping, _)| mapping.at(task.offset, length));
-        let host = host.ok_or_else(|| invalid("a place is outside its region"))?;
+        let host = host.ok_or_else(|| invalid("a scatter-gather entry is outside its region"))?;
         let (from, to) = match task.direction {
             Direction::FromHost => (host, arena),
             Direction::ToHost => (arena, host),

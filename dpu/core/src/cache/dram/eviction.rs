@@ -109,7 +109,7 @@ impl Dram {
 
     fn evict(&mut self, slot: Slot) {
         self.account_of(slot).evictions += 1;
-        self.policy.evict(self.blocks[slot].history_name(), self.blocks[slot].access_record);
+        self.policy.note_evicted(self.blocks[slot].ghost_key(), self.blocks[slot].access_record);
         self.discard(slot);
     }
 }

@@ -76,12 +76,12 @@ impl Block {
         matches!(self.state, BlockState::Committed | BlockState::Fetching)
     }
 
-    fn history_name(&self) -> u64 {
-        history_name(self.tenant.into(), &self.key)
+    fn ghost_key(&self) -> u64 {
+        ghost_key(self.tenant.into(), &self.key)
     }
 }
 
-fn history_name(tenant: TenantId, key: &BlockKey) -> u64 {
+fn ghost_key(tenant: TenantId, key: &BlockKey) -> u64 {
     let (words, _) = key.0.as_chunks();
     u64::from_le_bytes(words[1]) ^ u64::from_le_bytes(words[3]) ^ (tenant as u64) << 8
 }
@@ -153,7 +153,7 @@ impl Dram {
 
     /// Whether the block was evicted, and not too long ago to tell.
     pub fn remembers(&self, tenant: TenantId, key: &BlockKey) -> bool {
-        self.policy.remembers(history_name(tenant, key))
+        self.policy.remembers(ghost_key(tenant, key))
     }
 
     /// How many pins have ever been dropped.
@@ -301,7 +301,7 @@ impl Dram {
     /// Makes a written block visible. The caller still holds a pin.
     pub(super) fn commit(&mut self, slot: Slot) {
         let length = self.advance(slot, BlockState::Written, BlockState::Committed).length;
-        let name = self.blocks[slot].history_name();
+        let name = self.blocks[slot].ghost_key();
         self.blocks[slot].access_record = self.policy.admit(name, self.charge(length));
         let account = self.account_of(slot);
         account.blocks += 1;

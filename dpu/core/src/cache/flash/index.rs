@@ -90,14 +90,14 @@ impl Index {
     }
 
     pub fn remembers(&self, name: Name) -> bool {
-        self.policy.remembers(name.for_history())
+        self.policy.remembers(name.ghost_key())
     }
 
     /// Adds a block that is about to be written to a zone with room. It is to be evicted before the
     /// block that it comes `after` in its chain.
     pub fn insert(&mut self, zone: usize, block: Entry, after: Option<Name>) -> usize {
         let slot = self.zones[zone].table.insert(block, &mut self.names);
-        let access_record = self.policy.admit(block.name.for_history(), self.weight(block.length));
+        let access_record = self.policy.admit(block.name.ghost_key(), self.weight(block.length));
         self.enlist(slot, access_record, after);
         self.count(slot, |holding, weight, _| holding.weight += weight);
         slot
@@ -242,7 +242,7 @@ impl Index {
         if self.zones[self.zone_of(slot)].is_in_use() {
             self.accounts[name.account].counters[Counter::FlashEvictions] += 1;
         }
-        self.policy.evict(name.for_history(), self.recency.access_record(slot));
+        self.policy.note_evicted(name.ghost_key(), self.recency.access_record(slot));
         self.kill(slot);
     }
 

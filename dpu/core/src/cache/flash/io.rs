@@ -259,9 +259,9 @@ pub(super) fn cut_into_parts(
     job: usize,
 ) -> Vec<Part> {
     let (mut parts, mut in_memory, mut piece) = (Vec::new(), in_memory.iter().cloned(), 0..0);
-    for mut stretch in on_device {
-        while !stretch.is_empty() {
-            let bytes = (stretch.end - stretch.start).min(MOST_BYTES);
+    for mut run in on_device {
+        while !run.is_empty() {
+            let bytes = (run.end - run.start).min(MOST_BYTES);
             let (mut pieces, mut left) = (Vec::new(), bytes);
             while left > 0
                 && let Some(rest) =
@@ -272,8 +272,8 @@ pub(super) fn cut_into_parts(
                 pieces.push(rest.start..end);
                 piece = end..rest.end;
             }
-            parts.push(Part { offset: stretch.start, pieces, bytes, jobs: vec![job] });
-            stretch.start += bytes;
+            parts.push(Part { offset: run.start, pieces, bytes, jobs: vec![job] });
+            run.start += bytes;
         }
     }
     parts

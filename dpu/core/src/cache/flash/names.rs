@@ -15,7 +15,7 @@ pub(crate) struct Name {
 }
 
 impl Name {
-    pub(super) fn for_history(&self) -> u64 {
+    pub(super) fn ghost_key(&self) -> u64 {
         self.fingerprint.last_chunk().map_or(0, |mix| u64::from_le_bytes(*mix))
     }
 }

@@ -123,7 +123,7 @@ impl Policy {
         self.readmit(AccessRecord { tick, ..access_record }, bytes)
     }
 
-    pub fn evict(&mut self, name: u64, access_record: AccessRecord) {
+    pub fn note_evicted(&mut self, name: u64, access_record: AccessRecord) {
         self.ghost_list.insert(name, access_record);
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use kvdock_proto::{HEADER_LEN, MAX_BODY, Message, Op, Refusal};
 
 use super::Flow;
-use super::direct::{Copying, Direct};
+use super::direct::{Copying, HostMemory};
 use crate::{Cursor, InFlightId, SessionHandle, TenantId};
 
 /// The most requests in flight on one connection.
@@ -96,7 +96,7 @@ pub(super) struct Connection {
     /// Its frame is empty while there is nothing to write.
     pub outbound: Half,
     /// Set if payloads do not follow their frames.
-    pub direct: Option<Direct>,
+    pub direct: Option<HostMemory>,
     pub is_closing: bool,
     /// The reason to give the host, if the node ends the connection.
     pub refusal: Option<Refusal>,

@@ -89,7 +89,7 @@ impl Copying {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Direct {
+pub(super) struct HostMemory {
     /// Each slot's length. One that is not bound has none.
     regions: Vec<u64>,
     pub sg_list: SgQueue,
@@ -98,7 +98,7 @@ pub(super) struct Direct {
     pub last_progress: u64,
 }
 
-impl Direct {
+impl HostMemory {
     pub fn bind(&mut self, registration: Registration) {
         let slot = usize::from(registration.slot);
         self.regions.resize(self.regions.len().max(slot + 1), 0);
@@ -108,7 +108,8 @@ impl Direct {
 
     /// The entries must be the items' bytes, in order, and lie within their regions.
     pub fn check_sg_list(&self, items: &[Item]) -> Result<(), FrameError> {
-        let (mismatch, mut next) = (FrameError::Invalid("the places do not match the items"), 0);
+        let (mismatch, mut next) =
+            (FrameError::Invalid("the scatter-gather list does not match the items"), 0);
         for item in items {
             if item.sg_entry as usize != next {
                 return Err(mismatch);
@@ -120,7 +121,9 @@ impl Direct {
                 let Some(sg_entry) = sg_entry else { return Err(mismatch) };
                 let region = self.regions.get(usize::from(sg_entry.slot)).copied().unwrap_or(0);
                 if sg_entry.offset.saturating_add(sg_entry.length.into()) > region {
-                    return Err(FrameError::Invalid("a place is outside its region"));
+                    return Err(FrameError::Invalid(
+                        "a scatter-gather entry is outside its region",
+                    ));
                 }
                 (left, next) = (left - sg_entry.length, next + 1);
             }

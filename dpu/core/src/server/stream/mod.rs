@@ -26,7 +26,7 @@ use kvdock_proto::{FrameError, HEADER_LEN, Item, MAX_BODY, MAX_ITEMS, Op, Refusa
 use slab::Slab;
 
 use self::connection::{Connection, DEPTH, Payload, Request, Stage};
-use self::direct::Direct;
+use self::direct::HostMemory;
 pub use self::direct::{DirectEnd, DmaSegment};
 use self::sg_list::SgQueue;
 use crate::server::in_flight::InFlight;
@@ -113,7 +113,7 @@ pub struct StreamServer {
 }
 
 impl StreamServer {
-    /// Takes as many connections as the config has requests in flight. One that is in the middle of a
+    /// Takes up to `max_in_flight` connections. One that is in the middle of a
     /// message and moves nothing for `stall_ms` is closed.
     pub fn new(config: ShardConfig, stall_ms: u64) -> Self {
         let max_connections = config.max_in_flight;
@@ -159,7 +159,7 @@ impl StreamServer {
         let (session, welcome) = self.shard.handle_link_up(link, mode, host.hello())?;
         let tenant = self.shard.tenant_of(session).ok_or(RefusalCode::Superseded)?;
         let mut connection = Connection::new(session, tenant, self.shard.now());
-        connection.direct = (mode == LinkMode::NodeInitiated).then(Direct::default);
+        connection.direct = (mode == LinkMode::NodeInitiated).then(HostMemory::default);
         host.welcome(welcome, &mut connection.outbound.frame);
         self.connections.insert(connection);
         self.note_actions(None);

@@ -7,7 +7,7 @@ use kvdock_proto::{MAX_SG_ENTRIES, SgEntry, SgList};
 
 const CAPACITY: usize = 2 * MAX_SG_ENTRIES;
 
-/// The places of the requests in flight, and after them those offered for the next. Each has a
+/// The entries of the requests in flight, and after them those offered for the next. Each has a
 /// number that stays the same.
 #[derive(Debug)]
 pub(super) struct SgQueue {

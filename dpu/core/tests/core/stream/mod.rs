@@ -86,9 +86,9 @@ impl Wire {
     fn request(&mut self, op: Op, blocks: &[Block]) {
         self.next_id += 1;
         let (id, ack_watermark, epoch, budget_ms) = (self.next_id, 1, self.epoch, self.budget_ms);
-        let (lease_ms, namespace, flag) = (0, 0, false);
+        let (reserve_ms, namespace, flag) = (0, 0, false);
         let head =
-            RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
+            RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag };
         let items: Vec<Item> = blocks.iter().map(|block| block.item).collect();
         self.queue(&Message::Request(head, &items));
         if op == Op::Put && self.mode == LinkMode::Streamed {

@@ -13,7 +13,7 @@ use kvdock_core::flash::IoKind;
 use kvdock_spdk_sys as sys;
 
 use super::{Spdk, Thread};
-use crate::storage::flash::queue::{Driver, Ended, Part};
+use crate::storage::flash::queue::{Ended, FlashDriver, Part};
 
 /// A part that SPDK has, in a box that its callback takes back.
 struct Submitted {
@@ -56,7 +56,7 @@ impl Channels {
     }
 }
 
-impl Driver for Channels {
+impl FlashDriver for Channels {
     unsafe fn submit(&mut self, part: Part) {
         let (bdev, channel) = (&self.spdk.bdevs[part.device], self.channels[part.device]);
         if part.kind == IoKind::Flush && !bdev.can_flush {

@@ -35,7 +35,7 @@ const RECHECK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A node's position in the table, and one of its shards.
 pub type StreamId = (usize, usize);
 
-/// A connection that the engine needs.
+/// A connection that the router needs.
 #[derive(Clone, Debug)]
 pub struct Dial {
     id: u64,
@@ -50,7 +50,7 @@ pub struct Dial {
 /// calls [`Self::flush`], and drains [`Self::poll_dial`] and [`Self::poll_finished`]. It may then
 /// sleep until one of [`Self::streams`] is ready, or until [`Self::next_deadline`].
 #[derive(Debug)]
-pub struct Engine<S, P> {
+pub struct Router<S, P> {
     connect_timeout: Duration,
     table: Table,
     /// In the table's order.
@@ -62,7 +62,7 @@ pub struct Engine<S, P> {
     dials: u64,
 }
 
-impl<S: Stream, P: Piece> Engine<S, P> {
+impl<S: Stream, P: Piece> Router<S, P> {
     /// There is at least one seed.
     pub fn new(seeds: Vec<String>, connect_timeout: Duration) -> Self {
         let table = Table::new(seeds);
@@ -118,7 +118,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
     /// Takes a stream whose handshake is over, or the reason that there is none.
     pub fn handle_dialed(&mut self, dial: &Dial, dialed: Result<(S, Welcome), Error>) {
         let shard = usize::from(dial.shard);
-        // The engine may have given up on it.
+        // The router may have given up on it.
         let Some(at) = self.nodes.iter().position(|node| node.is_dialing(shard, dial.id)) else {
             return;
         };
@@ -207,7 +207,7 @@ impl<S: Stream, P: Piece> Engine<S, P> {
         nodes.any(|(node, route)| route.weight > 0 && node.outage().is_none())
     }
 
-    /// Whether a node has no room for this engine's connections, though it may serve others.
+    /// Whether a node has no room for this router's connections, though it may serve others.
     pub fn is_shut_out(&self) -> bool {
         self.nodes.iter().filter_map(Node::outage).any(Error::is_lack_of_room)
     }
@@ -280,16 +280,19 @@ impl<S: Stream, P: Piece> Engine<S, P> {
     /// Routes all that has not been sent by a new table. Connections to nodes that stay are kept,
     /// and a request that one of them refuses for its epoch is routed when it comes back.
     fn adopt(&mut self, routes: Routes) {
+        // A node may have died in an epoch that was skipped, and left sockets that would only hang.
+        let has_skipped = self.table.epoch() > 0 && routes.epoch != self.table.epoch() + 1;
         let addresses = self.table.replace(routes).nodes.into_iter().map(|route| route.address);
         let mut old: BTreeMap<String, Node<S>> = addresses.zip(self.nodes.drain(..)).collect();
         let mut parts = Vec::new();
         for route in &self.table.routes().nodes {
             let mut node = old.remove(&route.address).unwrap_or_else(Node::new);
-            node.handle_new_table(!route.is_down, self.now, &mut parts);
+            let closes = |is_busy: bool| route.is_down || (has_skipped && !is_busy);
+            node.handle_new_table(closes, self.now, &mut parts);
             self.nodes.push(node);
         }
         for mut node in old.into_values() {
-            node.handle_new_table(false, self.now, &mut parts);
+            node.handle_new_table(|is_busy| is_busy, self.now, &mut parts);
             node.say_goodbye();
         }
         let broadcasts = self.calls.live.iter().filter(|(_, call)| call.ask.is_broadcast());

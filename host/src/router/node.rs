@@ -34,6 +34,12 @@ impl<S> Channel<S> {
         Self { session: Session::default(), connection: None, dial: None, is_retry: false }
     }
 
+    /// Until when it waits for its dial, or for the node's table.
+    fn deadline(&self) -> Option<Duration> {
+        let routes = self.connection.as_ref().and(self.session.routes_deadline());
+        self.dial.map(|(_, deadline)| deadline).or(routes)
+    }
+
     fn is_closed(&self) -> bool {
         self.connection.is_none() && self.dial.is_none()
     }
@@ -87,6 +93,7 @@ impl<S: Stream> Node<S> {
         self.channels.get(shard).is_some_and(|channel| channel.dial.is_some_and(|own| own.0 == id))
     }
 
+    #[inline]
     pub fn push_block<P>(&mut self, id: CallId, call: &mut Call<P>, block: usize) {
         let shards = u16::try_from(self.channels.len()).unwrap_or(u16::MAX);
         let shard = usize::from(call.items[block].key.shard(shards));
@@ -120,10 +127,16 @@ impl<S: Stream> Node<S> {
         had_parts
     }
 
-    /// Takes out the parts that must be routed again. Requests in flight stay if the node `is_up`.
-    pub fn handle_new_table(&mut self, is_up: bool, now: Duration, parts: &mut Vec<Part>) {
+    /// Takes out the parts that must be routed again. Requests on a connection that stays open are
+    /// left in flight. `closes` is told whether a connection has any.
+    pub fn handle_new_table(
+        &mut self,
+        closes: impl Fn(bool) -> bool,
+        now: Duration,
+        parts: &mut Vec<Part>,
+    ) {
         for channel in &mut self.channels {
-            channel.connection.take_if(|_| !is_up && channel.session.has_requests());
+            channel.connection.take_if(|_| closes(channel.session.has_requests()));
             if channel.connection.is_none() {
                 parts.extend(channel.session.take_requests());
             }
@@ -141,7 +154,7 @@ impl<S: Stream> Node<S> {
         };
         self.outage.take_if(is_back);
         for shard in 0..self.channels.len() {
-            if self.channels[shard].dial.is_some_and(|(_, deadline)| deadline <= now) {
+            if self.channels[shard].deadline().is_some_and(|deadline| deadline <= now) {
                 self.give_up(shard, Error::no_answer(), now);
             }
         }
@@ -150,8 +163,8 @@ impl<S: Stream> Node<S> {
     pub fn next_deadline(&self, now: Duration) -> Option<Duration> {
         let needs_dial = self.channels.iter().any(|own| own.is_closed() && own.session.has_work());
         let retry = self.outage.as_ref().filter(|own| self.channels[own.shard].dial.is_none());
-        let dials = self.channels.iter().filter_map(|channel| Some(channel.dial?.1));
-        dials
+        let waits = self.channels.iter().filter_map(Channel::deadline);
+        waits
             .chain(needs_dial.then_some(now.max(self.dials_from)))
             .chain(retry.map(|outage| outage.retry_at.max(self.dials_from)))
             .min()
@@ -234,7 +247,7 @@ impl<S: Stream> Node<S> {
         }
     }
 
-    /// Gives what has come for the engine to act on.
+    /// Gives what has come for the router to act on.
     pub fn read<P: Piece>(
         &mut self,
         shard: usize,

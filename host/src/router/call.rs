@@ -9,7 +9,7 @@ use kvdock_proto::{BlockId, Checksum, Checksummer, Item, KeySpace, Op, Routes};
 
 use crate::{Error, Outcome, Report, Stats};
 
-/// Names a call within its engine. Ids rise, and are not reused.
+/// Names a call within its router. Ids rise, and are not reused.
 pub type CallId = u64;
 
 /// A piece of a block's memory.
@@ -20,13 +20,13 @@ impl<P: AsRef<[u8]> + AsMut<[u8]>> Piece for P {}
 /// What a call asks of the node.
 #[derive(Clone, Debug)]
 pub enum Ask {
-    Blocks { op: Op, keys: Arc<KeySpace>, lease_ms: u32, flag: bool },
+    Blocks { op: Op, keys: Arc<KeySpace>, reserve_ms: u32, flag: bool },
     Stats,
 }
 
 impl Ask {
     pub fn blocks(op: Op, keys: Arc<KeySpace>) -> Self {
-        Self::Blocks { op, keys, lease_ms: 0, flag: false }
+        Self::Blocks { op, keys, reserve_ms: 0, flag: false }
     }
 
     pub fn op(&self) -> Option<Op> {
@@ -86,7 +86,7 @@ impl<P: Piece> Call<P> {
         }
     }
 
-    pub fn reserve(&mut self, blocks: usize) {
+    pub(crate) fn make_room(&mut self, blocks: usize) {
         self.items.reserve(blocks);
         self.outcomes.reserve(blocks);
         self.placement_keys.reserve(blocks);
@@ -155,6 +155,7 @@ impl<P: Piece> Call<P> {
 }
 
 impl<P> Call<P> {
+    #[inline]
     pub(super) fn settle(&mut self, block: usize, item: &Item, outcome: Outcome) {
         if !self.ask.is_broadcast() {
             (self.items[block], self.outcomes[block]) = (*item, Some(outcome));
@@ -182,6 +183,7 @@ impl<P> Call<P> {
     /// Gives every block an outcome, and joins the nodes' answers to a broadcast.
     pub(super) fn conclude(&mut self, routes: &Routes) {
         let (silent, causes): (Vec<_>, Vec<_>) = self.silent.drain(..).unzip();
+        let is_cancelled = causes.contains(&Error::Cancelled);
         let cause = causes.into_iter().next();
         if self.ask.op().is_none() {
             let answers = std::mem::take(&mut self.shard_stats).into_iter();
@@ -194,7 +196,7 @@ impl<P> Call<P> {
             self.error = self.error.take().or(cause.filter(|_| self.stats.shards == 0));
         } else if let Some(cause) = cause {
             let is_fleet = routes.nodes.len() > 1;
-            if is_fleet && routes.epoch > 0 && cause != Error::Cancelled {
+            if is_fleet && routes.epoch > 0 && !is_cancelled {
                 self.answered.clone_from(&self.outcomes);
             }
             self.outcomes.fill(None);
@@ -207,7 +209,7 @@ impl<P> Call<P> {
     }
 }
 
-/// An engine's calls. A session may name one only while it has a part of it.
+/// A router's calls. A session may name one only while it has a part of it.
 #[derive(Debug)]
 pub(super) struct Calls<P> {
     pub live: BTreeMap<CallId, Call<P>>,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvdock_proto::fault_point;
 use kvdock_proto::{Item, KeySpace, Limits, Link, Message, NAMESPACE_SLOTS, Op, ReplyHead};
-use kvdock_proto::{RequestHead, Resume, Routes, Status, Welcome};
+use kvdock_proto::{MAX_ITEMS, RequestHead, Resume, Routes, Status, Welcome};
 
 use super::call::{Ask, Call, CallId, Calls, Piece};
 use crate::{Error, Outcome, Stats};
@@ -20,6 +20,8 @@ const DIRECT_GET_BYTES: u64 = 512 << 10;
 /// No third request is cut while so many blocks' bytes are unanswered. That is enough for the node
 /// to read ahead, and little for a lookup to wait behind.
 const BYTES_IN_FLIGHT: u64 = 16 << 20;
+/// A node that freezes before it gives its table must leave calls time to try another.
+const ROUTES_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Some blocks of one call, in rising order.
 #[derive(Debug)]
@@ -56,7 +58,7 @@ struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum RoutesQuery {
     Due,
-    Sent(u64),
+    Sent { id: u64, deadline: Duration },
 }
 
 #[derive(Debug, Default)]
@@ -83,6 +85,7 @@ impl Session {
         self.queue.push_back(part);
     }
 
+    #[inline]
     pub fn push_block<P>(&mut self, id: CallId, call: &mut Call<P>, block: usize) {
         let is_lookup = call.ask.op() == Some(Op::Lookup);
         let queue = if is_lookup { &mut self.lookups } else { &mut self.queue };
@@ -91,7 +94,9 @@ impl Session {
                 last.blocks.push_back(block);
             }
             _ => {
-                queue.push_back(Part { call: id, blocks: [block].into() });
+                let mut blocks = VecDeque::with_capacity(call.items.len().min(MAX_ITEMS.into()));
+                blocks.push_back(block);
+                queue.push_back(Part { call: id, blocks });
                 call.parts += 1;
             }
         }
@@ -135,8 +140,8 @@ impl Session {
         self.requests.iter_mut().for_each(|request| request.is_mutation = false);
     }
 
-    /// Drops a call's parts. `None` if it has none. True if the connection cannot go on, because
-    /// the node has been sent one, or has not answered a query that they waited for.
+    /// Drops a call's parts. `None` if it has none. True if the node has been sent one, since the
+    /// connection then cannot go on.
     pub fn withdraw(&mut self, call: CallId) -> Option<bool> {
         let count = |own: &Self| own.requests.len() + own.lookups.len() + own.queue.len();
         let was_sent = self.requests.iter().take(self.sent).any(|own| own.part.call == call);
@@ -144,8 +149,7 @@ impl Session {
         self.lookups.retain(|part| part.call != call);
         self.queue.retain(|part| part.call != call);
         self.requests.retain(|request| request.part.call != call);
-        let is_asking = matches!(self.routes_query, Some(RoutesQuery::Sent(_)));
-        (count(self) < before).then_some(was_sent || is_asking)
+        (count(self) < before).then_some(was_sent)
     }
 
     /// The connection must be closed, or new.
@@ -164,12 +168,17 @@ impl Session {
     }
 
     /// The query to send now, if one is due and every request has been answered.
-    pub fn routes_query(&mut self) -> Option<Message<'static>> {
+    pub fn routes_query(&mut self, now: Duration) -> Option<Message<'static>> {
         (self.routes_query == Some(RoutesQuery::Due) && self.requests.is_empty()).then(|| {
             let id = self.take_id();
-            self.routes_query = Some(RoutesQuery::Sent(id));
+            self.routes_query = Some(RoutesQuery::Sent { id, deadline: now + ROUTES_TIMEOUT });
             Message::RoutesQuery { id }
         })
+    }
+
+    pub fn routes_deadline(&self) -> Option<Duration> {
+        let Some(RoutesQuery::Sent { deadline, .. }) = self.routes_query else { return None };
+        Some(deadline)
     }
 
     pub fn can_send(&self) -> bool {
@@ -207,12 +216,20 @@ impl Session {
         let Request { id, epoch, .. } = self.requests[self.sent];
         let ack_watermark = self.requests[0].id;
         let call = &calls[self.requests[self.sent].part.call];
-        if let &Ask::Blocks { op, ref keys, lease_ms, flag } = &call.ask {
+        if let &Ask::Blocks { op, ref keys, reserve_ms, flag } = &call.ask {
             let namespace = self.slot_for(keys, &mut emit);
             let budget = call.deadline.saturating_sub(now).as_millis() + 1;
             let budget_ms = budget.try_into().unwrap_or(u32::MAX);
-            let head =
-                RequestHead { id, ack_watermark, epoch, budget_ms, lease_ms, namespace, op, flag };
+            let head = RequestHead {
+                id,
+                ack_watermark,
+                epoch,
+                budget_ms,
+                reserve_ms,
+                namespace,
+                op,
+                flag,
+            };
             let request = &mut self.requests[self.sent];
             request.is_mutation = head.is_mutation();
             let items: Vec<Item> = request.part.blocks.iter().map(|&b| call.items[b]).collect();
@@ -336,27 +353,31 @@ impl Session {
         is_intact: impl Fn(usize) -> bool,
         calls: &mut Calls<P>,
     ) -> Option<Event> {
-        let Request { mut part, epoch, .. } = self.pop_request()?;
+        let Request { part, epoch, .. } = self.pop_request()?;
         if head.epoch != epoch {
             return Some(Event::Returned { part, node_epoch: Some(head.epoch) });
         }
-        let (call, mut answers) = (&mut calls[part.call], items.iter().enumerate());
-        part.blocks.retain(|&block| {
-            let Some((position, item)) = answers.next() else { return false };
+        let (call, mut again) = (&mut calls[part.call], VecDeque::new());
+        for (position, (&block, item)) in part.blocks.iter().zip(items).enumerate() {
             let outcome = match item.status {
-                // A change of table has stopped this write.
-                Status::Aborted if head.op == Op::Put => return true,
                 Status::Ok if is_intact(position) || fault_point!(SkipChecksum) => Outcome::Done,
                 Status::Ok => Outcome::Corrupt,
                 Status::Absent => Outcome::Absent,
                 Status::Exists => Outcome::Exists,
+                // A change of table has stopped this write.
+                Status::Aborted if head.op == Op::Put => {
+                    again.push_back(block);
+                    continue;
+                }
                 status => Outcome::Refused(status),
             };
             call.settle(block, item, outcome);
-            false
-        });
-        if !part.blocks.is_empty() {
-            return Some(Event::Returned { part, node_epoch: None });
+        }
+        if !again.is_empty() {
+            return Some(Event::Returned {
+                part: Part { blocks: again, ..part },
+                node_epoch: None,
+            });
         }
         calls.end_part(part.call);
         None
@@ -365,8 +386,9 @@ impl Session {
     /// A node sends its table when asked, and in place of stats that an older table has routed.
     pub fn handle_routes<P>(&mut self, ids: (u64, u64), calls: &Calls<P>) -> Result<(), Error> {
         let is_own = self.terms.is_some_and(|terms| terms.session == ids.0);
-        if self.routes_query.take_if(|query| is_own && *query == RoutesQuery::Sent(ids.1)).is_none()
-        {
+        let is_asked =
+            |query: &mut _| matches!(*query, RoutesQuery::Sent { id, .. } if id == ids.1);
+        if self.routes_query.take_if(|query| is_own && is_asked(query)).is_none() {
             let (_, part) = self.take_stats_query(ids, calls)?;
             self.queue.push_front(part);
         }

@@ -1,4 +1,4 @@
-//! What the engine needs of a connection, and the one reader of its frames.
+//! What the router needs of a connection, and the one reader of its frames.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};

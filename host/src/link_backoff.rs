@@ -10,9 +10,9 @@ use crate::completion::lock;
 const BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
-pub(crate) struct Backoff(Mutex<Vec<(Endpoint, Instant, String)>>);
+pub(crate) struct LinkBackoff(Mutex<Vec<(Endpoint, Instant, String)>>);
 
-impl Backoff {
+impl LinkBackoff {
     pub fn add(&self, offer: &Endpoint, why: &str) {
         if self.reason(offer).is_none() {
             let reason = format!("{}: {why}", offer.link.name());

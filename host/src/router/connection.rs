@@ -61,7 +61,7 @@ impl<S: Stream> Connection<S> {
         now: Duration,
     ) -> Result<(), Error> {
         let is_direct = self.stream.link() != Link::Tcp;
-        session.routes_query().iter().for_each(|query| query.encode(&mut self.outgoing));
+        session.routes_query(now).iter().for_each(|query| query.encode(&mut self.outgoing));
         // A put has just been checksummed, so it goes out before the next is.
         let mut has_put = self.sending.is_some();
         while !has_put
