@@ -7,7 +7,8 @@ use crate::command::Verdict;
 use crate::record::Record;
 use crate::{fleet, seed};
 
-const MOST_SEEDS: u64 = 1500;
+/// Few bugs need more than a hundred, but those of a damaged bucket take several faults in a row.
+const MOST_SEEDS: u64 = 20_000;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

@@ -90,7 +90,7 @@ fn an_idle_connection_is_dropped_if_its_node_is_down_or_may_have_been() {
         let b = host.welcome("b", 1);
         host.receive(1, &b, &Message::Stats { session: 1, id: 0, counters: Vec::new() });
         host.receive(0, &a, &table(1, next, is_down));
-        assert_eq!((host.0.routes().epoch, a.is_open(), b.is_open()), (next, true, is_kept));
+        assert_eq!((host.0.routes().epoch, a.is_open(), b.is_open()), (next, next == 2, is_kept));
     }
 }
 

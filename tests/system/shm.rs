@@ -65,8 +65,8 @@ fn a_host_that_breaks_the_rules_harms_only_itself() {
         (&|raw| raw.request(Op::Get, item, &[(0, 300)]), "outside its region"),
         (&|raw| get(raw, item, &[(701, 300)]), "outside its region"),
         (&|raw| get(raw, item, &[(u64::MAX, 300)]), "outside its region"),
-        (&|raw| get(raw, item, &[(0, 299), (0, 2)]), "do not match"),
-        (&|raw| get(raw, Item { sg_entry: 1, ..item }, &[(0, 300)]), "do not match"),
+        (&|raw| get(raw, item, &[(0, 299), (0, 2)]), "does not match"),
+        (&|raw| get(raw, Item { sg_entry: 1, ..item }, &[(0, 300)]), "does not match"),
     ];
     for (misdeed, cause) in cases {
         let mut raw = RawRings::connect(&node);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use kvdock_core::LinkId;
 use kvdock_core::stream::{self, Closed, DirectEnd, DmaSegment};
 use kvdock_links::{ControlSocket, Direction, NodeEnd, Task, Wants};
-use kvdock_proto::{Endpoint, Message, Refusal, RefusalCode, Registration};
+use kvdock_proto::{Endpoint, Message, Registration};
 use rustix::event::epoll::{self, EventFlags};
 
 use super::graceful_close::GracefulClose;
@@ -120,10 +120,7 @@ impl Transport for DirectTransport {
 
     /// A host takes the end of its control socket as proof that no copy is in flight.
     fn close(self: Box<Self>, closed: Closed, _: &mut GracefulClose, _: BorrowedFd<'_>) {
-        // After that one a host sends its unanswered writes again, as if none had happened.
-        let is_safe =
-            |own: &Refusal| closed.can_tell_host || own.code != RefusalCode::CredentialRetired;
-        if let Some(refusal) = closed.refusal.filter(is_safe) {
+        if let Some(refusal) = closed.refusal {
             self.control_socket.say(&frame(&Message::Refusal(refusal)));
         }
     }

@@ -136,7 +136,7 @@ impl Host {
         self.router.handle_time(Duration::from_millis(context.now));
         self.dials.turn(&mut self.router, context.now, |dial| {
             let node = number(&dial.address);
-            let (own, theirs) = network.connect(self.number, node, context.now);
+            let (own, theirs) = network.connect(self.number, node);
             nodes[node].accept(theirs).then_some((own, [0; 32]))
         });
         self.router.flush();
@@ -161,8 +161,8 @@ impl Host {
     }
 
     fn show_table(&mut self, context: &mut Context) {
-        let Context { oracle, tally, now, .. } = context;
-        oracle.host_routes_by(self.number, self.router.routes(), *now, tally);
+        let Context { oracle, tally, .. } = context;
+        oracle.host_routes_by(self.number, self.router.routes(), tally);
     }
 }
 

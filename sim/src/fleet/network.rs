@@ -29,7 +29,6 @@ pub struct End {
     incoming: Rc<RefCell<Lane>>,
     outgoing: Rc<RefCell<Lane>>,
     pub host: usize,
-    pub dialed_at: u64,
 }
 
 impl End {
@@ -92,13 +91,12 @@ impl Network {
     }
 
     /// Gives the host's end, and the node's.
-    pub fn connect(&mut self, host: usize, node: usize, now: u64) -> (End, End) {
+    pub fn connect(&mut self, host: usize, node: usize) -> (End, End) {
         let lanes: [Rc<RefCell<Lane>>; 2] = Default::default();
         let end = |from: usize| End {
             incoming: lanes[1 - from].clone(),
             outgoing: lanes[from].clone(),
             host,
-            dialed_at: now,
         };
         let ends = (end(0), end(1));
         self.connections.push(Connection { host, node, lanes });

@@ -58,11 +58,11 @@ pub struct Oracle {
     nodes: Map<usize, Applied>,
     blocks: Map<BlockKey, (Scope, Vec<Commit>)>,
     commits: u64,
-    /// By node, shard and link: the node's state when the last request came.
-    read_under: Map<(usize, u16, usize), Applied>,
+    /// By node, shard and link: the node's serial when the last request came.
+    read_under: Map<(usize, u16, usize), u64>,
     host_epochs: [u64; HOSTS],
-    /// When a host last routed by an epoch.
-    last_routed: Map<(usize, u64), u64>,
+    /// Each host, with each epoch that it has routed by.
+    routed_by: Set<(usize, u64)>,
     /// The nodes' shards that have served a block.
     pub have_served: Set<(usize, u16)>,
 }
@@ -115,7 +115,7 @@ impl Oracle {
     }
 
     pub fn node_reads(&mut self, (node, shard): (usize, u16), link: LinkId) {
-        self.read_under.insert((node, shard, link.0), self.nodes[&node]);
+        self.read_under.insert((node, shard, link.0), self.nodes[&node].serial);
     }
 
     pub fn node_replies(
@@ -128,13 +128,15 @@ impl Oracle {
     ) {
         let under = self.nodes[&node];
         let is_refused = items.iter().all(|item| item.status == Status::WrongEpoch);
-        let was_routed =
-            self.last_routed.get(&(end.host, head.epoch)).is_some_and(|&at| at >= end.dialed_at);
-        // A read may outlast its epoch, and a purge may come while it waits for flash.
-        let asked = self.read_under[&(node, shard, link.0)];
-        let is_current = (asked.epoch..=under.epoch).contains(&head.epoch) && was_routed;
-        promise!("epoch_fence", is_refused || is_current, "node {node} at {under:?} made {head:?}");
-        let asked = Applied { epoch: head.epoch, ..asked };
+        let was_routed = self.routed_by.contains(&(end.host, head.epoch));
+        // Anything but a commit may outlast its epoch.
+        let commits = head.op == Op::Put && items.iter().any(|item| item.status == Status::Ok);
+        let is_current = head.epoch == under.epoch || (head.epoch < under.epoch && !commits);
+        let is_fenced = is_refused || (is_current && was_routed);
+        promise!("epoch_fence", is_fenced, "node {node} at {under:?} made {head:?}");
+        // A purge may come while a request that is older than it waits for flash.
+        let serial = self.read_under[&(node, shard, link.0)];
+        let asked = Applied { serial, epoch: head.epoch, ..under };
         for item in items {
             match (head.op, item.status) {
                 (Op::Put, Status::Ok) => self.commit(node, item, now),
@@ -186,11 +188,9 @@ impl Oracle {
         self.host_epochs[host] = 0;
     }
 
-    pub fn host_routes_by(&mut self, host: usize, routes: &Routes, now: u64, tally: &mut Tally) {
+    pub fn host_routes_by(&mut self, host: usize, routes: &Routes, tally: &mut Tally) {
         let before = std::mem::replace(&mut self.host_epochs[host], routes.epoch);
-        for epoch in [before, routes.epoch] {
-            self.last_routed.insert((host, epoch), now);
-        }
+        self.routed_by.insert((host, routes.epoch));
         if routes.epoch == 0 && before > 0 {
             tally.mark("host.started_over");
         } else if routes.epoch != before {

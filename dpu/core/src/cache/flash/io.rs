@@ -50,7 +50,7 @@ pub(super) struct TableIo {
 impl TableIo {
     pub fn flush() -> Self {
         if fault_point!(SkipFlush) {
-            return Self { kind: IoKind::Read, offset: 0, memory: 0..0 };
+            return Self { kind: IoKind::Read, offset: 2 * super::PAGE, memory: 0..0 };
         }
         Self { kind: IoKind::Flush, offset: 0, memory: 0..0 }
     }
