@@ -126,7 +126,7 @@ impl Recorder {
         }
         for Channel { down, counts: (count, durable), .. } in &mut self.channels {
             if may_acknowledge && std::mem::replace(durable, *count) < *count {
-                down.push_back(ToShard::Forgotten(*count));
+                down.push_back(ToShard::Invalidated(*count));
             }
         }
         reports

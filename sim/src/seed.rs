@@ -235,7 +235,8 @@ impl Run {
         (cold.retention_ms, cold.max_blocks, cold.warm_bytes) = (1 << 40, 1000, 0);
         context.plan.shard.flash = None;
         node.restart(context);
-        (0..50).for_each(|_| drop(self.tick(20)));
+        // A block is kept only once the catalogue has loaded, which takes a tick for every two objects.
+        (0..150).for_each(|_| drop(self.tick(20)));
         let stored = self.store_and_load();
         (0..100).for_each(|_| drop(self.tick(20)));
         self.world.node.restart(&mut self.world.context);

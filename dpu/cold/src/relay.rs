@@ -28,7 +28,7 @@ pub enum ToArchive {
 #[derive(Debug)]
 pub enum ToShard {
     /// So many of the shard's invalidations are durable.
-    Forgotten(u64),
+    Invalidated(u64),
     Want(Address),
     /// Whether the cold tier now has this block.
     Archived(Address, bool),
@@ -102,7 +102,7 @@ impl ShardEnd {
 
     fn handle(&mut self, message: ToShard, shard: &mut Shard) {
         match message {
-            ToShard::Forgotten(count) => shard.handle_invalidated(count),
+            ToShard::Invalidated(count) => shard.handle_invalidated(count),
             ToShard::Want(address) => self.wants.push_back(address),
             ToShard::Archived(address, is_archived) => shard.handle_archived(&address, is_archived),
             ToShard::Restore(address, block, invalidations) => {

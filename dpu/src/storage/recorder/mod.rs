@@ -261,7 +261,7 @@ impl Running {
         for (shard, (count, durable)) in self.own.shards.iter().zip(&mut self.counts) {
             if let Some((sender, doorbell)) = shard.as_ref().filter(|_| durable < count) {
                 *durable = *count;
-                let _ = sender.send(ToShard::Forgotten(*count));
+                let _ = sender.send(ToShard::Invalidated(*count));
                 doorbell.ring();
             }
         }
