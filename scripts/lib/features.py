@@ -8,7 +8,10 @@ from pathlib import Path
 # Other crates only pass the features on, so they are linted with all and with none. `spdk` is left
 # to the profile of that name.
 COMBINATIONS = [
-    ["--workspace", "--features=kvdock-tests/rdma,kvdock-tests/doca-double,kvdock-sim/fault-points"],
+    [
+        "--workspace",
+        "--features=kvdock-tests/rdma,kvdock-tests/doca-double,kvdock-sim/fault-points",
+    ],
     ["--package=kvdock-links", "--features=rdma"],
     ["--package=kvdock-links", "--features=doca-double"],
 ]
