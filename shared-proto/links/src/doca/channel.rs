@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use kvdock_doca_sys as sys;
 
 use super::device::{Device, Representor};
-use super::engine::{Context, Engine, Event, RETRY, State};
+use super::engine::{Context, ContextState, Engine, Event, RETRY};
 use super::{ask, check, check_room};
 
 /// Send tasks, and receive queue entries. A client's queue holds all that its credits let come.
@@ -124,7 +124,7 @@ impl Channel {
 
     /// A running client's connection.
     pub fn server_peer(&self) -> Option<Peer> {
-        let (Side::Client(raw), State::Running) = (self.side, self.context.state()) else {
+        let (Side::Client(raw), ContextState::Running) = (self.side, self.context.state()) else {
             return None;
         };
         // SAFETY: the client is running, and the call gives its connection.
@@ -136,7 +136,7 @@ impl Channel {
     /// # Safety
     /// The peer is this channel's, and has not been disconnected.
     pub unsafe fn send(&mut self, peer: Peer, link: u64, bytes: Vec<u8>) -> io::Result<bool> {
-        if self.context.state() != State::Running {
+        if self.context.state() != ContextState::Running {
             return Err(io::Error::new(ErrorKind::ConnectionAborted, "Comch has stopped"));
         }
         let (at, length) =

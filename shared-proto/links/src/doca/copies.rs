@@ -10,7 +10,7 @@ use std::io;
 use std::rc::Rc;
 
 use super::dma::{Dma, Job};
-use super::engine::State;
+use super::engine::ContextState;
 
 /// Jobs that one link may have at once, so that it cannot keep the others waiting for long.
 const LINK_DEPTH: usize = 64;
@@ -126,11 +126,11 @@ impl Copies {
                     news.insert(job.tally.link);
                 }
             }
-            if self.dma.context.state() != State::Running {
+            if self.dma.context.state() != ContextState::Running {
                 break;
             }
         }
-        if self.flying > before && self.dma.context.state() != State::Idle {
+        if self.flying > before && self.dma.context.state() != ContextState::Idle {
             // SAFETY: the context is not idle.
             unsafe { self.dma.flush() };
         }
@@ -138,7 +138,8 @@ impl Copies {
 
     /// Whether it waits for something that may bring no notification.
     pub fn needs_retry(&self) -> bool {
-        (self.flying == 0 && self.has_backlog()) || self.dma.context.state() == State::Stopping
+        (self.flying == 0 && self.has_backlog())
+            || self.dma.context.state() == ContextState::Stopping
     }
 
     fn has_backlog(&self) -> bool {
@@ -160,6 +161,6 @@ impl Copies {
                 }
             }
         }
-        !self.is_spoilt && self.dma.context.state() == State::Running
+        !self.is_spoilt && self.dma.context.state() == ContextState::Running
     }
 }

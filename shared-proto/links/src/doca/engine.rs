@@ -141,7 +141,7 @@ impl Drop for Engine {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum ContextState {
     Idle,
     Starting,
     Running,
@@ -172,19 +172,19 @@ impl Context {
         Ok(context)
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> ContextState {
         // SAFETY: the context is alive, and the call gives its state.
         match unsafe { ask("give a state", |out| sys::doca_ctx_get_state(self.raw, out)) } {
-            Ok(sys::DOCA_CTX_STATE_IDLE) => State::Idle,
-            Ok(sys::DOCA_CTX_STATE_STARTING) => State::Starting,
-            Ok(sys::DOCA_CTX_STATE_RUNNING) => State::Running,
-            _ => State::Stopping,
+            Ok(sys::DOCA_CTX_STATE_IDLE) => ContextState::Idle,
+            Ok(sys::DOCA_CTX_STATE_STARTING) => ContextState::Starting,
+            Ok(sys::DOCA_CTX_STATE_RUNNING) => ContextState::Running,
+            _ => ContextState::Stopping,
         }
     }
 
     /// Does nothing unless it is idle, and does not wait until it runs.
     pub fn start(&self, doing: &str) -> io::Result<()> {
-        if self.state() != State::Idle {
+        if self.state() != ContextState::Idle {
             return Ok(());
         }
         // SAFETY: the context is alive and idle.
@@ -196,7 +196,7 @@ impl Context {
 
     /// Does not wait until it is idle.
     pub fn stop(&self) {
-        if matches!(self.state(), State::Starting | State::Running) {
+        if matches!(self.state(), ContextState::Starting | ContextState::Running) {
             // SAFETY: the context is alive and started. Its state tells how this went.
             unsafe { sys::doca_ctx_stop(self.raw) };
         }
@@ -207,7 +207,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         self.stop();
         let started = Instant::now();
-        while self.state() != State::Idle {
+        while self.state() != ContextState::Idle {
             if started.elapsed() > TIME_TO_STOP {
                 // It cannot be destroyed, and may yet use what it holds.
                 return std::mem::forget((self.destroy.take(), self.engine.clone()));

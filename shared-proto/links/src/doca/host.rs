@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::channel::{Channel, Limits};
 use super::device::{Device, Role};
-use super::engine::{Engine, Event, RETRY, State};
+use super::engine::{ContextState, Engine, Event, RETRY};
 use super::memory::Map;
 use super::stream::{Sender, Stream};
 use super::wire::{self, Answer, Ticket};
@@ -62,9 +62,9 @@ impl Line {
         });
         self.client.resume(has_sent);
         match self.client.context.state() {
-            State::Starting => {}
-            State::Running => self.speak(),
-            State::Stopping | State::Idle => {
+            ContextState::Starting => {}
+            ContextState::Running => self.speak(),
+            ContextState::Stopping | ContextState::Idle => {
                 let cause = "the Comch connection to the node has ended, or was refused";
                 self.stream.fail(&io::Error::new(ErrorKind::ConnectionAborted, cause));
             }
@@ -128,7 +128,7 @@ impl End for Host {
             || (wants.read && line.stream.can_read())
             || (wants.write && line.can_write());
         if !has_news {
-            let is_starting = line.client.context.state() == State::Starting;
+            let is_starting = line.client.context.state() == ContextState::Starting;
             self.engine.arm(line.client.pause().or(is_starting.then_some(RETRY)));
         }
         has_news

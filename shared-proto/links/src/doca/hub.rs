@@ -9,7 +9,7 @@ use super::channel::{Channel, Limits, Peer};
 use super::copies::Copies;
 use super::device::Representor;
 use super::dma::Dma;
-use super::engine::{Engine, Event, RETRY, State};
+use super::engine::{ContextState, Engine, Event, RETRY};
 use super::pending_connections::PendingConnections;
 use super::random;
 use super::stream::{Sender, Stream};
@@ -75,7 +75,7 @@ impl Hub {
         let (message, ticket) = (wire::agree(details, self.message)?, random()?);
         self.pump();
         self.server.context.start("restart its Comch server")?;
-        if self.server.context.state() != State::Running {
+        if self.server.context.state() != ContextState::Running {
             return Err(io::Error::other("the Comch server is restarting; connect again"));
         }
         self.last_key += 1;
@@ -145,7 +145,7 @@ impl Hub {
         });
         self.server.resume(has_sent);
         self.copies.submit(&mut self.news);
-        if self.server.context.state() == State::Running {
+        if self.server.context.state() == ContextState::Running {
             // SAFETY: it has heard every event, and is replaced whenever the server is not running.
             return unsafe { self.pending_connections.sweep(&self.server) };
         }
@@ -173,7 +173,7 @@ impl Hub {
         let news = std::mem::take(&mut self.news);
         let ids: Vec<_> = news.iter().filter_map(|key| Some(self.links.get(key)?.id)).collect();
         if ids.is_empty() {
-            let is_stopping = self.server.context.state() == State::Stopping;
+            let is_stopping = self.server.context.state() == ContextState::Stopping;
             let retry = (is_stopping || self.copies.needs_retry()).then_some(RETRY);
             self.engine.arm(
                 [retry, self.server.pause(), self.pending_connections.nap()]
