@@ -41,8 +41,8 @@ impl Port {
                 port.0.iter().find(|(_, memory)| Arc::ptr_eq(&memory.device, &device_port.device));
             let memory = match known {
                 Some((_, memory)) => memory.clone(),
-                // SAFETY: the caller's promise.
                 None => {
+                    // SAFETY: the caller's promise.
                     Rc::new(unsafe { Registered::new(&device_port.device, arena, Reach::Local) }?)
                 }
             };
