@@ -71,6 +71,12 @@ _DEMO = r"""
         sed -E 's/:[0-9]+\.$/:PORT./; s/^( seconds| throughput) .*/\1/' |
         diff - scripts/lib/demo.expected
 """
+# Half of the seeds on each core.
+_SIMULATOR = f"""
+    {_SIM} run --first-seed 750 --seeds 750 &
+    {_SIM} run --seeds 750 --require-coverage
+    wait $!
+"""
 _PAIRING = Gate(
     "pairing",
     f'for link in tcp shm; do {_SIM} pair --seeds 100 --link "$link"; done',
@@ -144,7 +150,7 @@ _CPU = [
         _on_debug_build,
         [
             Gate("absent-links", 'python3 scripts/lib/features.py --absent "$KVDOCK_PROGRAMS"'),
-            Gate("simulator", f"{_SIM} run --seeds 1500 --require-coverage"),
+            Gate("simulator", _SIMULATOR),
             Gate("fleet-simulator", f"{_SIM} fleet --seeds 30 --require-coverage"),
             Gate("thousand-shards", f"{_SIM} fleet --seeds 1 --nodes 100 --shards 10"),
             _PAIRING,
