@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, ensure};
 use kvdock::control::ControlConnection;
+use kvdock::router::unexpected;
 use kvdock::{Error, Options};
 use kvdock_fleet::Member;
 use kvdock_fleet::admin::{Answer, MAX_ANSWER, Request, Status};
@@ -144,8 +145,7 @@ async fn send(options: &Options, address: &str, request: &[u8]) -> Result<Vec<u8
         match Message::decode(&control.receive().await?, &mut Vec::new()) {
             Ok(Message::Text([])) => return Ok(answer),
             Ok(Message::Text(piece)) => answer.extend_from_slice(piece),
-            Ok(Message::Refusal(refusal)) => return Err(refusal.into()),
-            Ok(_) => return Err(Error::Protocol("a node does not send this message now".into())),
+            Ok(other) => return Err(unexpected(other)),
             Err(error) => return Err(Error::Protocol(error.to_string())),
         }
     }

@@ -25,8 +25,8 @@ pub use self::call::{Ask, Call, CallId, Piece};
 pub use self::handshake::{Handshake, Step};
 use self::node::Node;
 use self::session::{Event, Part};
-pub use self::stream::Stream;
-pub(crate) use self::stream::{FrameReader, unexpected, written};
+pub(crate) use self::stream::{FrameReader, written};
+pub use self::stream::{Stream, unexpected};
 use self::table::Table;
 use crate::{Error, Outcome};
 

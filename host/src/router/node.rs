@@ -313,8 +313,7 @@ impl<S: Stream> Node<S> {
     fn give_up(&mut self, shard: usize, error: Error, now: Duration) {
         let Channel { session, connection, dial, is_retry } = &mut self.channels[shard];
         (*connection, *dial, *is_retry) = (None, None, false);
-        let parts = session.take_requests().into_iter().chain(session.take_queued());
-        self.returned.extend(parts.map(|part| (part, Some(error.clone()))));
+        self.returned.extend(session.take_all().map(|part| (part, Some(error.clone()))));
         self.begin_outage(shard, error, now);
     }
 
@@ -333,9 +332,7 @@ impl<S: Stream> Node<S> {
         for (shard, mut channel) in
             std::mem::replace(&mut self.channels, new).into_iter().enumerate()
         {
-            let parts = channel.session.take_requests().into_iter();
-            self.returned
-                .extend(parts.chain(channel.session.take_queued()).map(|part| (part, None)));
+            self.returned.extend(channel.session.take_all().map(|part| (part, None)));
             if welcomed == Some(shard) {
                 self.channels[shard] = channel;
             }

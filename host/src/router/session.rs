@@ -158,6 +158,11 @@ impl Session {
         self.requests.drain(..).map(|request| request.part).collect()
     }
 
+    /// The connection must be closed, or new.
+    pub fn take_all(&mut self) -> impl Iterator<Item = Part> + use<> {
+        self.take_requests().into_iter().chain(self.take_queued())
+    }
+
     pub fn take_queued(&mut self) -> Vec<Part> {
         self.routes_query.take_if(|query| *query == RoutesQuery::Due);
         self.lookups.drain(..).chain(self.queue.drain(..)).collect()

@@ -101,7 +101,7 @@ pub(super) fn received(result: io::Result<usize>) -> Result<usize, Error> {
     }
 }
 
-pub(crate) fn unexpected(message: Message<'_>) -> Error {
+pub fn unexpected(message: Message<'_>) -> Error {
     match message {
         Message::Refusal(refusal) => refusal.into(),
         _ => Error::Protocol("a node does not send this message now".into()),

@@ -9,7 +9,7 @@ use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Missed};
 use kvdock_core::{Backing, MemoryPlan, Shard, ShardConfig, TenantConfig};
 use kvdock_fleet::{FleetState, HANDOVER_MS, Reconciler, Report, Run, VERSION};
 use kvdock_history::{Bequest, Stamp};
-use kvdock_proto::handshake::{Authenticated, NodeHandshake};
+use kvdock_proto::handshake::NodeHandshake;
 use kvdock_proto::{BlockKey, Header};
 
 use super::context::Context;
@@ -35,8 +35,6 @@ struct Greeting {
 struct Process {
     shards: Vec<ShardDriver>,
     greetings: Vec<Greeting>,
-    /// Hosts that have proved their tokens.
-    at_the_door: Vec<(End, Authenticated)>,
     report: Report,
     view: View,
     /// The watch's next view, and when it arrives.
@@ -332,9 +330,6 @@ impl Process {
         for greeting in std::mem::take(&mut self.greetings) {
             self.shake_hands(greeting, context);
         }
-        for (end, host) in std::mem::take(&mut self.at_the_door) {
-            self.shards[usize::from(host.hello().shard)].admit(end, host, context);
-        }
     }
 
     fn shake_hands(&mut self, mut greeting: Greeting, context: &mut Context) {
@@ -350,7 +345,9 @@ impl Process {
         let (frame, mut challenge) = (std::mem::take(frame), Vec::new());
         let find = |id: &_| (0..TENANTS.len()).map(token).find(|token| token.id() == *id);
         match handshake.take().map(|started| started.finish(&frame, find)) {
-            Some(Ok(host)) => self.at_the_door.push((greeting.end, host)),
+            Some(Ok(host)) => {
+                self.shards[usize::from(host.hello().shard)].admit(greeting.end, host, context)
+            }
             Some(Err(refusal)) => refuse(greeting.end, refusal, context),
             None => {
                 *handshake = NodeHandshake::start(&frame, [7; 32], &mut challenge).ok();
