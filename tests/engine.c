@@ -136,6 +136,30 @@ static void bad_arguments_are_named(const kvdock_client *client, const kvdock_ca
   kvdock_transfer_free(NULL);
 }
 
+static void an_end_user_is_retained_and_erased(const kvdock_client *client,
+                                               const kvdock_cache *cache) {
+  const uint8_t salt[] = {'a', 'n', 'n'};
+  kvdock_cache *own;
+  kvdock_transfer *transfer;
+  size_t moved;
+  CHECK(kvdock_with_cache_salt(cache, salt, sizeof salt, &own) == KVDOCK_OK);
+  CHECK(cached(own, &prompt) == 0);
+  kvdock_blocks blocks = describe(computed, 0, 2);
+  CHECK(kvdock_export(own, &prompt, &blocks, &transfer) == KVDOCK_OK);
+  CHECK(kvdock_transfer_wait(transfer, PATIENCE_MS, &moved) == KVDOCK_OK);
+  kvdock_transfer_free(transfer);
+  CHECK(kvdock_retain(own, &prompt, 60000, "chat") == KVDOCK_OK);
+  CHECK(kvdock_pin(own, &prompt, NULL) == KVDOCK_OK);
+  CHECK(kvdock_prefetch(own, &prompt) == KVDOCK_OK);
+  CHECK(kvdock_release(own, NULL, "chat") == KVDOCK_OK);
+  CHECK(kvdock_pin(own, NULL, NULL) == KVDOCK_INVALID_ARGUMENT);
+  CHECK(cached(own, &prompt) == 2);
+  CHECK(kvdock_erase(client, salt, 0) == KVDOCK_INVALID_ARGUMENT);
+  CHECK(kvdock_erase(client, salt, sizeof salt) == KVDOCK_OK);
+  CHECK(cached(own, &prompt) == 0 && cached(cache, &prompt) == BLOCKS);
+  kvdock_cache_close(own);
+}
+
 static void a_cancel_leaves_the_memory_alone(const kvdock_cache *cache, int node) {
   kvdock_transfer *transfer;
   size_t moved;
@@ -176,6 +200,7 @@ int main(int argc, char **argv) {
   a_partial_block_is_refused(cache);
   a_wrong_layout_is_never_a_hit(client, cache);
   bad_arguments_are_named(client, cache);
+  an_end_user_is_retained_and_erased(client, cache);
   kvdock_client_close(client);
   a_cancel_leaves_the_memory_alone(cache, atoi(argv[3]));
   kvdock_cache_close(cache);

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_proto::{CacheIdentity, KeySpace, RefusalCode};
+use kvdock_proto::{CacheIdentity, Item, KeySpace, Op, RefusalCode, SaltTag};
 
 use crate::dial::PREFERENCE;
 use crate::lane::Lanes;
 use crate::router::{Ask, Call};
 use crate::{Error, Namespace, Options, Stats};
+
+/// Each shard looks through its whole index before it answers an erase.
+const TIME_TO_ERASE: Duration = Duration::from_secs(60);
 
 /// Keeps connections to a node, or to each node of its fleet. Clones share them, and any thread may use it.
 ///
@@ -48,6 +51,23 @@ impl Client {
             return Err(Error::Setup(problem));
         }
         Ok(Namespace::new(self.lanes.clone(), keys, self.options.timeout))
+    }
+
+    /// Erases all the tenant's blocks that were stored [with](Namespace::with_cache_salt) these
+    /// salts, of every model. Once it has succeeded no tier serves them again, and each goes on to
+    /// overwrite their bytes. It reaches a fleet's nodes as an [invalidation](Namespace::invalidate) does,
+    /// and may take a minute even if the client's timeout is shorter.
+    pub fn erase(&self, cache_salts: &[impl AsRef<[u8]>]) -> Result<(), Error> {
+        let namespace = self.namespace(CacheIdentity::of_erase(self.tenant()))?;
+        let namespace = namespace.with_timeout(self.options.timeout.max(TIME_TO_ERASE));
+        let mut call = namespace.call(Op::Erase, cache_salts.len());
+        for cache_salt in cache_salts.iter().map(AsRef::as_ref) {
+            if cache_salt.is_empty() {
+                return Err(Error::Setup("a cache salt to erase is empty".into()));
+            }
+            call.push_item(Item::new(SaltTag::of_salt(cache_salt).key()));
+        }
+        self.lanes.run(call).into_result()
     }
 
     /// Asks every shard for the tenant's counters.

@@ -1,7 +1,7 @@
 //! Why a client cannot be set up, or why blocks got no answer.
 
 use kvdock_proto::handshake::HandshakeError;
-use kvdock_proto::{FrameError, IdentityError, Refusal, RefusalCode};
+use kvdock_proto::{FrameError, IdentityError, Refusal, RefusalCode, Status};
 
 /// A cause, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,6 +34,9 @@ pub enum Error {
     /// The node ended the connection, and said why.
     #[error(transparent)]
     Refused(#[from] Refusal),
+    /// The node answered, and did not do what was asked.
+    #[error("{0}")]
+    Declined(Status),
     /// The peer does not hold the token, so its blocks cannot be trusted.
     #[error("{}", HandshakeError::Impostor)]
     Impostor,
@@ -51,8 +54,8 @@ pub enum Error {
     /// The node has an older route table than another has shown.
     #[error("the node has an older route table than the rest of its fleet; see its log")]
     Behind,
-    /// These nodes of a fleet may still have the blocks that were to be invalidated.
-    #[error("the invalidation was not acknowledged by {}, where the first cause is: {cause}", nodes.join(", ").escape_debug())]
+    /// These nodes of a fleet may still have the blocks that were to be invalidated or erased.
+    #[error("the call was not acknowledged by {}, where the first cause is: {cause}", nodes.join(", ").escape_debug())]
     Unacknowledged {
         /// Their names.
         nodes: Vec<String>,

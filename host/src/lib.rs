@@ -32,6 +32,7 @@ mod dial;
 mod direct;
 mod driver;
 mod error;
+mod hints;
 mod lane;
 mod lent;
 mod link_backoff;

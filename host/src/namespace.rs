@@ -18,6 +18,8 @@ use crate::{Error, Pending, Report};
 #[derive(Clone, Debug)]
 pub struct Namespace {
     pub(crate) lanes: Arc<Lanes>,
+    /// What connections register. It has no salt, so that all end users share one slot.
+    registered: Arc<KeySpace>,
     keys: Arc<KeySpace>,
     timeout: Duration,
     attended: Duration,
@@ -25,7 +27,8 @@ pub struct Namespace {
 
 impl Namespace {
     pub(crate) fn new(lanes: Arc<Lanes>, keys: KeySpace, timeout: Duration) -> Self {
-        Self { lanes, keys: Arc::new(keys), timeout, attended: Duration::ZERO }
+        let keys = Arc::new(keys);
+        Self { lanes, registered: keys.clone(), keys, timeout, attended: Duration::ZERO }
     }
 
     /// Makes the ids of this identity's blocks.
@@ -42,7 +45,15 @@ impl Namespace {
     /// The same namespace, with what people call its model, such as `meta-llama/Llama-3.1-8B`.
     /// `kvdock tenant purge --model` then takes that name. It is no part of any key.
     pub fn with_model_name(&self, name: &str) -> Result<Self, Error> {
-        Ok(Self { keys: self.keys.with_model_name(name)?.into(), ..self.clone() })
+        let keys = Arc::new(self.keys.with_model_name(name)?);
+        Ok(Self { registered: keys.clone(), keys, ..self.clone() })
+    }
+
+    /// The same namespace, whose [keys](Self::keys) belong to one end user. No other salt gives the
+    /// same ids, and [`Client::erase`](crate::Client::erase) finds their blocks.
+    #[must_use]
+    pub fn with_cache_salt(&self, cache_salt: &[u8]) -> Self {
+        Self { keys: self.keys.with_cache_salt(cache_salt).into(), ..self.clone() }
     }
 
     /// The same namespace, whose `start_` calls first run on the caller's thread for at most so long.
@@ -74,11 +85,7 @@ impl Namespace {
     /// A lookup that counts as a use of each block that it finds. Start one for a prefix that is
     /// served from the caller's own memory, which would otherwise look unused and be evicted first.
     pub fn start_refresh(&self, ids: &[BlockId]) -> Pending<()> {
-        let mut call = self.call_on(Op::Lookup, ids);
-        if let Ask::Blocks { flag, .. } = &mut call.ask {
-            *flag = true;
-        }
-        self.start(call, ())
+        self.start(self.call_on(Op::Lookup, ids).flagged(), ())
     }
 
     /// [`Self::invalidate`] without blocking.
@@ -90,17 +97,14 @@ impl Namespace {
     /// Connectors tell each other in this way of blocks that are on their way. It is not stable.
     #[doc(hidden)]
     pub fn start_reserve(&self, ids: &[BlockId], time: Duration) -> Pending<()> {
-        let mut call = self.call_on(Op::Reserve, ids);
+        let mut call = self.call_on(Op::Reserve, ids).lasting(time);
         call.items.iter_mut().for_each(|item| item.length = 1);
-        if let Ask::Blocks { reserve_ms, .. } = &mut call.ask {
-            *reserve_ms = time.as_millis().try_into().unwrap_or(u32::MAX);
-        }
         self.start(call, ())
     }
 
     pub(crate) fn call(&self, op: Op, blocks: usize) -> Call<Lent> {
         let mut call =
-            Call::new(Ask::blocks(op, self.keys.clone()), self.lanes.deadline(self.timeout));
+            Call::new(Ask::blocks(op, self.registered.clone()), self.lanes.deadline(self.timeout));
         call.make_room(blocks);
         call
     }
@@ -109,7 +113,7 @@ impl Namespace {
         Pending::start(self.lanes.clone(), call, buffers, self.attended)
     }
 
-    fn call_on(&self, op: Op, ids: &[BlockId]) -> Call<Lent> {
+    pub(crate) fn call_on(&self, op: Op, ids: &[BlockId]) -> Call<Lent> {
         let mut call = self.call(op, ids.len());
         ids.iter().for_each(|id| call.push_block(id));
         call

@@ -72,6 +72,15 @@ impl Report {
         Self { outcomes, items, error: Some(error), stats: Stats::default() }
     }
 
+    /// For a call whose items are not blocks.
+    pub(crate) fn into_result(self) -> Result<(), Error> {
+        let refusal = self.outcomes.iter().find_map(|outcome| match outcome {
+            Outcome::Refused(status) => Some(Error::Declined(*status)),
+            _ => None,
+        });
+        self.error.or(refusal).map_or(Ok(()), Err)
+    }
+
     /// How many blocks, from the first on, are [ok](Outcome::is_ok). After a lookup that is the
     /// longest cached prefix, and after a load the part that can be used.
     pub fn prefix(&self) -> usize {

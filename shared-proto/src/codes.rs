@@ -62,6 +62,10 @@ codes! {
         Get = 4, "get", "read a block";
         Invalidate = 7, "invalidate", "remove a block";
         Recheck = 8, "recheck", "verify the node's copy of a block, and drop it if it is bad";
+        Retain = 9, "retain", "keep a block ahead of the tenant's others";
+        Release = 10, "release", "have a block evicted first";
+        Prefetch = 11, "prefetch", "bring a block into memory";
+        Erase = 12, "erase", "remove all the blocks of a cache salt";
     }
 }
 
@@ -88,7 +92,7 @@ codes! {
         WrongShard = 18, "wrong_shard", "the key belongs to another shard";
         UnknownNamespace = 19, "unknown_namespace", "the namespace was not registered on this connection";
         WrongTenant = 20, "wrong_tenant", "the identity names another tenant than the token does";
-        TableFull = 21, "table_full", "the tenant has reached the node's limit on reservations";
+        TableFull = 21, "table_full", "the tenant has reached the node's limit on reservations or retained blocks";
         Exhausted = 22, "exhausted", "the node has run out of ids; restart it";
         UnknownChecksum = 23, "unknown_checksum", "the node does not know the checksum algorithm; upgrade it";
         NotDurable = 24, "not_durable", "the block is out of the cache, but a slow drive has not recorded that, so a restart could bring it back; invalidate it again";
@@ -127,6 +131,18 @@ codes! {
         Shm = 1, "shm", "shared memory";
         Rdma = 2, "rdma", "RDMA";
         Doca = 3, "doca", "DOCA";
+    }
+}
+
+impl Op {
+    /// Whether it takes blocks away for good, so that every node must hear of it.
+    pub fn is_removal(self) -> bool {
+        matches!(self, Self::Invalidate | Self::Erase)
+    }
+
+    /// Whether a request with this flag names no block, and goes to every shard.
+    pub fn is_for_every_shard(self, flag: bool) -> bool {
+        self == Self::Erase || (self == Self::Release && flag)
     }
 }
 

@@ -57,6 +57,7 @@ counters! {
     Connections: Dram, "connections", ByTenant("connections"), "Open connections.";
     Sessions: Dram, "sessions", Unlisted, "Sessions, with those that wait to be resumed.";
     Namespaces: Dram, "namespaces", Unlisted, "Identities that have blocks or sessions.";
+    RetainedBlocks: Dram, "retained_blocks", ByTenant("retained_blocks"), "Blocks that are retained or pinned, counted once for each session id.";
     Evictions: Dram, "evictions", ByTier("evictions_total"), "Blocks evicted.";
 
     FlashBlocks: Flash, "flash_blocks", ByTier("blocks"), "Blocks held.";
@@ -69,6 +70,7 @@ counters! {
     FlashRewrittenBytes: Flash, "flash_rewritten_bytes", ByTenant("flash_rewritten_bytes_total"), "Bytes written from DRAM that flash had lost or skipped.";
     FlashSkipped: Flash, "flash_skipped", ByTenant("flash_skipped_total"), "Blocks that were not written to flash.";
     FlashEvictions: Flash, "flash_evictions", ByTier("evictions_total"), "Blocks evicted.";
+    FlashErased: Flash, "flash_erased", ByTier("erased_total"), "Blocks removed by an erase, a purge or the maximum age.";
     FlashBadRecords: Flash, "flash_bad_records", ByTenant("flash_bad_records_total"), "Flash records that failed their check.";
     FlashLookupHits: Flash, "flash_lookup_hits", Unlisted, "Lookups that found a block on flash and not in DRAM.";
     FlashGetHits: Flash, "flash_get_hits", Unlisted, "Gets that loaded a block from flash.";
@@ -79,6 +81,7 @@ counters! {
     ItemsRepeated: Dram, "items_replayed", Unlisted, "Items of repeated requests, which got their first answer again.";
     LapsedReservations: Dram, "lapsed_holds", Unlisted, "Reservations that ran out of time.";
     ThrottledRequests: Dram, "throttled_requests", ByTenant("throttled_requests_total"), "Requests that waited for the tenant's limits.";
+    Erased: Dram, "erased", ByTier("erased_total"), "Blocks removed by an erase, a purge or the maximum age.";
     BytesStored: Dram, "bytes_stored", ByTenant("stored_bytes_total"), "Bytes of blocks stored.";
     BytesServed: Dram, "bytes_served", ByTenant("served_bytes_total"), "Bytes of blocks loaded.";
 }

@@ -72,6 +72,17 @@ fault_points! {
     TrustBrokenBucket: Node, "whole_or_miss", "Packs are served though later tombstones are unreadable.";
     TrustListing: Node, "whole_or_miss", "A bucket's listing is taken to be whole.";
     IgnoreModelSalt: Node, "whole_or_miss", "A model's purge changes nothing.";
+    ServeErased: Node, "whole_or_miss", "An erased block is served until the scan reaches it.";
+    SkipErasureWait: Node, "whole_or_miss", "An erase is answered before flash has its tombstones.";
+    KeepErasedPacks: Node, "whole_or_miss", "The cold tier ignores an erase.";
+    IgnoreMaxAge: Node, "max_age", "An expired block is served until the sweep reaches it.";
+    ResetAge: Node, "max_age", "A block that comes back from a slower tier counts as new.";
+    SkipMemoryScrub: Node, "bytes_leave", "Free memory is not zeroed.";
+    SkipFlashScrub: Node, "bytes_leave", "A device's free room is not zeroed.";
+    ForgetScrub: Node, "bytes_leave", "A restart forgets that free room is still to be zeroed.";
+    SkipRepack: Node, "bytes_leave", "A pack keeps the bytes of its removed blocks.";
+    RetainForEver: Node, "liveness", "Retained blocks are never evicted, however many they are.";
+    UnboundedRetentions: Node, "bounded", "Any number of blocks can be retained.";
     IgnoreTenantSalt: Fleet, "whole_or_miss", "A tenant's purge changes nothing.";
     IgnoreMemberSalt: Fleet, "whole_or_miss", "A node that rejoins keeps its blocks.";
     SkipCatchUp: Fleet, "whole_or_miss", "A device that returns does not apply what it has missed.";

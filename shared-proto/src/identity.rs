@@ -87,6 +87,17 @@ pub struct IdentityError {
 }
 
 impl CacheIdentity {
+    /// The `weights` of [`Self::of_erase`]. Not part of the stable interface.
+    #[doc(hidden)]
+    pub const ANY_WEIGHTS: &str = "any:00000000000000000000000000000000";
+
+    /// What an erase is made under, since it is for all models. A token that is limited to some
+    /// cannot use it. Not part of the stable interface.
+    #[doc(hidden)]
+    pub fn of_erase(tenant: &str) -> Self {
+        Self { weights: Self::ANY_WEIGHTS.into(), ..Self::opaque(tenant, "") }
+    }
+
     /// An identity for bytes that kvdock knows nothing about. Whoever picks `name` answers for
     /// changing it when the bytes' meaning changes.
     pub fn opaque(tenant: &str, name: &str) -> Self {

@@ -30,6 +30,42 @@ impl BlockKey {
     }
 }
 
+/// Stands for a cache salt in the last four bytes of each key that was made with it, so that a
+/// node can find an end user's blocks. In any other key those bytes are random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SaltTag(pub [u8; 4]);
+
+impl SaltTag {
+    pub fn of_salt(cache_salt: &[u8]) -> Self {
+        Self(hash_salt(cache_salt).as_chunks().0[0])
+    }
+
+    pub fn of_key(key: &BlockKey) -> Self {
+        Self(key.0.as_chunks().0[7])
+    }
+
+    /// The key that names it in an erase.
+    pub fn key(self) -> BlockKey {
+        self.put_in(BlockKey::default())
+    }
+
+    #[must_use]
+    pub fn put_in(self, mut key: BlockKey) -> BlockKey {
+        key.0[28..].copy_from_slice(&self.0);
+        key
+    }
+}
+
+/// What a retain or a release has in place of a session id.
+pub fn retention_name(session_id: &[u8]) -> u64 {
+    let digest = Sha256::new_with_prefix(b"kvdock session id 1\0").chain_update(session_id);
+    u64::from_le_bytes(digest.finalize().as_chunks().0[0])
+}
+
+fn hash_salt(cache_salt: &[u8]) -> [u8; 32] {
+    Sha256::new_with_prefix(b"kvdock cache salt 1\0").chain_update(cache_salt).finalize().into()
+}
+
 impl fmt::Display for BlockKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&hex::encode(self.0))
@@ -74,19 +110,29 @@ pub struct KeySpace {
     identity: CacheIdentity,
     digest: [u8; 32],
     model_name: Option<String>,
+    /// The hash of the cache salt, and its tag.
+    salt: Option<([u8; 32], SaltTag)>,
 }
 
 impl KeySpace {
     /// Validates `identity`.
     pub fn new(identity: CacheIdentity) -> Result<Self, IdentityError> {
         identity.validate()?;
-        Ok(Self { digest: identity.digest(), identity, model_name: None })
+        Ok(Self { digest: identity.digest(), identity, model_name: None, salt: None })
     }
 
     /// The same keys, with what people call their model.
     pub fn with_model_name(&self, name: &str) -> Result<Self, IdentityError> {
         crate::identity::check_model_name(name)?;
         Ok(Self { model_name: Some(name.into()), ..self.clone() })
+    }
+
+    /// The keys of one end user, which no other salt gives and which an erase can find. An empty
+    /// salt is none.
+    #[must_use]
+    pub fn with_cache_salt(&self, cache_salt: &[u8]) -> Self {
+        let salt = (hash_salt(cache_salt), SaltTag::of_salt(cache_salt));
+        Self { salt: (!cache_salt.is_empty()).then_some(salt), ..self.clone() }
     }
 
     /// It is no part of any key.
@@ -101,7 +147,7 @@ impl KeySpace {
 
     /// The ids of a prompt's full blocks; a partial last block gets none.
     ///
-    /// `extras` (such as a cache salt) go into the first block, and through it into all.
+    /// `extras` go into the first block, and through it into all.
     pub fn chain(&self, tokens: &[u32], extras: &[&[u8]]) -> Vec<BlockId> {
         let mut chain: Vec<BlockId> = Vec::new();
         for block in tokens.chunks_exact(self.identity.tokens_per_block as usize) {
@@ -143,7 +189,10 @@ impl KeySpace {
             hash.update(count(extra.len()));
             hash.update(extra);
         }
-        let key = BlockKey(hash.finalize().into());
+        let key = match self.salt {
+            Some((salt, tag)) => tag.put_in(BlockKey(hash.chain_update(salt).finalize().into())),
+            None => BlockKey(hash.finalize().into()),
+        };
         let depth = parent.map_or(0, |parent| parent.depth.saturating_add(1));
         let span = |depth: u32| {
             // A name under an opaque identity stands for some unknown run of tokens.

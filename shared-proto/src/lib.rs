@@ -26,7 +26,7 @@ pub use checksum::{Checksum, Checksummer};
 pub use codes::{Link, Op, RefusalCode, Status};
 pub use frame::{FrameError, HEADER_LEN, Header, MAX_BODY, VERSION};
 pub use identity::{CacheIdentity, IdentityError, Share};
-pub use key::{BlockId, BlockKey, KeySpace};
+pub use key::{BlockId, BlockKey, KeySpace, SaltTag, retention_name};
 pub use link::{Endpoint, MAX_REGION, MAX_SG_ENTRIES, REGION_SLOTS, Registration, SgEntry, SgList};
 pub use message::{
     CONTROL_SHARD, Challenge, Deferral, Hello, Item, Limits, MAX_BLOCK, MAX_ITEMS, Message,

@@ -138,11 +138,11 @@ pub struct RequestHead {
     pub epoch: u64,
     /// How long the host will still wait.
     pub budget_ms: u32,
-    /// How long a reservation lasts. Other operations ignore it.
+    /// How long a reservation or a retention lasts. Other operations ignore it.
     pub reserve_ms: u32,
     pub namespace: u16,
     pub op: Op,
-    /// See [`Self::refreshes`]. Other operations ignore it.
+    /// It has a lookup [refresh](Self::refreshes), a retain pin, and a release end a retention.
     pub flag: bool,
 }
 wire_struct!(RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag });
@@ -155,7 +155,7 @@ impl RequestHead {
 
     /// Whether running the request twice could differ from running it once.
     pub fn is_mutation(&self) -> bool {
-        !matches!(self.op, Op::Lookup | Op::Get | Op::Recheck)
+        matches!(self.op, Op::Reserve | Op::Put) || self.op.is_removal()
     }
 }
 
@@ -175,7 +175,8 @@ wire_struct!(ReplyHead { incarnation, epoch, session, id, op });
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Item {
     pub key: BlockKey,
-    /// One writing of the block. In a get or an invalidation, zero means any.
+    /// One writing of the block. In a get or an invalidation, zero means any. In a retain or a
+    /// release it names the retention.
     pub generation: u64,
     pub length: u32,
     /// The block's position in its chain.

@@ -55,11 +55,30 @@ def encode_identity(identity: Json) -> bytes:
 DIGEST = hashlib.sha256(b"kvdock identity 1\0" + encode_identity(IDENTITY)).digest()
 
 
-def block_key(parent: bytes, tokens: list[int], extras: list[bytes]) -> bytes:
+def block_key(parent: bytes, tokens: list[int], extras: list[bytes], salt: bytes = b"") -> bytes:
     data = b"kvdock block 1\0" + DIGEST + parent
     data += struct.pack(f"<Q{len(tokens)}I", len(tokens), *tokens)
     data += struct.pack("<Q", len(extras)) + b"".join(map(sized, extras))
-    return hashlib.sha256(data).digest()
+    if not salt:
+        return hashlib.sha256(data).digest()
+    salt_hash = hashlib.sha256(b"kvdock cache salt 1\0" + salt).digest()
+    return hashlib.sha256(data + salt_hash).digest()[:28] + salt_hash[:4]
+
+
+def with_cache_salt(salt: str) -> Json:
+    first = block_key(bytes(32), [1, 2, 3, 4], [], salt.encode())
+    second = block_key(first, [5, 6, 7, 8], [], salt.encode())
+    return {
+        "cache_salt": salt,
+        "tokens": list(range(1, 9)),
+        "keys": [first.hex(), second.hex()],
+        "erase_key": (bytes(28) + first[28:]).hex(),
+    }
+
+
+def retention(session_id: str) -> Json:
+    digest = hashlib.sha256(b"kvdock session id 1\0" + session_id.encode()).digest()
+    return {"session_id": session_id, "name": int.from_bytes(digest[:8], "little")}
 
 
 def chain(tokens: list[int], extras: list[str]) -> Json:
@@ -157,6 +176,8 @@ def main() -> None:
         "identity": IDENTITY,
         "identity_digest": DIGEST.hex(),
         "chains": [chain(tokens, extras) for extras in ([], ["salt"], ["sa", "lt"], [""])],
+        "with_cache_salt": with_cache_salt("ann"),
+        "retention": retention("chat-1"),
         "named": {
             "name": "greeting",
             "key": key.hex(),

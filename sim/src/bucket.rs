@@ -53,6 +53,10 @@ impl SimulatedBucket {
         Self(Rc::new(Store { objects, ..Store::default() }.into()))
     }
 
+    pub(crate) fn raw_bytes(&self) -> Vec<Vec<u8>> {
+        self.0.borrow().objects.values().map(|bytes| bytes.to_vec()).collect()
+    }
+
     /// Answers every request at once, with no fault.
     pub fn serve(&self) {
         let store = &mut *self.0.borrow_mut();

@@ -30,6 +30,10 @@ impl Drive {
         self.visible.len()
     }
 
+    pub fn durable(&self) -> &[u8] {
+        &self.durable
+    }
+
     /// False past the end.
     pub fn read(&self, mut offset: usize, pieces: &[Range<u64>], memory: &mut impl Memory) -> bool {
         pieces.iter().all(|piece| {

@@ -8,9 +8,9 @@ use kvdock_proto::{Limits, Token};
 
 use crate::workload::keyspaces;
 
-/// Each tenant has so many credentials, of which all but the last may be retired.
 /// Of the one node.
 pub const ADDRESS: &str = "node";
+/// Each tenant has so many credentials, of which all but the last may be retired.
 pub const CREDENTIALS: u8 = 3;
 pub const PAGE: u64 = 4096;
 
@@ -118,6 +118,7 @@ fn restrict(tenant: &mut TenantConfig, rng: &mut Rng) {
     tenant.connections = (rng.u8(..8) == 0).then(|| rng.u64(1..=2));
     tenant.bytes_per_s = (rng.u8(..8) == 0).then(|| rng.u64(500_000..5_000_000));
     tenant.bytes_in_flight = (rng.u8(..8) == 0).then(|| rng.u64(1..10_000));
+    tenant.max_age = (rng.u8(..4) == 0).then(|| rng.u32(2..25));
 }
 
 impl Plan {
@@ -150,6 +151,7 @@ impl Plan {
             |tight: u32, roomy: u32| if rng.u8(..6) == 0 { rng.u32(1..=tight) } else { roomy };
         let (sessions, requests) = (limit(5, 64) as usize, limit(4, 32) as usize);
         let (holds, namespaces) = (limit(3, 32) as usize, limit(2, 8) as usize);
+        let retained_blocks = limit(40, 1000) as usize;
         let (generations, session_ids) = (limit(300, u32::MAX), limit(40, u32::MAX));
         let max_payload = memory.limits().max_payload.min(rng.u32(1000..40_000));
         let limits = Limits {
@@ -166,6 +168,7 @@ impl Plan {
             max_sessions: sessions,
             max_in_flight: requests,
             reservations_per_tenant: holds,
+            retained_blocks,
             identities_per_tenant: namespaces,
             longest_pin_ms: rng.u32(200..3000),
             resume_ms: rng.u32(100..4000),

@@ -40,6 +40,9 @@ marks! {
     FlashBadRecord = "flash.bad_record";
     FlashFailure = "flash.failed_log";
     WarmStart = "flash.warm_start";
+    Erased = "erased";
+    FlashErased = "flash.erased";
+    Scrubbed = "scrubbed";
     ColdRestore = "cold.restored";
     ColdStart = "cold.warm_start";
 }

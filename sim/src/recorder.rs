@@ -92,7 +92,7 @@ impl Recorder {
         for (number, channel) in (0..).zip(&mut self.channels) {
             for message in channel.up.drain(..) {
                 if let ToArchive::Invalidated(entry) = &message {
-                    channel.counts.0 += u64::from(entry.block.is_some());
+                    channel.counts.0 += 1;
                     self.unwritten.push(entry.clone());
                 }
                 if let Some((_, archive)) = &mut self.archive {

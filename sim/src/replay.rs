@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::bare::{BareNode, Shape, TENANT};
 use crate::command::Verdict;
-use crate::curve;
+use crate::{Map, curve};
 
 const MAX_CAPACITY: u64 = 4_000_000;
 
@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Bytes in each block. Eviction remembers more with larger ones
     #[arg(long, value_name = "SIZE", default_value = "256KiB", value_parser = size::parse)]
     block_size: u64,
+    /// Release each conversation's last prompt. Prompts with the same first id are one conversation
+    #[arg(long)]
+    release: bool,
     /// Draw the hit ratio over the capacities into this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -47,6 +50,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
     let length = length.context("--block-size must be from 4KiB to 64MiB")?;
     let prompts = read(&arguments.trace)?;
     let blocks: usize = prompts.iter().map(Vec::len).sum();
+    let lasts = prompts.iter().enumerate().filter(|_| arguments.release);
+    let lasts: Map<_, _> = lasts.map(|(at, prompt)| (prompt.first(), at)).collect();
     let mut capacities = arguments.capacity_blocks.clone();
     capacities.sort_unstable();
     capacities.dedup();
@@ -54,7 +59,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
     for capacity_blocks in capacities {
         let Arguments { shards, flash, .. } = *arguments;
         let mut node = BareNode::new(Shape { capacity_blocks, shards, length, is_flash: flash })?;
-        let hits: usize = prompts.iter().map(|prompt| play(&mut node, prompt)).sum();
+        let hits: usize = (0..)
+            .zip(&prompts)
+            .map(|(at, prompt)| play(&mut node, prompt, lasts.get(&prompt.first()) == Some(&at)))
+            .sum();
         let hit_ratio = rounded(hits as f64 / blocks.max(1) as f64);
         points.push(Point { capacity_blocks, hit_ratio });
         let mut result =
@@ -93,10 +101,11 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Vec<BlockId>>> {
 }
 
 /// Loads the leading run of cached blocks, and stores the rest.
-fn play(node: &mut BareNode, prompt: &[BlockId]) -> usize {
+fn play(node: &mut BareNode, prompt: &[BlockId], is_released: bool) -> usize {
     node.pass_time();
     let hits = prompt.iter().take_while(|id| node.run(Op::Get, id) == Status::Ok).count();
     prompt[hits..].iter().for_each(|id| _ = node.run(Op::Put, id));
+    prompt.iter().filter(|_| is_released).for_each(|id| _ = node.run(Op::Release, id));
     hits
 }
 

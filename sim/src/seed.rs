@@ -8,14 +8,17 @@ use std::time::Duration;
 use fastrand::Rng;
 use kvdock::Outcome;
 use kvdock::router::{Ask, Call, CallId};
-use kvdock_proto::{BlockKey, Item, KeySpace, Op};
+use kvdock_proto::counters::Tier;
+use kvdock_proto::{BlockKey, Item, KeySpace, Op, SaltTag};
 
 use crate::host::Host;
 use crate::oracle::{Scope, Violation, judge, promise, scope};
 use crate::plan::{CREDENTIALS, Fault, Plan, token};
 use crate::record::{Mark, Record};
 use crate::rogue::Rogue;
-use crate::workload::{Generation, NAMESPACES, Order, Workload, keep_generations, keyspaces};
+use crate::workload::{
+    Generation, NAMESPACES, Order, SALTS, Workload, keep_generations, keyspaces,
+};
 use crate::world::World;
 
 const TICKS: u32 = 600;
@@ -60,6 +63,7 @@ pub fn run(seed: u64, record: &mut Record) -> Result<(), Violation> {
     let ended = judge(|| {
         run.suffer();
         run.recover();
+        run.erase();
         run.start_warm();
         run.start_from_bucket();
     });
@@ -119,7 +123,11 @@ impl Run {
         for (item, pieces) in &mut order.blocks {
             item.sg_entry = context.oracle.hosts.new_tag();
             if order.op == Op::Put {
-                context.oracle.hosts.writer_means(*scope, item.key, &pieces.concat());
+                let payload = pieces.concat();
+                context.oracle.hosts.writer_means(*scope, item.key, &payload);
+                if scope.0 == 0 {
+                    context.oracle.leftovers.writer_sends(namespace, item.key, &payload);
+                }
             }
         }
         let call = order.into_call(keys, Duration::from_millis(deadline));
@@ -183,6 +191,9 @@ impl Run {
         // The limits may leave room for one host only. The one that stays must find its own way back.
         self.users.truncate(1);
         self.world.hosts.truncate(1);
+        for tenant in 0..self.world.context.plan.shard.tenants.len() {
+            self.world.node.set_max_age(tenant, None, &mut self.world.context);
+        }
         self.be_quiet();
         self.check_counters(true);
 
@@ -202,6 +213,62 @@ impl Run {
             self.store_and_load().is_some(),
             "nothing works after the faults stop"
         );
+    }
+
+    /// What is erased, purged or too old leaves the raw bytes of every tier.
+    fn erase(&mut self) {
+        let World { context, node, hosts } = &mut self.world;
+        hosts[0] = Host::new(0, CREDENTIALS - 1);
+        // Only a start formats a failed drive, or finds an object that has landed late.
+        if context.plan.cold.is_some() || node.has_failed_drive() {
+            node.restart(context);
+        }
+        self.be_quiet();
+        let World { context, node, .. } = &mut self.world;
+        let (kind, is_cut) = (context.below(5), context.rng.bool());
+        match kind {
+            0 | 1 => node.purge(0, Some(0).filter(|_| kind == 1), context),
+            2 => node.set_max_age(0, Some(1), context),
+            _ => {
+                let is_done = (0..30).any(|_| self.succeeds(Op::Erase, NAMESPACES, SALTS[0].key()));
+                // A tenant may be let have fewer sessions than there are shards.
+                if !is_done {
+                    return;
+                }
+                if is_cut {
+                    self.world.node.crash(true, &mut self.world.context);
+                    self.world.node.restart(&mut self.world.context);
+                }
+            }
+        }
+        let (World { context, node, .. }, mut marks) = (&mut self.world, Vec::new());
+        node.for_each_shard(context, |_, shard, _| marks.push(shard.erasures_begun()));
+        for tier in [Tier::Dram, Tier::Flash, Tier::Cold] {
+            let ends = (0..5000).any(|_| {
+                let (World { context, node, .. }, mut is_over) = (&mut self.world, true);
+                node.for_each_shard(context, |number, shard, _| {
+                    is_over &= shard.has_scrubbed(tier, marks[usize::from(number)]);
+                });
+                if !is_over {
+                    self.tick(20);
+                }
+                is_over
+            });
+            promise!("liveness", ends, "{tier:?} never finishes an erasure");
+            let oracle = &self.world.context.oracle;
+            // A write that went astray can have left bytes anywhere.
+            if tier != Tier::Flash || !oracle.flash_is_damaged {
+                oracle.leftovers.check(tier, &self.world.node.raw_bytes(tier), |namespace, key| {
+                    match kind {
+                        0 | 2 => true,
+                        1 => namespace == 0,
+                        _ => SaltTag::of_key(key) == SALTS[0],
+                    }
+                });
+            }
+        }
+        self.world.node.set_max_age(0, None, &mut self.world.context);
+        self.world.context.record.mark(Mark::Scrubbed);
     }
 
     /// Once it has been idle, a node loses nothing that it had on flash, even to a power cut.
@@ -267,7 +334,9 @@ impl Run {
 
     /// Lets some time pass after a failure.
     fn succeeds(&mut self, op: Op, namespace: usize, key: BlockKey) -> bool {
-        let blocks = vec![(Item::new(key), vec![vec![u8::from(op == Op::Put); 100]])];
+        let rng = &mut self.world.context.rng;
+        let pieces = (op != Op::Erase).then(|| (0..100).map(|_| rng.u8(..)).collect());
+        let blocks = vec![(Item::new(key), Vec::from_iter(pieces))];
         let order = Order { namespace, op, reserve_ms: 0, flag: false, blocks };
         let id = self.submit(0, order, 1000);
         let outcome = loop {

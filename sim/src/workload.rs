@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use kvdock::router::{Ask, Call};
-use kvdock_proto::{BlockKey, CacheIdentity, Item, KeySpace, Op};
+use kvdock_proto::{BlockKey, CacheIdentity, Item, KeySpace, Op, SaltTag};
 
 const KEYS: u8 = 24;
+/// Those with blocks. The namespace of an erase comes after them.
 pub const NAMESPACES: usize = 3;
+pub const SALTS: [SaltTag; 3] = [SaltTag([1; 4]), SaltTag([2; 4]), SaltTag([3; 4])];
 
 /// A generation that an earlier call was given.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +36,8 @@ pub struct Workload {
 
 pub fn keyspaces(tenant: &str, label: &str) -> Vec<Arc<KeySpace>> {
     let identity = |number| CacheIdentity::opaque(tenant, &format!("{label} {number}"));
-    (0..NAMESPACES).map(|n| Arc::new(KeySpace::new(identity(n)).expect("it is valid"))).collect()
+    let identities = (0..NAMESPACES).map(identity).chain([CacheIdentity::of_erase(tenant)]);
+    identities.map(|own| Arc::new(KeySpace::new(own).expect("it is valid"))).collect()
 }
 
 impl Workload {
@@ -42,6 +45,7 @@ impl Workload {
         let key = |depth: u8| {
             let mut key = BlockKey::default();
             rng.fill(&mut key.0);
+            let key = SALTS.get(usize::from(depth % 4)).map_or(key, |salt| salt.put_in(key));
             // Most blocks are short, since what is tested does not grow with their bytes.
             let length = match rng.u8(..12) {
                 0 => 0,
@@ -57,8 +61,17 @@ impl Workload {
     pub fn draw(&self, rng: &mut Rng, generations: &mut Vec<Generation>) -> Order {
         let usual =
             [Op::Get, Op::Put, Op::Lookup, Op::Get, Op::Put, Op::Get, Op::Reserve, Op::Invalidate];
-        let op = if rng.u8(..20) == 0 { pick(rng, Op::ALL) } else { pick(rng, &usual) };
-        let namespace = if rng.u8(..6) == 0 { rng.u8(1..3).into() } else { 0 };
+        let op = match rng.u8(..20) {
+            0 => pick(rng, Op::ALL),
+            1 | 2 => pick(rng, &[Op::Retain, Op::Retain, Op::Release, Op::Prefetch]),
+            _ => pick(rng, &usual),
+        };
+        let namespace = match rng.u8(..60) {
+            0 => NAMESPACES,
+            1..50 if op == Op::Erase => NAMESPACES,
+            1..50 => 0,
+            _ => rng.u8(1..3).into(),
+        };
         let mut order = Order { namespace, op, reserve_ms: 0, flag: false, blocks: Vec::new() };
         let mut items: Vec<Item> = (0..rng.u8(1..=8)).map(|_| pick(rng, &self.keys)).collect();
         if rng.u8(..30) == 0 {
@@ -78,7 +91,13 @@ impl Workload {
             items.truncate(2);
             order.reserve_ms = rng.u32(1..300);
         }
-        order.flag = order.op == Op::Lookup && rng.u8(..5) == 0;
+        if matches!(order.op, Op::Retain | Op::Release) {
+            let name = rng.u64(..4);
+            items.iter_mut().for_each(|item| item.generation = name);
+            order.reserve_ms = rng.u32(..1000);
+        }
+        items.truncate(if order.op == Op::Erase { 1 } else { items.len() });
+        order.flag = matches!(order.op, Op::Lookup | Op::Retain | Op::Release) && rng.u8(..4) == 0;
         order.blocks =
             items.into_iter().map(|item| (item, pieces(rng, order.op, item.length))).collect();
         order

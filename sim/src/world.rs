@@ -32,6 +32,11 @@ impl Context {
         strikes
     }
 
+    /// The wall clock runs ten times too fast, so that blocks expire within a run.
+    pub fn wall_time(&self) -> u64 {
+        1_000_000 + self.now / 100
+    }
+
     /// The same on every width of `usize`.
     pub fn below(&mut self, limit: usize) -> usize {
         self.rng.u32(..u32::try_from(limit).unwrap_or(u32::MAX)) as usize

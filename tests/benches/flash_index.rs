@@ -61,7 +61,7 @@ impl Node {
         let mut longest = Duration::ZERO;
         loop {
             let started = Instant::now();
-            self.shard.work(&self.memory);
+            self.shard.work(&mut self.memory);
             let has_ended = self.run_flash(device);
             longest = longest.max(started.elapsed());
             if !has_ended && !self.shard.has_work() {

@@ -33,4 +33,6 @@ fn a_c_engine_exports_and_imports() {
     engine.arg(&node.address).arg(node.path("token")).arg(node.process.id().to_string());
     let ran = Ran::of(engine.env("LD_LIBRARY_PATH", libraries));
     assert_eq!((ran.code, ran.stdout.as_str()), (0, "done\n"), "{}", ran.stderr);
+    // The pin is left, and the retention was released.
+    assert!(node.stat("retained_blocks") > 0);
 }

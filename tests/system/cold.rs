@@ -407,14 +407,19 @@ mod s3 {
     #[ignore = "needs minio"]
     fn a_bucket_with_a_head_opens_whole_under_a_new_node() {
         let minio = Minio::start();
-        for object in std::fs::read_dir(golden("v2/bucket")).unwrap().map(Result::unwrap) {
+        for object in std::fs::read_dir(golden("v3/bucket")).unwrap().map(Result::unwrap) {
             let name = object.file_name().display().to_string();
             let folder = if name.contains('.') { "default/" } else { "" };
             minio.put(&format!("{folder}{name}"), std::fs::read(object.path()).unwrap());
         }
         let node = Node::start(&minio.flag("retention = '500y'"));
+        // A block whose time were lost would count as stored in 1970.
+        node.ask("tenant set default --max-age 50y");
         let get = |name: &str| node.kvdock(&format!("get {name} --output out")).code;
-        wait_until("it is back", || get("kept") == 0);
-        assert_eq!(["withdrawn", "kept --namespace purged"].map(get), [1, 1]);
+        wait_until("it is back", || get("kept --cache-salt bob") == 0);
+        assert_eq!(
+            ["withdrawn", "kept --namespace purged", "kept --cache-salt ann"].map(get),
+            [1; 3]
+        );
     }
 }

@@ -141,16 +141,20 @@ fn no_number_of_purges_costs_another_model_its_blocks() {
     assert_eq!((hits(&node.cache(), &blocks), hits(&first, &blocks)), (10, 0));
 }
 
-/// It was left out while `withdrawn` was invalidated, and then the model `purged` was purged.
+/// It was left out while `withdrawn` was invalidated, `ann` erased and the model `purged` purged.
 #[test]
-fn a_data_directory_and_flash_of_format_2_open_whole() {
+fn a_data_directory_and_flash_of_format_3_open_whole() {
     let dir = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(golden("v2/node")).unwrap().map(Result::unwrap) {
+    for file in fs::read_dir(golden("v3/node")).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), dir.path().join(file.file_name())).unwrap();
     }
     let node = Node::start_in(dir, "--flash=flash");
-    let found = ["kept", "withdrawn", "kept --namespace purged"]
-        .map(|name| node.kvdock(&format!("get {name} --output out")).code);
-    assert_eq!((found, &*fs::read_to_string(node.path("out")).unwrap()), ([0, 1, 1], "first\n"));
+    let found =
+        ["kept --cache-salt bob", "withdrawn", "kept --namespace purged", "kept --cache-salt ann"]
+            .map(|name| node.kvdock(&format!("get {name} --output out")).code);
+    assert_eq!((found, &*fs::read_to_string(node.path("out")).unwrap()), ([0, 1, 1, 1], "first\n"));
     node.ask("tenant purge default --model purged");
+    // A block whose time were lost would count as stored in 1970.
+    node.ask("tenant set default --max-age 50y");
+    node.ask("lookup kept --cache-salt bob");
 }

@@ -13,6 +13,7 @@ mod fleet;
 mod history;
 mod link;
 mod observe;
+mod privacy;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod router;

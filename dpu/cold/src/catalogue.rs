@@ -1,12 +1,14 @@
 //! Which pack each block is in.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use kvdock_core::{Address, TenantId};
-use kvdock_proto::{BlockKey, Checksum};
+use bytes::Bytes;
+use kvdock_core::{Address, Provenance, Selector, TenantId};
+use kvdock_proto::{BlockKey, Checksum, SaltTag, fault_point};
 
-use crate::format::{Listed, Tombstones};
+use crate::Block;
+use crate::format::{Listed, Name, Tombstones};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Location {
@@ -14,6 +16,13 @@ pub(crate) struct Location {
     pub offset: u64,
     pub length: u32,
     pub checksum: Checksum,
+    pub provenance: Provenance,
+}
+
+impl Location {
+    pub fn block(&self, bytes: Bytes) -> Block {
+        Block { checksum: self.checksum, provenance: self.provenance, bytes }
+    }
 }
 
 /// A pack's stamp and its tenant.
@@ -24,6 +33,8 @@ pub(crate) struct Catalogue {
     pub blocks: BTreeMap<Address, Location>,
     /// How many of its blocks each pack still has.
     pub packs: BTreeMap<PackId, usize>,
+    /// The packs that hold the bytes of some block that they no longer have.
+    pub soiled: BTreeSet<PackId>,
     /// Whether some pack may have none.
     pub has_empty_packs: bool,
     /// Blocks that have come or gone since their shards were last told.
@@ -34,8 +45,8 @@ impl Catalogue {
     /// A block that is already known stays where it is. One past `pack_bytes` is left out.
     pub fn add_pack(&mut self, (stamp, tenant): PackId, listed: &[Listed], pack_bytes: u64) {
         let (mut offset, mut count) = (0, 0);
-        for &Listed { name: (identity, key), length, checksum } in listed {
-            let location = Location { stamp, offset, length, checksum };
+        for &Listed { name: (identity, key), length, checksum, provenance } in listed {
+            let location = Location { stamp, offset, length, checksum, provenance };
             offset += u64::from(length);
             if let Entry::Vacant(place) = self.blocks.entry(Address { tenant, identity, key })
                 && offset <= pack_bytes
@@ -46,36 +57,75 @@ impl Catalogue {
             }
         }
         self.packs.insert((stamp, tenant), count);
+        self.soiled.extend((count < listed.len() || count == 0).then_some((stamp, tenant)));
         self.has_empty_packs |= count == 0;
     }
 
     /// Removes the tenant's blocks that the tombstones name, from packs below `stamp`.
     pub fn apply(&mut self, tenant: TenantId, tombstones: &Tombstones, stamp: u64) {
-        let address = |(identity, key)| Address { tenant, identity, key };
-        let named: Vec<Address> = match tombstones {
-            Tombstones::Of(names) => names.iter().copied().map(address).collect(),
-            Tombstones::All => {
-                let [first, last] = [0, 255].map(|end| address(([end; 32], BlockKey([end; 32]))));
-                self.blocks.range(first..=last).map(|(address, _)| *address).collect()
-            }
+        let Tombstones::Of(names) = tombstones else {
+            return self.remove_where(tenant, None, |at| at.stamp < stamp);
         };
-        for address in named {
-            if let Entry::Occupied(found) = self.blocks.entry(address)
-                && found.get().stamp < stamp
-                && let Some(count) = self.packs.get_mut(&(found.remove().stamp, tenant))
-            {
-                self.changed.push_back(address);
-                *count -= 1;
-                self.has_empty_packs |= *count == 0;
+        let mut models = BTreeSet::new();
+        for &name @ (identity, key) in names {
+            match Selector::named(Some(&name)) {
+                None => self.remove(Address { tenant, identity, key }, stamp),
+                Some(_) if fault_point!(KeepErasedPacks) => {}
+                Some(Selector::CacheSalt(salt)) => {
+                    self.remove_where(tenant, Some(salt), |at| at.stamp < stamp);
+                }
+                Some(selector) => _ = models.insert(selector),
             }
         }
+        if !models.is_empty() {
+            self.remove_where(tenant, None, |at| {
+                at.stamp < stamp && models.contains(&Selector::Model(at.provenance.model))
+            });
+        }
+    }
+
+    /// Removes those that `picks` takes of the tenant's blocks, or of its blocks of one salt.
+    pub fn remove_where(
+        &mut self,
+        tenant: TenantId,
+        salt: Option<SaltTag>,
+        picks: impl Fn(&Location) -> bool,
+    ) {
+        let [first, last] = [0, 255].map(|end| {
+            let key = BlockKey([end; 32]);
+            Address { tenant, identity: [end; 32], key: salt.map_or(key, |salt| salt.put_in(key)) }
+        });
+        let picked = self.blocks.range(first..=last).filter(|(_, at)| picks(at));
+        for address in picked.map(|(address, _)| *address).collect::<Vec<_>>() {
+            self.remove(address, u64::MAX);
+        }
+    }
+
+    /// Takes a block out of its pack, if that is below `stamp`.
+    pub fn remove(&mut self, address: Address, stamp: u64) {
+        if let Entry::Occupied(found) = self.blocks.entry(address)
+            && found.get().stamp < stamp
+            && let pack = (found.remove().stamp, address.tenant)
+            && let Some(count) = self.packs.get_mut(&pack)
+        {
+            self.changed.push_back(address);
+            self.soiled.insert(pack);
+            *count -= 1;
+            self.has_empty_packs |= *count == 0;
+        }
+    }
+
+    /// Where a block is, if it is in this pack.
+    pub fn find_in(&self, (stamp, tenant): PackId, (identity, key): Name) -> Option<Location> {
+        self.blocks.get(&Address { tenant, identity, key }).copied().filter(|at| at.stamp == stamp)
     }
 
     /// Empties the packs with a lower stamp, and gives the number of their blocks.
     pub fn void_below(&mut self, stamp: u64) -> usize {
         let before = self.blocks.len();
         self.remove_unless(|_, location, _| location.stamp >= stamp);
-        for (_, count) in self.packs.range_mut(..(stamp, 0)) {
+        for (&pack, count) in self.packs.range_mut(..(stamp, 0)) {
+            self.soiled.insert(pack);
             (*count, self.has_empty_packs) = (0, true);
         }
         before - self.blocks.len()
@@ -96,6 +146,7 @@ impl Catalogue {
             if !stays {
                 left -= count;
                 gone.push(pack);
+                self.soiled.remove(&pack);
             }
             stays
         });
@@ -111,6 +162,7 @@ impl Catalogue {
     pub fn clear(&mut self) {
         self.remove_unless(|_, _, _| false);
         self.packs.clear();
+        self.soiled.clear();
     }
 
     fn remove_unless(

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use bytes::Bytes;
-use kvdock_core::{Address, Invalidation};
+use kvdock_core::{Address, Invalidation, ModelTag, Provenance};
 use kvdock_history::Stamp;
 use kvdock_proto::{BlockKey, Checksum, Checksummer, Token};
 
+use crate::Block;
+
 const MAGIC: [u8; 8] = *b"KVDOCKCD";
-const VERSION: u32 = 1;
+/// Only manifests differ between the versions, so only they are written as the latest.
+const VERSION: u32 = 2;
 /// Leaves room for every later stamp to have 16 digits too.
 const MAX_STAMP: u64 = 9_000_000_000_000_000;
 const JOURNAL: &str = "journal";
@@ -19,7 +21,9 @@ pub(crate) const SALTS: &str = "marks";
 pub enum FormatError {
     #[error("it is damaged")]
     Damaged,
-    #[error("it has format version {0}, and this kvdockd reads {VERSION}; run the newer kvdockd")]
+    #[error(
+        "it has format version {0}, and this kvdockd reads up to {VERSION}; run the newer kvdockd"
+    )]
     Version(u32),
 }
 
@@ -70,16 +74,17 @@ pub(crate) struct Listed {
     pub name: Name,
     pub length: u32,
     pub checksum: Checksum,
+    pub provenance: Provenance,
 }
 
 /// Whether a block's bytes give the checksum that its writer sent.
-pub(crate) fn is_intact(address: &Address, (checksum, bytes): &(Checksum, Bytes)) -> bool {
+pub(crate) fn is_intact(address: &Address, Block { checksum, bytes, .. }: &Block) -> bool {
     let mut found = Checksummer::new(&address.key, bytes.len().try_into().unwrap_or(u32::MAX));
     found.update(bytes);
     found.finish() == *checksum
 }
 
-/// What one tenant has withdrawn.
+/// What one tenant has withdrawn. A name is a block's or a [selector's](kvdock_core::Selector::name).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Tombstones {
     Of(BTreeSet<Name>),
@@ -129,22 +134,26 @@ impl Tombstones {
 }
 
 pub(crate) fn encode_manifest(name: &str, blocks: &[Listed]) -> Vec<u8> {
-    seal(name, |out| {
-        for Listed { name: (identity, key), length, checksum } in blocks {
+    seal_as(VERSION, name, |out| {
+        for Listed { name: (identity, key), length, checksum, provenance } in blocks {
             out.extend(identity.iter().chain(&key.0));
             out.extend(length.to_le_bytes());
             out.extend(checksum.value.to_le_bytes());
             out.push(checksum.algorithm);
+            out.extend([provenance.model.0, provenance.stored.to_le_bytes()].as_flattened());
         }
     })
 }
 
 pub(crate) fn decode_manifest(name: &str, bytes: &[u8]) -> Result<Vec<Listed>, FormatError> {
-    let (body, mut blocks) = (&mut open(name, bytes)?, Vec::new());
+    let ((version, mut body), mut blocks) = (open_any(name, bytes)?, Vec::new());
+    let body = &mut body;
     while !body.is_empty() {
         let (name, length) = (take_name(body)?, u32::from_le_bytes(take(body)?));
         let (value, [algorithm]) = (u64::from_le_bytes(take(body)?), take(body)?);
-        blocks.push(Listed { name, length, checksum: Checksum { value, algorithm } });
+        let [model, stored] = if version == 1 { [[0; 4]; 2] } else { [take(body)?, take(body)?] };
+        let provenance = Provenance { model: ModelTag(model), stored: u32::from_le_bytes(stored) };
+        blocks.push(Listed { name, length, checksum: Checksum { value, algorithm }, provenance });
     }
     Ok(blocks)
 }
@@ -258,21 +267,30 @@ fn take_text(body: &mut &[u8]) -> Option<String> {
     Some(text)
 }
 
-/// The CRC covers the name too, so that the bytes are invalid under any other.
 fn seal(name: &str, write_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let mut out = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+    seal_as(1, name, write_body)
+}
+
+/// The CRC covers the name too, so that the bytes are invalid under any other.
+fn seal_as(version: u32, name: &str, write_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut out = [&MAGIC[..], &version.to_le_bytes()].concat();
     write_body(&mut out);
     out.extend(crc(name, &out));
     out
 }
 
 fn open<'a>(name: &str, bytes: &'a [u8]) -> Result<&'a [u8], FormatError> {
+    Ok(open_any(name, bytes)?.1)
+}
+
+/// Also gives the version.
+fn open_any<'a>(name: &str, bytes: &'a [u8]) -> Result<(u32, &'a [u8]), FormatError> {
     let (mut body, found) = bytes.split_last_chunk().ok_or(FormatError::Damaged)?;
     if *found != crc(name, body) || take(&mut body)? != MAGIC {
         return Err(FormatError::Damaged);
     }
     match u32::from_le_bytes(take(&mut body)?) {
-        VERSION => Ok(body),
+        version @ 1..=VERSION => Ok((version, body)),
         other => Err(FormatError::Version(other)),
     }
 }

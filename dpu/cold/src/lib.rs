@@ -5,7 +5,8 @@
 //! shard only by messages.
 //!
 //! Packs and tombstones are never changed. Each is named by a stamp that only grows, and a
-//! tombstone voids its blocks in every pack with a lower stamp.
+//! tombstone voids its blocks in every pack with a lower stamp. Such a pack is then replaced by one
+//! that has only the rest.
 //!
 //! There are three kinds of job: `claim` keeps the prefix this node's, `maintenance` writes and
 //! deletes objects, and `restore` reads blocks back. They share the records in `state`.
@@ -20,6 +21,7 @@ mod load;
 mod maintenance;
 mod owner;
 mod relay;
+mod repack;
 mod restore;
 mod restore_queue;
 mod state;
@@ -30,7 +32,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 
 pub use bytes::Bytes;
-use kvdock_core::{Address, Notice};
+use kvdock_core::{Address, Notice, Provenance};
 use kvdock_history::{Doubt, Stamp};
 use kvdock_proto::Checksum;
 
@@ -86,8 +88,13 @@ pub struct ColdConfig {
     pub warm_bytes: u64,
 }
 
-/// A block with its writer's checksum.
-pub type Block = (Checksum, Bytes);
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// Its writer's.
+    pub checksum: Checksum,
+    pub provenance: Provenance,
+    pub bytes: Bytes,
+}
 
 /// Work for the driver to run to its end.
 pub type Job = Pin<Box<dyn Future<Output = ()>>>;
@@ -141,13 +148,19 @@ impl<B: Bucket> Archive<B> {
         match message {
             ToArchive::Invalidated(entry) => {
                 state.invalidate(&entry);
-                self.invalidations[usize::from(shard)] += u64::from(entry.block.is_some());
+                self.invalidations[usize::from(shard)] += 1;
             }
             ToArchive::Notice(Notice::Missed(address)) => {
                 state.restores.ask(&state.inward(address))
             }
             ToArchive::Notice(Notice::Admit { address, length, depth }) => {
                 self.candidates.push(address, length, depth);
+            }
+            ToArchive::Notice(Notice::Expire(tenant, stored)) => {
+                state.expire_blocks(state.own_tenants[tenant], stored);
+            }
+            ToArchive::Notice(Notice::Barrier(number)) => {
+                state.barriers[usize::from(shard)].0 = number;
             }
             ToArchive::Copy(address, block) => state.keep(&state.inward(address), block),
             ToArchive::Delivered(address) => state.restores.finish(&state.inward(address)),
@@ -188,6 +201,13 @@ impl<B: Bucket> Archive<B> {
                 let is_archived = state.catalogue.blocks.contains_key(&changed);
                 return to(address, ToShard::Archived(address, is_archived));
             }
+        }
+        if state.is_scrubbed()
+            && let Some((shard, (sent, passed))) =
+                (0..).zip(&mut state.barriers).find(|(_, (sent, passed))| sent > passed)
+        {
+            *passed = *sent;
+            return Some((shard, ToShard::Scrubbed(*sent)));
         }
         while state.has_room_to_stage()
             && let Some((address, length)) = self.candidates.pop()

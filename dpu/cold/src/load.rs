@@ -18,8 +18,6 @@ use crate::{Bucket, BucketError, Report};
 const CONCURRENT_READS: usize = 16;
 /// No manifest or list of tombstones is near this long.
 const LONGEST_OBJECT: u64 = 64 << 20;
-/// A pack with no manifest is left for this long, in case its writer is still at work.
-const ORPHAN_MS: u64 = 60 * 60 * 1000;
 
 pub(crate) async fn run(
     shared: &RefCell<ArchiveState>,
@@ -157,9 +155,11 @@ impl ArchiveState {
             let tenant = self.tenant_id(&tenant);
             self.catalogue.apply(tenant, &tombstones, u64::MAX);
         }
+        for (tenant, stored) in std::mem::take(&mut self.expired) {
+            self.expire_blocks(tenant, stored);
+        }
         for object in sizes.keys() {
             let is_orphan = object.kind == Kind::Pack
-                && object.stamp + ORPHAN_MS.min(self.config.retention_ms) < self.wall
                 && !sizes.contains_key(&Object { kind: Kind::Manifest, ..object.clone() });
             if is_orphan {
                 self.doomed.insert(object.clone());

@@ -5,9 +5,12 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use kvdock_proto::fault_point;
+
+use crate::catalogue::PackId;
 use crate::format::{self, Kind, Listed, Object, Tombstones};
-use crate::state::{ArchiveState, SealedPack};
-use crate::{Bucket, BucketError, Job, Report, load};
+use crate::state::{ArchiveState, OpenPack, SealedPack};
+use crate::{Block, Bucket, BucketError, Job, Report, load, repack};
 
 const FIRST_BACKOFF_MS: u64 = 250;
 const LONGEST_BACKOFF_MS: u64 = 30_000;
@@ -17,6 +20,7 @@ enum Chore {
     /// Each links to the one before. With the position that they bring the bucket to.
     Tombstones(Vec<(Object, Bytes)>, u64),
     Pack(SealedPack),
+    Repack(PackId),
     Delete(Object),
 }
 
@@ -57,6 +61,7 @@ async fn run(
             let state = &mut *shared.borrow_mut();
             (state.sealed, state.staged_bytes) = (None, state.staged_bytes - cost);
         }
+        Chore::Repack(pack) => repack::run(pack, shared, bucket).await?,
         Chore::Delete(object) => {
             let name = object.name();
             bucket.delete(&name).await.map_err(|error| failed("delete", &name, error))?;
@@ -75,8 +80,10 @@ impl ArchiveState {
             let wanted = &mut self.owner.wanted;
             wanted.stamp.position = self.position;
             wanted.is_open &= !self.is_flushing;
-            wanted.is_running =
-                !self.is_flushing || self.staged_bytes > 0 || !self.doomed.is_empty();
+            wanted.is_running = !self.is_flushing
+                || self.staged_bytes > 0
+                || self.sealed.is_some()
+                || !self.doomed.is_empty();
         }
         if !self.owner.is_held(self.now, self.config.beat_ms) {
             return None;
@@ -98,12 +105,17 @@ impl ArchiveState {
         // A block that was stored again must have a later stamp than its tombstone.
         let are_tombstones_due = has_lingered(self.unsent_since)
             || self.unsent.values().any(Tombstones::are_many)
-            || due_pack.is_some();
+            || due_pack.is_some()
+            || self.is_awaited();
         let tombstones =
             (are_tombstones_due && !self.unsent.is_empty()).then(|| self.list_tombstones());
         if self.sealed.is_none() {
             self.expire();
-            due_pack.into_iter().for_each(|tenant| self.seal(tenant));
+            if let Some((tenant, pack)) =
+                due_pack.and_then(|own| self.open_packs.remove_entry(&own))
+            {
+                self.seal(tenant, pack);
+            }
         }
         let head = self.owner.written();
         let may_follow = |pack: &SealedPack| {
@@ -113,8 +125,14 @@ impl ArchiveState {
         };
         tombstones.or_else(|| match &self.sealed {
             Some(pack) => may_follow(pack).then(|| Chore::Pack(pack.clone())),
-            None => self.doomed.first().cloned().map(Chore::Delete),
+            None => self.doomed.first().cloned().map(Chore::Delete).or_else(|| self.next_repack()),
         })
+    }
+
+    /// It waits for the tombstones, so that a pack is written again once for many removals.
+    fn next_repack(&self) -> Option<Chore> {
+        let is_due = self.unsent.is_empty() && !self.is_flushing && !fault_point!(SkipRepack);
+        self.catalogue.soiled.first().filter(|_| is_due).copied().map(Chore::Repack)
     }
 
     fn list_tombstones(&mut self) -> Chore {
@@ -129,14 +147,13 @@ impl ArchiveState {
         Chore::Tombstones(lists, self.position)
     }
 
-    fn seal(&mut self, tenant: usize) {
-        let Some(pack) = self.open_packs.remove(&tenant) else { return };
+    pub(crate) fn seal(&mut self, tenant: usize, pack: OpenPack) {
         let (mut bytes, mut listed) = (Vec::new(), Vec::new());
-        bytes.reserve_exact(pack.blocks.values().map(|block| block.1.len()).sum());
-        for (name, (checksum, block)) in pack.blocks {
+        bytes.reserve_exact(pack.blocks.values().map(|block| block.bytes.len()).sum());
+        for (name, Block { checksum, provenance, bytes: block }) in pack.blocks {
             bytes.extend_from_slice(&block);
             let length = block.len().try_into().unwrap_or(u32::MAX);
-            listed.push(Listed { name, length, checksum });
+            listed.push(Listed { name, length, checksum, provenance });
         }
         let stamp = self.next_stamp();
         self.catalogue.add_pack((stamp, tenant), &listed, u64::MAX);

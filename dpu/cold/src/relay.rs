@@ -29,6 +29,8 @@ pub enum ToArchive {
 pub enum ToShard {
     /// So many of the shard's invalidations are durable.
     Invalidated(u64),
+    /// Answers the [`Notice::Barrier`] of this number.
+    Scrubbed(u64),
     Want(Address),
     /// Whether the cold tier now has this block.
     Archived(Address, bool),
@@ -80,11 +82,13 @@ impl ShardEnd {
     ) -> Option<ToArchive> {
         let address = self.wants.front().filter(|_| !shard.has_notices())?;
         let block = match shard.export(address, memory) {
-            Export::Copied(checksum, bytes) => Some((checksum, Bytes::from(bytes))),
+            Export::Copied(checksum, provenance, bytes) => {
+                Some(Block { checksum, provenance, bytes: Bytes::from(bytes) })
+            }
             Export::Later => return None,
             Export::Absent => None,
         };
-        *copied += block.as_ref().map_or(0, |(_, bytes)| bytes.len());
+        *copied += block.as_ref().map_or(0, |own| own.bytes.len());
         self.wants.pop_front().map(|address| ToArchive::Copy(address, block))
     }
 
@@ -94,8 +98,11 @@ impl ShardEnd {
         memory: &mut impl Memory,
         copied: &mut usize,
     ) -> Option<ToArchive> {
-        let (address, (checksum, bytes), invalidations) = self.restores.front()?;
-        shard.restore(address, (*checksum, bytes), *invalidations, memory).then_some(())?;
+        let (address, Block { checksum, provenance, bytes }, invalidations) =
+            self.restores.front()?;
+        shard
+            .restore(address, (*checksum, *provenance, bytes), *invalidations, memory)
+            .then_some(())?;
         *copied += bytes.len();
         self.restores.pop_front().map(|(address, ..)| ToArchive::Delivered(address))
     }
@@ -103,6 +110,7 @@ impl ShardEnd {
     fn handle(&mut self, message: ToShard, shard: &mut Shard) {
         match message {
             ToShard::Invalidated(count) => shard.handle_invalidated(count),
+            ToShard::Scrubbed(number) => shard.handle_scrubbed(number),
             ToShard::Want(address) => self.wants.push_back(address),
             ToShard::Archived(address, is_archived) => shard.handle_archived(&address, is_archived),
             ToShard::Restore(address, block, invalidations) => {
@@ -121,9 +129,11 @@ fn next_notice(shard: &mut Shard) -> Option<ToArchive> {
             let (tenant, block) = (name(tenant), Some((identity, key)));
             ToArchive::Invalidated(Invalidation { tenant, block, before })
         }
-        Notice::Purged(id, before) => {
-            ToArchive::Invalidated(Invalidation { tenant: name(id), block: None, before })
-        }
+        Notice::Erase { tenant, selector, before, .. } => ToArchive::Invalidated(Invalidation {
+            tenant: name(tenant),
+            block: selector.name(),
+            before,
+        }),
         other => ToArchive::Notice(other),
     })
 }

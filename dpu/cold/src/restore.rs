@@ -43,7 +43,7 @@ impl ArchiveState {
         read: Result<Bytes, BucketError>,
     ) {
         match read {
-            Ok(bytes) if is_intact(&address, &(location.checksum, bytes.clone())) => {
+            Ok(bytes) if is_intact(&address, &location.block(bytes.clone())) => {
                 return self.restores.arrived.push_back((address, location, bytes));
             }
             Err(BucketError::Other(error)) => {

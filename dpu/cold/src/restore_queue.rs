@@ -48,7 +48,7 @@ impl RestoreQueue {
         loop {
             let (address, location, bytes) = self.arrived.pop_front()?;
             if catalogue.blocks.get(&address) == Some(&location) {
-                return Some((address, (location.checksum, bytes)));
+                return Some((address, location.block(bytes)));
             }
             self.finish(&address);
         }

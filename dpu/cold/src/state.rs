@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use kvdock_core::{Address, Invalidation, TenantId};
+use kvdock_core::{Address, FIRST_ERASURE, Invalidation, Selector, TenantId};
 use kvdock_history::Doubt;
+use kvdock_proto::{SaltTag, fault_point};
 
 use crate::catalogue::Catalogue;
-use crate::format::{Name, Object, Tombstones, is_intact};
+use crate::format::{Kind, Name, Object, Tombstones, is_intact};
 use crate::owner::Owner;
 use crate::restore_queue::RestoreQueue;
 use crate::{Block, ColdConfig, Report};
@@ -60,6 +61,10 @@ pub(crate) struct ArchiveState {
     pub unsent_since: u64,
     pub sent_tombstones: BTreeSet<Object>,
     pub doomed: BTreeSet<Object>,
+    /// By tenant, the last second whose blocks have expired.
+    pub expired: BTreeMap<TenantId, u32>,
+    /// By shard: the last barrier that it has sent, and the last that it knows is passed.
+    pub barriers: Vec<(u64, u64)>,
 
     wanted: BTreeMap<Address, u32>,
     pub open_packs: BTreeMap<TenantId, OpenPack>,
@@ -82,6 +87,7 @@ impl ArchiveState {
     pub fn new(config: ColdConfig, owner: Owner) -> Self {
         Self {
             own_tenants: (0..config.tenants.len()).collect(),
+            barriers: vec![(FIRST_ERASURE, FIRST_ERASURE - 1); config.shards.into()],
             config,
             now: 0,
             wall: 0,
@@ -98,6 +104,7 @@ impl ArchiveState {
             unsent_since: 0,
             sent_tombstones: BTreeSet::new(),
             doomed: BTreeSet::new(),
+            expired: BTreeMap::new(),
             wanted: BTreeMap::new(),
             open_packs: BTreeMap::new(),
             staged_bytes: 0,
@@ -148,20 +155,54 @@ impl ArchiveState {
             return;
         }
         let tenant = self.tenant_id(tenant);
-        let Some(name) = block else {
-            self.staged_bytes -= self.open_packs.remove(&tenant).map_or(0, |pack| pack.bytes);
-            return self.withdraw(tenant, Tombstones::All);
-        };
-        if let Some(pack) = self.open_packs.get_mut(&tenant)
-            && let Some((_, bytes)) = pack.blocks.remove(name)
-        {
-            pack.bytes -= cost(bytes.len());
-            self.staged_bytes -= cost(bytes.len());
+        match Selector::named(block.as_ref()) {
+            Some(selector) => self.unstage(tenant, |(_, key), block| {
+                selector.picks(SaltTag::of_key(key), block.provenance.model)
+            }),
+            None => {
+                let pack = self.open_packs.get_mut(&tenant);
+                if let Some((pack, name)) = pack.zip(block.as_ref())
+                    && let Some(Block { bytes, .. }) = pack.blocks.remove(name)
+                {
+                    pack.bytes -= cost(bytes.len());
+                    self.staged_bytes -= cost(bytes.len());
+                }
+            }
         }
+        let Some(name) = block else { return self.withdraw(tenant, Tombstones::All) };
         // The head stays open until the node stops, so that only a run's first invalidation waits
         // for a write of the head.
         self.owner.wanted.is_open = true;
         self.withdraw(tenant, Tombstones::Of([*name].into()));
+    }
+
+    /// An expired block needs no tombstone, because its manifest says when it was stored.
+    pub fn expire_blocks(&mut self, tenant: TenantId, stored: u32) {
+        self.unstage(tenant, |_, block| block.provenance.stored <= stored);
+        self.catalogue.remove_where(tenant, None, |at| at.provenance.stored <= stored);
+        self.expired.extend((!self.is_loaded).then_some((tenant, stored)));
+    }
+
+    /// Takes the blocks that `picks` takes out of the tenant's open pack.
+    fn unstage(&mut self, tenant: TenantId, picks: impl Fn(&Name, &Block) -> bool) {
+        let Some(pack) = self.open_packs.get_mut(&tenant) else { return };
+        pack.blocks.retain(|name, block| {
+            let freed = if picks(name, block) { cost(block.bytes.len()) } else { 0 };
+            (pack.bytes, self.staged_bytes) = (pack.bytes - freed, self.staged_bytes - freed);
+            freed == 0
+        });
+    }
+
+    /// Whether some shard waits to hear that the bucket has no bytes of removed blocks.
+    pub fn is_awaited(&self) -> bool {
+        self.barriers.iter().any(|(sent, passed)| sent > passed)
+    }
+
+    pub fn is_scrubbed(&self) -> bool {
+        let is_pack = |object: &Object| object.kind != Kind::Tombstones;
+        (self.is_loaded && !self.owner.is_lost())
+            && (self.catalogue.soiled.is_empty() || fault_point!(SkipRepack))
+            && !self.doomed.first().is_some_and(is_pack)
     }
 
     /// The tombstone is written even for a block that the catalogue lacks, since the catalogue
@@ -204,8 +245,8 @@ impl ArchiveState {
         if let Some(block) = block.filter(|block| is_intact(address, block)) {
             let fresh = OpenPack { since: self.now, ..OpenPack::default() };
             let pack = self.open_packs.entry(address.tenant).or_insert(fresh);
-            pack.bytes += cost(block.1.len());
-            self.staged_bytes += cost(block.1.len());
+            pack.bytes += cost(block.bytes.len());
+            self.staged_bytes += cost(block.bytes.len());
             pack.blocks.insert((address.identity, address.key), block);
         }
     }

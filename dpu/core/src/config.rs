@@ -42,6 +42,11 @@ impl MemoryPlan {
         self.arena / MIN_CHARGE * dram::TABLE_BYTES_PER_MIN_CHARGE
     }
 
+    /// One for each 16 KiB, so that their table takes less than a percent of the memory.
+    pub fn retained_blocks(self) -> usize {
+        (self.arena >> 14).max(4096).try_into().unwrap_or(usize::MAX)
+    }
+
     /// The widest limits for this arena. No one request may hold more than half of it.
     pub fn limits(self) -> Limits {
         let half = self.arena / 2 / UNIT * UNIT;
@@ -75,6 +80,8 @@ pub struct ShardConfig {
     /// Requests in progress, quarantined ones included.
     pub max_in_flight: usize,
     pub reservations_per_tenant: usize,
+    /// How many blocks all tenants can retain or pin.
+    pub retained_blocks: usize,
     /// How many of the newest identities are kept whole, to explain misses.
     pub identities_per_tenant: usize,
     /// The longest that a reservation or a transfer can last.
@@ -84,6 +91,9 @@ pub struct ShardConfig {
 }
 
 impl ShardConfig {
+    /// The most ordinary memory that a retained block takes.
+    pub const BYTES_PER_RETAINED: u64 = 112;
+
     /// The only shard of a node on its first start, with the limits that `kvdockd` uses.
     pub fn new(memory: MemoryPlan, tenants: Vec<TenantConfig>) -> Self {
         Self {
@@ -103,6 +113,7 @@ impl ShardConfig {
             max_sessions: 2048,
             max_in_flight: 1024,
             reservations_per_tenant: 65_536,
+            retained_blocks: memory.retained_blocks(),
             identities_per_tenant: 4096,
             longest_pin_ms: 60_000,
             resume_ms: 10_000,

@@ -16,8 +16,10 @@ mod server;
 use std::ops::Range;
 
 pub use cache::cold::{Address, Backing, Notice};
+pub use cache::erasure::FIRST_ERASURE;
 pub use cache::invalidation::Invalidation;
 pub use cache::policy::Scoreboard;
+pub use cache::selector::{ModelTag, Provenance, Selector};
 pub use cache::{Export, flash};
 pub use config::{MemoryPlan, ShardConfig};
 pub use namespaces::Sighting;
@@ -26,8 +28,8 @@ pub use server::session::{LinkId, LinkMode, SessionHandle};
 pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};
 pub use server::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage, stream};
 
-/// The driver's memory for a shard: [`ShardConfig::driver_bytes`] that start on a page boundary.
-/// The core asks only for bytes that no transfer or device is changing.
+/// The driver's memory for a shard: [`ShardConfig::driver_bytes`] that start on a page boundary,
+/// and are zero at first. The core asks only for bytes that no transfer or device is changing.
 pub trait Memory {
     fn bytes(&self, range: Range<u64>) -> &[u8];
     fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8];

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kvdock_proto::CacheIdentity;
 use slab::Slab;
 
-use crate::{TenantConfig, TenantId, narrow};
+use crate::{ModelTag, TenantConfig, TenantId, narrow};
 
 pub(crate) type NamespaceId = u32;
 
@@ -35,6 +35,7 @@ struct Namespace {
     digest: [u8; 32],
     /// Unknown while it has only blocks that the cold tier gave back.
     model: Option<Box<Model>>,
+    model_tag: ModelTag,
     /// Its key among its tenant's recent identities, or zero.
     serial: u64,
     /// Blocks and registrations.
@@ -64,10 +65,18 @@ impl Namespaces {
     }
 
     /// Finds or adds the namespace with `digest`, and retains it.
-    pub fn acquire(&mut self, tenant: TenantId, digest: [u8; 32]) -> NamespaceId {
-        let new = Namespace { tenant, digest, model: None, serial: 0, users: 0 };
+    pub fn acquire(
+        &mut self,
+        tenant: TenantId,
+        digest: [u8; 32],
+        model_tag: ModelTag,
+    ) -> NamespaceId {
+        let new = Namespace { tenant, digest, model: None, model_tag, serial: 0, users: 0 };
         let known = self.tenants[tenant].by_digest.entry(digest);
         let id = *known.or_insert_with(|| narrow(self.table.insert(new)));
+        if model_tag != ModelTag::UNKNOWN {
+            self.table[id as usize].model_tag = model_tag;
+        }
         self.retain(id);
         id
     }
@@ -79,7 +88,11 @@ impl Namespaces {
         identity: &CacheIdentity,
     ) -> NamespaceId {
         let digest = identity.digest();
-        let id = self.acquire(tenant, config.file_under(&identity.weights, digest));
+        let filed = config.file_under(&identity.weights, digest);
+        let id = self.acquire(tenant, filed, ModelTag::of(&identity.weights));
+        if identity.weights == CacheIdentity::ANY_WEIGHTS {
+            return id;
+        }
         if self.table[id as usize].model.is_none() {
             let model =
                 Model { weights: identity.weights.as_str().into(), digest, has_name: false };
@@ -102,12 +115,13 @@ impl Namespaces {
 
     /// After a purge: trades a registration for one of the same identity, under the new salts.
     pub fn renew(&mut self, old: NamespaceId, config: &TenantConfig) -> NamespaceId {
-        let Namespace { tenant, model: Some(ref model), serial, .. } = self.table[old as usize]
+        let Namespace { tenant, model: Some(ref model), model_tag, serial, .. } =
+            self.table[old as usize]
         else {
             return old;
         };
         let (model, identity) = (model.clone(), self.tenants[tenant].recent.remove(&serial));
-        let id = self.acquire(tenant, config.file_under(&model.weights, model.digest));
+        let id = self.acquire(tenant, config.file_under(&model.weights, model.digest), model_tag);
         self.table[id as usize].model = Some(model);
         identity.into_iter().for_each(|identity| self.keep_whole(id, || identity));
         self.release(old);
@@ -141,17 +155,10 @@ impl Namespaces {
         self.tenants[tenant].recent.values()
     }
 
-    /// The tenant's that are filed under earlier salts, in order. One whose model is not known
-    /// counts if `is_all`.
-    pub fn outdated(
-        &self,
-        (tenant, config): (TenantId, &TenantConfig),
-        is_all: bool,
-    ) -> Vec<NamespaceId> {
+    /// Those that the tenant's hosts have shown, and that are filed under earlier salts, in order.
+    pub fn outdated(&self, (tenant, config): (TenantId, &TenantConfig)) -> Vec<NamespaceId> {
         let is_outdated = |Namespace { model, digest, .. }: &Namespace| {
-            model
-                .as_ref()
-                .map_or(is_all, |own| config.file_under(&own.weights, own.digest) != *digest)
+            model.as_ref().is_some_and(|own| config.file_under(&own.weights, own.digest) != *digest)
         };
         let own = self.table.iter().filter(|(_, namespace)| namespace.tenant == tenant);
         own.filter(|(_, namespace)| is_outdated(namespace)).map(|(id, _)| narrow(id)).collect()
@@ -182,6 +189,10 @@ impl Namespaces {
 
     pub fn digest(&self, id: NamespaceId) -> &[u8; 32] {
         &self.table[id as usize].digest
+    }
+
+    pub fn model_tag(&self, id: NamespaceId) -> ModelTag {
+        self.table[id as usize].model_tag
     }
 
     pub fn count(&self, tenant: TenantId) -> usize {

@@ -35,6 +35,7 @@ impl Budget {
             + flash.map_or(0, FlashConfig::staging_bytes) // Flash's tables on their way.
             + SINK_LEN; // Payloads that are refused.
         let heap = shard.memory.table_bytes() // The arena's index, if all blocks are 4 KiB.
+            + shard.retained_blocks as u64 * ShardConfig::BYTES_PER_RETAINED
             + flash.map_or(0, FlashConfig::heap_bytes); // The flash index and its history.
         Self {
             huge_pages: shards * huge_pages.next_multiple_of(HUGE_PAGE as u64),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use kvdock_core::{ShardConfig, TenantConfig};
+use kvdock_core::{Selector, ShardConfig, TenantConfig};
 use kvdock_fleet::{DEFAULT_TENANT, FleetState, Limits, PurgeSalts, Table};
 use kvdock_history::Stamp;
 
@@ -28,7 +28,7 @@ pub(crate) struct Bootstrap {
     etcd: Option<Etcd>,
     saved: FleetState,
     state: FleetState,
-    missed_purges: Vec<String>,
+    missed_purges: Vec<(String, Selector)>,
     known_start: u32,
     held_salt: Option<u64>,
     /// Whether the history is about to rely on a state that the data directory lacks.
@@ -98,15 +98,21 @@ impl Bootstrap {
             history.start_over(None);
         } else {
             let old_name = own.old_name();
-            let is_purged = |tenant: &&String| match state.tenants.contains_key(*tenant) {
-                true => state.salt(name, tenant) != saved.salt(old_name, tenant),
-                false => own.etcd.is_some(),
-            };
-            let purged = saved.tenants.keys().filter(is_purged).filter(|_| !past.is_new);
+            let mut purged = Vec::new();
+            for (tenant, old) in saved.tenants.iter().filter(|_| !past.is_new) {
+                let selectors = match state.tenants.get(tenant) {
+                    Some(new) if state.salt(name, tenant) == saved.salt(old_name, tenant) => {
+                        Selector::of_purged_models(&old.model_salts, &new.model_salts).collect()
+                    }
+                    None if own.etcd.is_none() => Vec::new(),
+                    _ => vec![Selector::All],
+                };
+                purged.extend(selectors.into_iter().map(|selector| (tenant.clone(), selector)));
+            }
             let is_same_table = saved.fleet == state.fleet && state.table.epoch > 0;
             let member = saved.table.member(old_name).filter(|_| is_same_table);
             let held_salt = member.map_or(0, |member| member.salt);
-            own.missed_purges = purged.cloned().collect();
+            own.missed_purges = purged;
             own.held_salt = Some(held_salt).filter(|_| !history.stores.is_empty());
             // Salts that were inherited or upgraded count as a purge, so that their loss is noticed.
             if own.state.serial == 0
@@ -222,7 +228,7 @@ impl FleetView for Bootstrap {
         self.known_start
     }
 
-    fn missed_purges(&self) -> &[String] {
+    fn missed_purges(&self) -> &[(String, Selector)] {
         &self.missed_purges
     }
 

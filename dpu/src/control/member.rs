@@ -276,18 +276,13 @@ impl Member<'_> {
         if own.is_empty() {
             return;
         }
-        let shards = self.plane.shards.room.shards;
         let numbers = self.plane.shards.ask(move |worker| {
             worker.server.with_shard(|shard| {
                 let (number, mut last) = (shard.number(), 0);
                 for Missed { tenant, weights, identity, keys, .. } in &own {
                     let Some(tenant) = tenant_id(shard, tenant) else { continue };
-                    for key in keys
-                        .iter()
-                        .map(|key| BlockKey(key.0))
-                        .filter(|key| key.shard(shards) == number)
-                    {
-                        last = shard.invalidate(tenant, (weights, identity.0), key);
+                    for key in keys {
+                        last = shard.invalidate(tenant, (weights, identity.0), BlockKey(key.0));
                     }
                 }
                 (number, last)

@@ -10,6 +10,7 @@ pub(crate) mod audit;
 mod bootstrap;
 mod certificates;
 mod changes;
+mod erasures;
 mod etcd;
 mod http;
 mod member;

@@ -9,9 +9,9 @@ use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
 use serde_json::{Value, json};
 
 use super::changes::change_state;
-use super::peers;
 use super::plane::Plane;
 use super::tenants::{guaranteed_in_all, tenant_id};
+use super::{erasures, peers};
 use crate::common::caller::Caller;
 use crate::common::{random, wall_time};
 
@@ -91,7 +91,7 @@ fn authorize(state: &FleetState, token: &Token, request: &Request) -> anyhow::Re
         .context("the token was retired; get the tenant's current one")?
         .grant;
     match request {
-        Request::Status | Request::Tenants | Request::Usage => {}
+        Request::Status | Request::Tenants | Request::Usage | Request::Erasing(_) => {}
         Request::Identities | Request::Fate { .. } => {
             ensure!(grant.rights.contains(&Right::Read), "the token has no right to read")
         }
@@ -138,6 +138,7 @@ async fn run(
     let visible = state.tenants.iter().filter(|(name, _)| sees_all || *name == token.tenant());
     Ok(match request {
         Request::Status => json!(plane.status()),
+        Request::Erasing(mark) => json!(erasures::progress(plane, mark.clone()).await?),
         Request::Models { tenant } => {
             let mut models = plane.models.borrow().of(tenant);
             models.retain(|weights, _| sees_all || grant.has_weights(weights));
@@ -210,7 +211,12 @@ async fn run(
             if let TenantChange::Purge { salt, .. } = &mut change {
                 *salt = random()?;
             }
-            let change = |state: &mut FleetState, _: &Reports| {
+            let change = |state: &mut FleetState, reports: &Reports| {
+                let has_age = matches!(&change, TenantChange::Set { limits } | TenantChange::Add { limits, .. } if limits.max_age > Some(0));
+                ensure!(
+                    !has_age || plane.etcd.is_none() || state.can_keep_runs(reports),
+                    "a node runs an earlier release, which knows no maximum age; upgrade it first"
+                );
                 // Another node may have retired the token a moment ago.
                 let grant = authorize(state, token, request)?;
                 change_tenant(plane, state, tenant, &change, (token, &grant))

@@ -56,6 +56,7 @@ pub(super) fn configs(state: &FleetState, node: &str, room: Room, now: u64) -> V
             connections: part(limits.connections),
             bytes_per_s: part(limits.bytes_per_s),
             bytes_in_flight: part(limits.bytes_in_flight),
+            max_age: limits.max_age.map(|seconds| seconds.try_into().unwrap_or(u32::MAX)),
             salt: state.salt(node, name),
             model_salts: tenant.model_salts.clone(),
         }

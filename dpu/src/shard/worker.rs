@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use kvdock_core::stream::StreamServer;
-use kvdock_core::{Denial, Shard, ShardConfig, TenantId};
+use kvdock_core::{Denial, FIRST_ERASURE, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
 use crate::common::arena::Arena;
@@ -16,7 +16,7 @@ use crate::common::arena::SINK_LEN;
 use crate::common::caller::Caller;
 use crate::common::doorbell::Doorbell;
 use crate::common::events::{Event, Reporter};
-use crate::common::milliseconds;
+use crate::common::{milliseconds, wall_time};
 use crate::config::Config;
 use crate::config::machine;
 use crate::net::connections::{Connections, Serving};
@@ -58,9 +58,12 @@ pub(crate) struct Worker {
     tiers: Tiers,
     /// The shard's memory, and after it the sink that refused payloads are read into.
     arena: Arena,
+    sink_start: u64,
     latencies: Latencies,
     /// The requests that went on in the last turn may have work for the tiers.
     has_woken: bool,
+    /// The erasure for which the sink was last zeroed.
+    sink_scrubbed: u64,
     started: Instant,
     reporter: Reporter,
 }
@@ -139,7 +142,8 @@ impl Worker {
             flash_driver: tiers.flash_driver,
             recovered: (0, 0),
         };
-        let server = StreamServer::new(shard, milliseconds(config.stall_timeout));
+        let mut server = StreamServer::new(shard, milliseconds(config.stall_timeout));
+        server.with_shard(|shard| shard.handle_wall_time(wall_time()));
         let (latencies, started) = (Latencies::new(), Instant::now());
         Ok((
             Self {
@@ -147,8 +151,10 @@ impl Worker {
                 connections,
                 tiers,
                 arena,
+                sink_start,
                 latencies,
                 has_woken: false,
+                sink_scrubbed: FIRST_ERASURE,
                 started,
                 reporter,
             },
@@ -173,6 +179,7 @@ impl Worker {
         }))?;
         let now = Instant::now();
         self.latencies.handle_wake(now, &mut self.server);
+        self.server.with_shard(|shard| shard.handle_wall_time(wall_time()));
         self.server.handle_time(milliseconds(now - self.started));
         let Self { connections, server, arena, latencies, .. } = self;
         connections.serve_round(now, &mut Serving { server, arena, latencies })
@@ -180,10 +187,21 @@ impl Worker {
 
     /// Runs the slower tiers, and goes on with each connection that was waiting.
     fn work(&mut self) -> io::Result<()> {
+        self.scrub_sink();
         self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
         let Self { connections, server, arena, latencies, .. } = self;
         self.has_woken = connections.serve_woken(&mut Serving { server, arena, latencies })?;
         Ok(())
+    }
+
+    /// The payload of a block that the node already had went there.
+    fn scrub_sink(&mut self) {
+        let begun = self.server.shard().erasures_begun();
+        if std::mem::replace(&mut self.sink_scrubbed, begun) < begun {
+            let sink = self.arena.raw(self.sink_start..self.sink_start + SINK_LEN);
+            // SAFETY: it is within the arena. Nobody reads the sink, so writes to it may race.
+            unsafe { sink.cast::<u8>().write_bytes(0, sink.len()) };
+        }
     }
 
     fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {

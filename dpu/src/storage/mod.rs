@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use kvdock_cold::{Bytes, LastUse};
 use kvdock_core::flash::{Label, Missed};
-use kvdock_core::{Backing, Invalidation, ShardConfig, TenantConfig};
+use kvdock_core::{Backing, Invalidation, Selector, ShardConfig, TenantConfig};
 use kvdock_fleet::PurgeSalts;
 use kvdock_history::{Bequest, Doubt, Stamp, Store};
 use kvdock_proto::size;
@@ -82,8 +82,8 @@ pub(crate) trait FleetView {
     fn tenants(&self, shard: &ShardConfig) -> Vec<TenantConfig>;
     /// The count of starts of the node whose place this one takes, or zero.
     fn known_start(&self) -> u32;
-    /// The tenants that were purged while the node was not running.
-    fn missed_purges(&self) -> &[String];
+    /// The purges that were made while the node was not running, with their tenants.
+    fn missed_purges(&self) -> &[(String, Selector)];
     /// The purge salts to store beside the node's blocks. `None` if etcd keeps them.
     fn salts(&self) -> Option<PurgeSalts>;
     /// Whether the node may take over a bucket that another node has used.
@@ -181,12 +181,13 @@ impl Stores {
             let salts = salts.as_deref().map(crc32fast::hash);
             history.bequest = Some(Bequest { bucket: bucket.clone(), salts });
         }
-        let purge = |tenant: &String| Invalidation {
-            tenant: tenant.clone(),
-            block: None,
+        let purge = |(tenant, selector): (String, Selector)| Invalidation {
+            tenant,
+            block: selector.name(),
             before: layout::first_id(start),
         };
-        past.extend(config.purged.iter().chain(fleet.missed_purges()).map(purge));
+        let flagged = config.purged.iter().map(|tenant| (tenant.clone(), Selector::All));
+        past.extend(flagged.chain(fleet.missed_purges().iter().cloned()).map(purge));
         let for_archive = cold.map(|(cold, name)| {
             let (history, journal) = (past.saved.history.clone(), past.journal.clone());
             (cold, kvdock_cold::Past { history, start, name, journal })
@@ -211,6 +212,9 @@ impl Stores {
             self.label(labels, start, &note(past.saved.history.stamp(), salts.as_deref()))?;
         if let Some(flash) = &mut template.flash {
             flash.devices.retain(|label| in_use.iter().any(|used| used.label.id == label.id));
+            let was_blank =
+                |used: &&UsedDevice| self.flash.iter().any(|own| own.1.was_blank(used.device));
+            flash.blank = in_use.iter().filter(was_blank).map(|used| used.label.id).collect();
         }
 
         let devices = self.flash.map(|(devices, _)| devices);

@@ -1,6 +1,6 @@
 //! The commands on one named block.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -17,6 +17,28 @@ use crate::output::{Output, Value};
 /// How often to start over when another writer changes the block between two steps.
 const ATTEMPTS: usize = 20;
 
+#[derive(Debug, clap::Args)]
+pub struct Name {
+    name: OsString,
+    #[command(flatten)]
+    user: EndUser,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct EndUser {
+    /// The end user whose block it is, for `kvdock erase`
+    #[arg(long, value_name = "SALT")]
+    cache_salt: Option<OsString>,
+}
+
+impl EndUser {
+    /// The namespace of the named blocks.
+    pub fn blocks(&self, node: &Node) -> anyhow::Result<Namespace> {
+        let cache_salt = self.cache_salt.as_deref().unwrap_or_default();
+        Ok(node.blocks("named")?.with_cache_salt(cache_salt.as_bytes()))
+    }
+}
+
 struct Block<'a> {
     cache: Namespace,
     id: BlockId,
@@ -24,9 +46,9 @@ struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    fn new(node: &Node, name: &'a OsStr) -> anyhow::Result<Self> {
+    fn new(node: &Node, Name { name, user }: &'a Name) -> anyhow::Result<Self> {
         ensure!(!name.is_empty(), "the block's name is empty");
-        let cache = node.blocks("named")?;
+        let cache = user.blocks(node)?;
         Ok(Self { id: cache.keys().named(None, name.as_bytes()), cache, name })
     }
 
@@ -61,8 +83,8 @@ impl<'a> Block<'a> {
     }
 }
 
-pub fn put(node: &Node, name: &OsStr, file: &Path) -> anyhow::Result<Output> {
-    let block = Block::new(node, name)?;
+pub fn put(node: &Node, name: &Name, file: &Path) -> anyhow::Result<Output> {
+    let block @ Block { name, .. } = &Block::new(node, name)?;
     let mut bytes = Vec::new();
     let read =
         File::open(file).and_then(|f| f.take(node.largest_block() + 1).read_to_end(&mut bytes));
@@ -84,9 +106,9 @@ pub fn put(node: &Node, name: &OsStr, file: &Path) -> anyhow::Result<Output> {
     bail!("{name:?} was not stored: other writers keep replacing it")
 }
 
-pub fn get(node: &Node, name: &OsStr, output: &Path, json: bool) -> anyhow::Result<Output> {
+pub fn get(node: &Node, name: &Name, output: &Path, json: bool) -> anyhow::Result<Output> {
     ensure!(!(json && is_stdout(output)), "the block and --json cannot both go to stdout");
-    let block = Block::new(node, name)?;
+    let block @ Block { name, .. } = &Block::new(node, name)?;
     for _ in 0..ATTEMPTS {
         let length = match block.look_up()? {
             Ok(length) => length,
@@ -107,7 +129,7 @@ pub fn get(node: &Node, name: &OsStr, output: &Path, json: bool) -> anyhow::Resu
     Ok(block.miss("is not cached"))
 }
 
-pub fn lookup(node: &Node, name: &OsStr) -> anyhow::Result<Output> {
+pub fn lookup(node: &Node, name: &Name) -> anyhow::Result<Output> {
     let block = Block::new(node, name)?;
     Ok(match block.look_up()? {
         Err(why) => block.miss(why),
@@ -115,7 +137,7 @@ pub fn lookup(node: &Node, name: &OsStr) -> anyhow::Result<Output> {
     })
 }
 
-pub fn invalidate(node: &Node, name: &OsStr) -> anyhow::Result<Output> {
+pub fn invalidate(node: &Node, name: &Name) -> anyhow::Result<Output> {
     let block = Block::new(node, name)?;
     let removed = block.remove()?;
     Ok(block.output(if removed { "removed" } else { "was not cached" }, ("removed", removed), None))

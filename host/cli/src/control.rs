@@ -72,18 +72,26 @@ impl Control {
         &self,
         request: &Request,
     ) -> Vec<(String, anyhow::Result<T>)> {
+        self.ask_each_for(|_| request.clone())
+    }
+
+    /// The same, with a request for each name.
+    pub fn ask_each_for<T: DeserializeOwned + Send>(
+        &self,
+        request: impl Fn(&str) -> Request + Sync,
+    ) -> Vec<(String, anyhow::Result<T>)> {
         let Status { node, table, .. } = &self.status;
         let seeds = self.options.seeds();
         let listed = table.members.iter().map(|one| (&one.name, &one.address, one.is_down));
         let members: Vec<_> = match seeds.len() {
             _ if !table.members.is_empty() => listed.collect(),
-            1 => return vec![(node.clone(), self.ask(request))],
+            1 => return vec![(node.clone(), self.ask(&request(node)))],
             _ => seeds.iter().map(|seed| (seed, seed, false)).collect(),
         };
         let ask_member = |(name, address, is_down): (&String, &String, bool)| match () {
-            () if name == node => self.ask(request),
+            () if name == node => self.ask(&request(name)),
             () if is_down => Err(anyhow!("it is down")),
-            () => ask(&self.options, address, request),
+            () => ask(&self.options, address, &request(name)),
         };
         let names = members.iter().map(|(name, ..)| (*name).clone());
         names.zip(at_once(&members, ask_member)).collect()

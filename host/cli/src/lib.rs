@@ -6,7 +6,9 @@ mod bench;
 mod blocks;
 mod cluster;
 mod control;
+mod erase;
 mod explain;
+mod hints;
 mod node;
 mod output;
 mod pattern;
@@ -23,6 +25,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
+use crate::blocks::Name;
 use crate::control::Control;
 use crate::node::{Node, NodeArguments};
 use crate::output::Output;
@@ -43,18 +46,27 @@ struct Arguments {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Store a file as one block, replacing any block of that name
-    Put { name: OsString, file: PathBuf },
+    Put {
+        #[command(flatten)]
+        name: Name,
+        file: PathBuf,
+    },
     /// Load a block into a file. A miss writes nothing
     Get {
-        name: OsString,
+        #[command(flatten)]
+        name: Name,
         /// Where the block goes
         #[arg(long, short, value_name = "FILE")]
         output: PathBuf,
     },
     /// Tell whether a block is cached, and its size
-    Lookup { name: OsString },
+    Lookup(Name),
     /// Remove a block, if it is cached
-    Invalidate { name: OsString },
+    Invalidate(Name),
+    /// Erase end users' blocks from every tier, by their cache salts
+    Erase(erase::Arguments),
+    #[command(flatten)]
+    Hint(hints::Command),
     /// Show the tenant's use of the node, and its counters
     Stats,
     /// Play a trace of prompts against the node, and verify every hit
@@ -91,8 +103,10 @@ fn execute(arguments: Arguments) -> anyhow::Result<Output> {
         Command::Get { name, output } => {
             blocks::get(&node(1)?, name, output, arguments.json).map(Output::aside)
         }
-        Command::Lookup { name } => blocks::lookup(&node(1)?, name),
-        Command::Invalidate { name } => blocks::invalidate(&node(1)?, name),
+        Command::Lookup(name) => blocks::lookup(&node(1)?, name),
+        Command::Invalidate(name) => blocks::invalidate(&node(1)?, name),
+        Command::Erase(erase) => erase::run(&node(1)?, control, erase),
+        Command::Hint(hint) => hints::run(&node(1)?, hint),
         Command::Stats => Ok(node(1)?.describe()),
         Command::Replay(replay) => replay::run(&node(replay.concurrency)?, replay),
         Command::Bench(bench) => bench::run(&node(bench.threads())?, bench),

@@ -131,7 +131,8 @@ typedef struct kvdock_prompt {
   const uint32_t *tokens;
   size_t token_count;
   /**
-   * Whatever else changes this prompt's blocks, such as a cache salt. It may be empty.
+   * Whatever else changes this prompt's blocks. It may be empty. `kvdock_erase` cannot find
+   * blocks by it, so give an end user's salt to `kvdock_with_cache_salt`.
    */
   const uint8_t *salt;
   size_t salt_length;
@@ -194,6 +195,14 @@ kvdock_status kvdock_cache_open(const struct kvdock_client *client,
                                 struct kvdock_cache **cache);
 
 /**
+ * Opens another handle on the same identity, for the blocks of one end user.
+ */
+kvdock_status kvdock_with_cache_salt(const struct kvdock_cache *cache,
+                                     const uint8_t *cache_salt,
+                                     size_t length,
+                                     struct kvdock_cache **salted);
+
+/**
  * Frees a cache handle, which may be null. Its transfers stay usable.
  */
 void kvdock_cache_close(struct kvdock_cache *cache);
@@ -206,6 +215,45 @@ void kvdock_cache_close(struct kvdock_cache *cache);
 kvdock_status kvdock_lookup(const struct kvdock_cache *cache,
                             const struct kvdock_prompt *prompt,
                             size_t *blocks);
+
+/**
+ * Keeps a prompt's blocks ahead of the tenant's others for `time_ms`. They need not be stored yet.
+ *
+ * A null `session_id` stands for this very prompt, here and in the functions below. They all give
+ * `KVDOCK_MISS` if the node refuses or does not answer.
+ */
+kvdock_status kvdock_retain(const struct kvdock_cache *cache,
+                            const struct kvdock_prompt *prompt,
+                            uint32_t time_ms,
+                            const char *session_id);
+
+/**
+ * Retains a prompt's blocks until they are released.
+ */
+kvdock_status kvdock_pin(const struct kvdock_cache *cache,
+                         const struct kvdock_prompt *prompt,
+                         const char *session_id);
+
+/**
+ * Ends what `session_id` retains or pins, and has those blocks and the prompt's evicted first.
+ * `prompt` may be null.
+ */
+kvdock_status kvdock_release(const struct kvdock_cache *cache,
+                             const struct kvdock_prompt *prompt,
+                             const char *session_id);
+
+/**
+ * Starts to bring a prompt's blocks from flash or the cold tier into the node's memory.
+ */
+kvdock_status kvdock_prefetch(const struct kvdock_cache *cache, const struct kvdock_prompt *prompt);
+
+/**
+ * Erases the tenant's blocks that were stored through `kvdock_with_cache_salt` with this salt, of
+ * every model. After `KVDOCK_MISS` some may be left, so call it again.
+ */
+kvdock_status kvdock_erase(const struct kvdock_client *client,
+                           const uint8_t *cache_salt,
+                           size_t length);
 
 /**
  * Starts storing blocks. One that is cached already stays as it is, and counts as stored.

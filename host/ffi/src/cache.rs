@@ -12,7 +12,7 @@ use crate::boundary::{
 
 /// Keeps connections to a node. It does not survive a fork.
 #[derive(Debug)]
-pub struct kvdock_client(Client);
+pub struct kvdock_client(pub(crate) Client);
 
 /// The blocks of one identity.
 #[derive(Debug)]
@@ -66,7 +66,8 @@ pub struct kvdock_identity {
 pub struct kvdock_prompt {
     pub tokens: *const u32,
     pub token_count: usize,
-    /// Whatever else changes this prompt's blocks, such as a cache salt. It may be empty.
+    /// Whatever else changes this prompt's blocks. It may be empty. `kvdock_erase` cannot find
+    /// blocks by it, so give an end user's salt to `kvdock_with_cache_salt`.
     pub salt: *const u8,
     pub salt_length: usize,
 }
@@ -127,6 +128,26 @@ pub unsafe extern "C" fn kvdock_cache_open(
             return Err(invalid("block_bytes", "is zero"));
         }
         let namespace = client.namespace(identity)?;
+        *out = Box::into_raw(Box::new(kvdock_cache { namespace, block_bytes }));
+        Ok(())
+    })
+}
+
+/// Opens another handle on the same identity, for the blocks of one end user.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvdock_with_cache_salt(
+    cache: *const kvdock_cache,
+    cache_salt: *const u8,
+    length: usize,
+    salted: *mut *mut kvdock_cache,
+) -> kvdock_status {
+    guard(|| {
+        // SAFETY: the header requires valid pointers.
+        let (out, cache, salt) = unsafe {
+            (output("salted", salted)?, cache.as_ref(), array("cache_salt", cache_salt, length)?)
+        };
+        let &kvdock_cache { ref namespace, block_bytes } = required("cache", cache)?;
+        let namespace = namespace.with_cache_salt(salt);
         *out = Box::into_raw(Box::new(kvdock_cache { namespace, block_bytes }));
         Ok(())
     })

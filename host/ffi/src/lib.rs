@@ -8,4 +8,5 @@
 
 mod boundary;
 mod cache;
+mod hints;
 mod transfer;

@@ -79,6 +79,14 @@ class Client:
             _PerProcess(lambda: self._native.get().namespace(identity, seconds, model_name))
         )
 
+    def erase(self, cache_salts: Sequence[str | bytes]) -> None:
+        """Erases the tenant's blocks of these end users, of every model and from every tier.
+
+        Those are the blocks whose keys came from `Namespace.with_cache_salt`. Raises `kvdock.Error`
+        unless no node can serve them again.
+        """
+        self._native.get().erase(_encoded(cache_salts))
+
     def link(self) -> str:
         """The link in use. Raises `kvdock.Error` if the node does not answer."""
         return self._native.get().link()
@@ -98,8 +106,16 @@ class Namespace:
     def __init__(self, native: _PerProcess[_native.Namespace]) -> None:
         self._native = native
 
+    def with_cache_salt(self, cache_salt: str | bytes) -> "Namespace":
+        """The same namespace for one end user, whose blocks `Client.erase` can then find.
+
+        No other salt gives the same ids. They work with any handle on this identity.
+        """
+        (salt,) = _encoded([cache_salt])
+        return Namespace(_PerProcess(lambda: self._native.get().with_cache_salt(salt)))
+
     def chain(self, tokens: Sequence[int], extras: Sequence[str | bytes] = ()) -> list[BlockId]:
-        """The ids of a prompt's full blocks. `extras`, such as a salt, go into all of them."""
+        """The ids of a prompt's full blocks. `extras` go into all of them."""
         as_list = getattr(tokens, "tolist", None)
         return self._native.get().chain(as_list() if as_list else tokens, _encoded(extras))
 
@@ -124,6 +140,25 @@ class Namespace:
     def invalidate(self, keys: Iterable[Key]) -> Report:
         """Removes blocks."""
         return self._native.get().invalidate(keys)
+
+    def retain(self, keys: Iterable[Key], seconds: float, session_id: str = "") -> Report:
+        """Keeps blocks ahead of the tenant's others for a time. They need not be stored yet.
+
+        To set a new end, retain them all again. An empty `session_id` stands for the last key.
+        """
+        return self._native.get().retain(keys, seconds, session_id)
+
+    def pin(self, keys: Iterable[Key], session_id: str = "") -> Report:
+        """Retains blocks until they are released, and ahead of those that are only retained."""
+        return self._native.get().pin(keys, session_id)
+
+    def release(self, keys: Iterable[Key] = (), session_id: str = "") -> Report:
+        """Ends what `session_id` retains or pins, and has those blocks and `keys` evicted first."""
+        return self._native.get().release(keys, session_id)
+
+    def prefetch(self, keys: Iterable[Key]) -> Report:
+        """Starts to bring blocks from flash or the cold tier into the node's memory."""
+        return self._native.get().prefetch(keys)
 
     def start_lookup(self, keys: Iterable[Key]) -> Transfer:
         return Transfer(self._native.get().start_lookup(keys))

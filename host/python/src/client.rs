@@ -74,6 +74,11 @@ impl Client {
         Ok(Namespace(Local::new(namespace.with_timeout(duration(timeout)?))))
     }
 
+    fn erase(&self, py: Python<'_>, cache_salts: Vec<PyBackedBytes>) -> PyResult<()> {
+        let client = self.client.get()?;
+        py.detach(|| client.erase(&cache_salts)).map_err(to_python)
+    }
+
     fn link(&self, py: Python<'_>) -> PyResult<String> {
         let client = self.client.get()?;
         let stats = py.detach(|| client.stats()).map_err(to_python)?;
@@ -98,6 +103,10 @@ pub struct Namespace(Local<kvdock::Namespace>);
 
 #[pymethods]
 impl Namespace {
+    fn with_cache_salt(&self, cache_salt: &[u8]) -> PyResult<Self> {
+        Ok(Self(Local::new(self.0.get()?.with_cache_salt(cache_salt))))
+    }
+
     fn chain(
         &self,
         py: Python<'_>,
@@ -140,6 +149,23 @@ impl Namespace {
         run(ids.py(), self.0.get()?, |namespace| namespace.start_load(blocks))
     }
 
+    fn retain(&self, ids: &Bound<'_, PyAny>, seconds: f64, session_id: &str) -> PyResult<Report> {
+        let time = duration(seconds)?;
+        self.hint(ids, |namespace, ids| namespace.retain(ids, time, session_id))
+    }
+
+    fn pin(&self, ids: &Bound<'_, PyAny>, session_id: &str) -> PyResult<Report> {
+        self.hint(ids, |namespace, ids| namespace.pin(ids, session_id))
+    }
+
+    fn release(&self, ids: &Bound<'_, PyAny>, session_id: &str) -> PyResult<Report> {
+        self.hint(ids, |namespace, ids| namespace.release(ids, session_id))
+    }
+
+    fn prefetch(&self, ids: &Bound<'_, PyAny>) -> PyResult<Report> {
+        self.hint(ids, kvdock::Namespace::prefetch)
+    }
+
     fn start_lookup(&self, ids: &Bound<'_, PyAny>) -> PyResult<Transfer> {
         Ok(Transfer::new(self.0.get()?.start_lookup(&self.ids(ids)?)))
     }
@@ -167,6 +193,15 @@ impl Namespace {
 }
 
 impl Namespace {
+    fn hint(
+        &self,
+        ids: &Bound<'_, PyAny>,
+        call: impl FnOnce(&kvdock::Namespace, &[kvdock::BlockId]) -> kvdock::Report + Send,
+    ) -> PyResult<Report> {
+        let (py, ids, namespace) = (ids.py(), self.ids(ids)?, self.0.get()?);
+        Ok(Report(py.detach(|| call(namespace, &ids))))
+    }
+
     fn destinations(
         &self,
         ids: &Bound<'_, PyAny>,

@@ -238,3 +238,22 @@ def test_a_link_or_a_size_that_cannot_be_is_refused(node):
         node.client(link="fast")
     with pytest.raises(kvdock.Error, match="1 TiB"):
         kvdock.SharedBuffer(1 << 50)
+
+
+def test_hints_reach_the_node_and_an_erase_takes_one_end_user(node):
+    client = node.client()
+    cache = client.namespace("test")
+    ann, bob = (cache.with_cache_salt(salt).named_chain(["a", "b"]) for salt in ("ann", b"bob"))
+    assert cache.store(ann + bob, [b"kv"] * 4)
+    assert cache.retain(ann, 60, "chat") and cache.pin(bob) and cache.prefetch(ann)
+    assert client.stats()["retained_blocks"] == 4
+    cache.release(session_id="chat")
+    assert client.stats()["retained_blocks"] == 2
+    cache.release(bob)
+    assert client.stats()["retained_blocks"] == 0
+    client.erase(["ann"])
+    assert cache.lookup(ann + bob).ok == [False, False, True, True]
+    with pytest.raises(TypeError, match="give a list"):
+        client.erase("bob")
+    with pytest.raises(kvdock.Error, match="is empty"):
+        client.erase([""])

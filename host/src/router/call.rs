@@ -38,7 +38,17 @@ impl Ask {
 
     /// Whether it goes to every node.
     pub(super) fn is_broadcast(&self) -> bool {
-        matches!(self.op(), None | Some(Op::Invalidate))
+        self.op().is_none_or(Op::is_removal) || self.is_for_every_shard()
+    }
+
+    #[inline]
+    pub(super) fn is_for_every_shard(&self) -> bool {
+        matches!(self, Self::Blocks { op, flag, .. } if op.is_for_every_shard(*flag))
+    }
+
+    /// Whether a node that is down must hear of it too.
+    pub(super) fn is_removal(&self) -> bool {
+        self.op().is_some_and(Op::is_removal)
     }
 }
 
@@ -84,6 +94,23 @@ impl<P: Piece> Call<P> {
             stats: Stats::default(),
             parts: 1,
         }
+    }
+
+    #[must_use]
+    pub fn flagged(mut self) -> Self {
+        if let Ask::Blocks { flag, .. } = &mut self.ask {
+            *flag = true;
+        }
+        self
+    }
+
+    /// For a reservation or a retention.
+    #[must_use]
+    pub fn lasting(mut self, time: Duration) -> Self {
+        if let Ask::Blocks { reserve_ms, .. } = &mut self.ask {
+            *reserve_ms = time.as_millis().try_into().unwrap_or(u32::MAX);
+        }
+        self
     }
 
     pub(crate) fn make_room(&mut self, blocks: usize) {
@@ -196,7 +223,7 @@ impl<P> Call<P> {
             self.error = self.error.take().or(cause.filter(|_| self.stats.shards == 0));
         } else if let Some(cause) = cause {
             let is_fleet = routes.nodes.len() > 1;
-            if is_fleet && routes.epoch > 0 && !is_cancelled {
+            if is_fleet && routes.epoch > 0 && !is_cancelled && self.ask.is_removal() {
                 self.answered.clone_from(&self.outcomes);
             }
             self.outcomes.fill(None);

@@ -239,7 +239,7 @@ impl<S: Stream, P: Piece> Router<S, P> {
         call.shard_stats.clear();
         for (node, route) in self.nodes.iter_mut().zip(&self.table.routes().nodes) {
             match node.outage() {
-                _ if route.is_down && call.ask.op().is_none() => {}
+                _ if route.is_down && !call.ask.is_removal() => {}
                 _ if route.weight == 0 && fault_point!(SpareDrainedNodes) => {}
                 Some(error) => call.fail(&route.name, error),
                 None => node.push_all(id, call),
@@ -257,7 +257,7 @@ impl<S: Stream, P: Piece> Router<S, P> {
                     call.shard_stats.retain(|(node, _), _| node != name);
                     self.nodes[at].push_all(id, call);
                 }
-                (None, true) => blocks.iter().for_each(|&b| self.nodes[at].push_block(id, call, b)),
+                (None, true) => self.nodes[at].push_broadcast(id, call, blocks),
                 (Some(error), is_broadcast) if is_broadcast || !has_stand_in => {
                     call.fail(name, &error);
                 }

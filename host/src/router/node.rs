@@ -100,10 +100,25 @@ impl<S: Stream> Node<S> {
         self.channels[shard].session.push_block(id, call, block);
     }
 
+    pub fn push_broadcast<P>(
+        &mut self,
+        id: CallId,
+        call: &mut Call<P>,
+        blocks: impl IntoIterator<Item = usize>,
+    ) {
+        for block in blocks {
+            if call.ask.is_for_every_shard() {
+                self.channels.iter_mut().for_each(|own| own.session.push_block(id, call, block));
+            } else {
+                self.push_block(id, call, block);
+            }
+        }
+    }
+
     /// Queues all of a call's blocks. A call that has no operation goes to every shard.
     pub fn push_all<P>(&mut self, id: CallId, call: &mut Call<P>) {
         if call.ask.op().is_some() {
-            return (0..call.items.len()).for_each(|block| self.push_block(id, call, block));
+            return self.push_broadcast(id, call, 0..call.items.len());
         }
         for channel in &mut self.channels {
             channel.session.push(Part { call: id, blocks: VecDeque::new() });

@@ -130,7 +130,7 @@ _CPU = [
     Gate(
         "s3-tests", f"{_TEST} --tests -- --ignored s3::", 20, (program("cargo"), program("minio"))
     ),
-    Gate("etcd-tests", f"{_TEST} --test system -- --ignored fleet::etcd::", 20, (program("etcd"),)),
+    Gate("etcd-tests", f"{_TEST} --test system -- --ignored ::etcd::", 20, (program("etcd"),)),
     Gate(
         "partitions",
         f"{_TEST} --test system -- --ignored fleet::partitions:: startup::",

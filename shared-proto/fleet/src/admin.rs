@@ -40,6 +40,24 @@ pub enum Request {
     Peer { node: String, run: Option<(Run, Peer)> },
     /// [`Fate`].
     Fate { identity: Identity, key: [u8; 32] },
+    /// [`Erasing`], of the erasures up to a mark that an earlier answer gave, or else up to now.
+    Erasing(Option<ErasureMark>),
+}
+
+/// A point in a node's erasures.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct ErasureMark {
+    /// The node's count of starts.
+    pub start: u32,
+    /// By shard, how many erasures it had begun.
+    pub begun: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Erasing {
+    pub mark: ErasureMark,
+    /// The tiers that may still have bytes of those erasures.
+    pub tiers: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -39,6 +39,9 @@ pub struct Limits {
     pub bytes_per_s: Option<u64>,
     pub connections: Option<u64>,
     pub bytes_in_flight: Option<u64>,
+    /// In seconds, from when a block was first stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_age: Option<u64>,
 }
 
 impl Limits {
@@ -50,6 +53,7 @@ impl Limits {
             bytes_per_s: pick(self.bytes_per_s, change.bytes_per_s),
             connections: pick(self.connections, change.connections),
             bytes_in_flight: pick(self.bytes_in_flight, change.bytes_in_flight),
+            max_age: pick(self.max_age, change.max_age),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use kvdock_proto::handshake::{HostHandshake, NodeHandshake};
 use kvdock_proto::*;
+use kvdock_proto::{SaltTag, retention_name};
 
 use crate::{golden_frame, identity, token, vectors};
 
@@ -37,6 +38,11 @@ fn keys_match_the_published_vectors() {
         assert_eq!(serde_json::json!(found), case["keys"]);
         assert_eq!(chain.iter().map(BlockId::depth).collect::<Vec<_>>(), [0, 1]);
     }
+    let salted = keys.with_cache_salt(b"ann").chain(&[1, 2, 3, 4, 5, 6, 7, 8], &[]);
+    let found: Vec<String> = salted.iter().map(|id| id.key().to_string()).collect();
+    assert_eq!(serde_json::json!(found), vectors["with_cache_salt"]["keys"]);
+    assert_eq!(SaltTag::of_salt(b"ann").key().to_string(), vectors["with_cache_salt"]["erase_key"]);
+    assert_eq!(retention_name(b"chat-1"), vectors["retention"]["name"]);
     let (key, checksum) = greeting();
     assert_eq!(key.to_string(), vectors["named"]["key"]);
     assert_eq!(key.shard(16), vectors["named"]["shard_of_16"]);
@@ -134,7 +140,7 @@ fn codes_keep_their_numbers_and_names() {
     }
     assert_eq!(
         listed(Op::ALL.iter().map(|&op| (op.code(), op.name()))),
-        "0=lookup 1=reserve 2=put 4=get 7=invalidate 8=recheck"
+        "0=lookup 1=reserve 2=put 4=get 7=invalidate 8=recheck 9=retain 10=release 11=prefetch 12=erase"
     );
     assert_eq!(
         listed(Status::ALL.iter().map(|&status| (status.code(), status.name()))),

@@ -12,6 +12,7 @@ const TIGHT: Limits = Limits {
     bytes_per_s: Some(300_000),
     connections: Some(1),
     bytes_in_flight: Some(2000),
+    max_age: None,
 };
 
 pub fn declare_tenants(store: &mut Store, context: &mut Context) {

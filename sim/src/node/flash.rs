@@ -55,6 +55,10 @@ impl Drives {
         }
     }
 
+    pub fn raw_bytes(&self) -> Vec<Vec<u8>> {
+        self.drives.iter().map(|drive| drive.durable().into()).collect()
+    }
+
     pub fn has_failed(&self) -> bool {
         !(self.retired.is_empty() && self.unrecorded.is_empty())
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use kvdock_cold::ColdConfig;
 use kvdock_core::{Shard, ShardConfig};
+use kvdock_proto::counters::Tier;
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{Message, Refusal, RefusalCode, Route, Routes, Token};
 
@@ -97,7 +98,15 @@ impl Node {
             };
             self.shards.push(ShardDriver::new(config, context.plan.mode, context.plan.stall_ms));
         }
+        self.read_wall_clock(context);
         self.publish_table(context);
+    }
+
+    fn read_wall_clock(&mut self, context: &mut Context) {
+        context.oracle.wall_time = context.wall_time();
+        self.for_each_shard(context, |_, shard, context| {
+            shard.handle_wall_time(context.wall_time())
+        });
     }
 
     fn publish_table(&mut self, context: &mut Context) {
@@ -170,6 +179,7 @@ impl Node {
         }
         self.clock += ms;
         context.oracle.node_reads_clock(self.clock);
+        self.read_wall_clock(context);
         for (wire, handshake) in std::mem::take(&mut self.greeting) {
             self.greet(wire, handshake, context);
         }
@@ -212,7 +222,9 @@ impl Node {
             }
         }
         if context.strikes(Fault::Purge) {
-            self.purge(context);
+            let (tenant, model) =
+                (context.below(context.plan.shard.tenants.len()), context.below(2 * NAMESPACES));
+            self.purge(tenant, (model < NAMESPACES).then_some(model), context);
         }
         let is_crash = context.strikes(Fault::NodeCrash);
         if (is_crash || context.strikes(Fault::NodeDrain)) && self.restart_at.is_none() {
@@ -233,12 +245,11 @@ impl Node {
     }
 
     /// A node that is down learns of it from the salts that it starts with.
-    fn purge(&mut self, context: &mut Context) {
-        let number = context.below(context.plan.shard.tenants.len());
-        let (model, salt) = (context.below(2 * NAMESPACES), context.rng.u64(1..));
+    pub fn purge(&mut self, number: usize, model: Option<usize>, context: &mut Context) {
+        let salt = context.rng.u64(1..);
         let tenant = &mut context.plan.shard.tenants[number];
         let models = keyspaces(&tenant.name, "model");
-        let identity = models.get(model).map(|keys| keys.identity());
+        let identity = model.map(|model| models[model].identity());
         match identity {
             Some(identity) => drop(tenant.model_salts.insert(identity.weights.clone(), salt)),
             None => tenant.salt = salt,
@@ -246,6 +257,28 @@ impl Node {
         let tenant = tenant.clone();
         context.oracle.operator_purges(number, identity);
         self.for_each_shard(context, |_, shard, _| shard.set_tenant(tenant.clone()));
+    }
+
+    pub fn set_max_age(&mut self, number: usize, seconds: Option<u32>, context: &mut Context) {
+        context.plan.shard.tenants[number].max_age = seconds;
+        context.oracle.operator_sets_max_age(number, seconds);
+        let tenant = context.plan.shard.tenants[number].clone();
+        self.for_each_shard(context, |_, shard, _| shard.set_tenant(tenant.clone()));
+    }
+
+    /// Everything that the tier holds, whether in use or not. A drive shows what is durable.
+    pub fn raw_bytes(&mut self, tier: Tier) -> Vec<Vec<u8>> {
+        let mut all = Vec::new();
+        match tier {
+            Tier::Dram => {
+                for driver in &mut self.shards {
+                    driver.with_shard(|_, memory| all.push(memory.clone()));
+                }
+            }
+            Tier::Flash => all = self.drives.raw_bytes(),
+            Tier::Cold => all = self.bucket.raw_bytes(),
+        }
+        all
     }
 
     fn greet(

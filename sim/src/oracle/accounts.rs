@@ -10,7 +10,7 @@ use super::{Oracle, promise};
 use crate::record::{Mark, Record};
 use crate::world::Context;
 
-const MARKED: [(Counter, Mark); 8] = [
+const MARKED: [(Counter, Mark); 10] = [
     (Counter::QuarantinedBytes, Mark::Quarantined),
     (Counter::LapsedReservations, Mark::LapsedReservation),
     (Counter::FlashRewrittenBytes, Mark::FlashRewrite),
@@ -18,6 +18,8 @@ const MARKED: [(Counter, Mark); 8] = [
     (Counter::FlashSkipped, Mark::FlashSkip),
     (Counter::FlashBadRecords, Mark::FlashBadRecord),
     (Counter::FlashFailedLogs, Mark::FlashFailure),
+    (Counter::Erased, Mark::Erased),
+    (Counter::FlashErased, Mark::FlashErased),
     (Counter::ColdRestored, Mark::ColdRestore),
 ];
 
@@ -38,7 +40,7 @@ impl Oracle {
         is_at_rest: bool,
         record: &mut Record,
     ) {
-        let (limits, mut sessions) = (&self.plan.shard, 0);
+        let (limits, mut sessions, mut retained) = (&self.plan.shard, 0, 0);
         for (tenant, &received) in self.received[usize::from(number)].iter().enumerate() {
             let pairs: BTreeMap<String, u64> = shard.stats(tenant).into_iter().collect();
             let stats = Snapshot(&pairs);
@@ -54,6 +56,8 @@ impl Oracle {
                 && limits.tenants[tenant]
                     .connections
                     .is_none_or(|most| stats.count(Counter::Connections) <= most);
+            retained += stats.count(Counter::RetainedBlocks);
+            let fits = fits && retained <= limits.retained_blocks as u64;
             sessions += stats.count(Counter::Sessions);
             promise!("bounded", fits && sessions <= limits.max_sessions as u64, "{stats:?}");
             for (counter, mark) in MARKED {

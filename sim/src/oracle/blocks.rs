@@ -1,7 +1,7 @@
 //! What the node may serve. This looks at the bytes as they leave it, since further on a host's
 //! checksum would turn the core's mistakes into misses.
 
-use kvdock_proto::{BlockKey, Item, Op, Status};
+use kvdock_proto::{BlockKey, Item, Op, SaltTag, Status};
 
 use super::{Asked, Scope, fingerprint, promise};
 use crate::Map;
@@ -13,6 +13,7 @@ struct Landing {
     checksum: u64,
     fingerprint: u64,
     order: u64,
+    wall_time: u64,
     is_of_its_epoch: bool,
     had_credential: bool,
 }
@@ -26,8 +27,19 @@ struct History {
     withdrawn: Vec<(u64, u64)>,
 }
 
+/// An erase that a shard has answered.
+#[derive(Debug)]
+struct Erase {
+    tenant: usize,
+    salt: SaltTag,
+    shard: (u16, u16),
+    /// As for an invalidation.
+    orders: (u64, u64),
+}
+
 #[derive(Debug, Default)]
 pub struct Blocks {
+    erases: Vec<Erase>,
     pub trusts_payloads: bool,
     histories: Map<(Scope, BlockKey), History>,
     /// Each with the order of the last request before it, its tenant, and its scope unless it is
@@ -44,8 +56,8 @@ impl Blocks {
         &mut self,
         asked: &Asked,
         payload: &[u8],
-        is_of_its_epoch: bool,
-        had_credential: bool,
+        (is_of_its_epoch, had_credential): (bool, bool),
+        wall_time: u64,
     ) {
         let Some(scope) = asked.scope else { return };
         for (item, bytes) in blocks(asked.items.iter(), payload) {
@@ -53,6 +65,7 @@ impl Blocks {
                 checksum: item.checksum.value,
                 fingerprint: fingerprint(bytes),
                 order: asked.order,
+                wall_time,
                 is_of_its_epoch,
                 had_credential,
             });
@@ -92,6 +105,12 @@ impl Blocks {
                 promise!("no_future_slots", is_bound, "{wanted:?} got {item:?}");
             }
             match op {
+                Op::Erase => self.erases.push(Erase {
+                    tenant: scope.0,
+                    salt: SaltTag::of_key(&item.key),
+                    shard: asked.shard,
+                    orders: (asked.first_order, asked.order),
+                }),
                 Op::Get => self.check_hit(scope, asked, item, bytes.next().map(|(_, bytes)| bytes)),
                 Op::Lookup if !is_repeat => self.check_hit(scope, asked, item, None),
                 _ => {}
@@ -131,7 +150,17 @@ impl Blocks {
         let invalidations = history.iter().flat_map(|history| &history.invalidations);
         let earlier = invalidations.filter(|&&(_, answered)| answered < asked.first_order);
         let since = earlier.map(|&(first_sent, _)| first_sent).max().unwrap_or(0);
-        let is_current = writes.iter().any(|write| write.order > since);
-        promise!("whole_or_miss", is_current, "{item:?} was served after its invalidation");
+        writes.retain(|write| write.order > since);
+        promise!("whole_or_miss", !writes.is_empty(), "{item:?} was served after its invalidation");
+        for &Erase { tenant, salt, shard: (shard, shards), orders } in &self.erases {
+            let applies = (tenant, salt, shard)
+                == (scope.0, SaltTag::of_key(&item.key), item.key.shard(shards));
+            writes.retain(|write| {
+                !applies || orders.1 >= asked.first_order || write.order > orders.0
+            });
+        }
+        promise!("whole_or_miss", !writes.is_empty(), "{item:?} was served after its erase");
+        let is_young = writes.iter().any(|write| write.wall_time > asked.expired);
+        promise!("max_age", is_young, "{item:?} was served past its tenant's maximum age");
     }
 }

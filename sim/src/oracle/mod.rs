@@ -4,6 +4,7 @@
 mod accounts;
 mod blocks;
 mod hosts;
+mod leftovers;
 mod memory;
 mod sessions;
 
@@ -18,6 +19,7 @@ use kvdock_proto::{
 
 use self::blocks::Blocks;
 use self::hosts::Hosts;
+pub use self::leftovers::Leftovers;
 pub use self::memory::Claim;
 use self::memory::Memory;
 use self::sessions::Sessions;
@@ -92,6 +94,10 @@ pub struct Asked {
     /// The node's when it came.
     epoch: u64,
     had_credential: bool,
+    /// Its shard, and how many there were.
+    shard: (u16, u16),
+    /// Blocks from this second or earlier had expired when it came.
+    expired: u64,
 }
 
 impl Asked {
@@ -113,6 +119,8 @@ pub struct Oracle {
     sessions: Sessions,
     memory: Memory,
     pub hosts: Hosts,
+    pub leftovers: Leftovers,
+    pub wall_time: u64,
     /// Whether a payload on flash may have changed. Only its reader can tell.
     pub flash_is_damaged: bool,
 }
@@ -129,6 +137,8 @@ impl Oracle {
             sessions: Sessions::new(plan.shard.resume_ms),
             memory: Memory::default(),
             hosts: Hosts::default(),
+            leftovers: Leftovers::default(),
+            wall_time: 0,
             flash_is_damaged: false,
         }
     }
@@ -155,6 +165,10 @@ impl Oracle {
         self.blocks.purges.push((self.requests, tenant, model.map(|model| scope(tenant, model))));
         let config = &self.plan.shard.tenants[tenant];
         self.sessions.end_where(|hello| config.credential(hello.credential).is_some());
+    }
+
+    pub fn operator_sets_max_age(&mut self, tenant: usize, seconds: Option<u32>) {
+        self.plan.shard.tenants[tenant].max_age = seconds;
     }
 
     pub fn node_reads_clock(&mut self, reading: u64) {
@@ -211,12 +225,18 @@ impl Oracle {
         self.requests += 1;
         let reach = peer.slots.iter().find(|(slot, _)| *slot == head.namespace).map(|slot| slot.1);
         let has_right = match head.op {
-            Op::Reserve | Op::Put => peer.credential.rights.write,
-            Op::Invalidate => peer.credential.rights.invalidate,
+            Op::Reserve | Op::Put | Op::Retain | Op::Release => peer.credential.rights.write,
+            Op::Invalidate | Op::Erase => peer.credential.rights.invalidate,
             _ => peer.credential.rights.read,
         };
-        let is_denied = !has_right || reach == Some(Err(Status::Denied));
-        let scope = reach.and_then(Result::ok).filter(|_| has_right);
+        let config = &self.plan.shard.tenants[peer.tenant];
+        let of_erase = scope(peer.tenant, &CacheIdentity::of_erase(&config.name));
+        let is_misused = |scope| (head.op == Op::Erase) != (scope == of_erase);
+        let is_denied = !has_right
+            || reach.is_some_and(|own| own.map_or_else(|why| why == Status::Denied, is_misused));
+        let scope = reach.and_then(Result::ok).filter(|_| !is_denied);
+        let expired = config.max_age.map_or(0, |age| self.wall_time - u64::from(age));
+        let shard = (peer.hello.shard, self.received.len().try_into().unwrap_or(0));
         let (first_order, is_in_window) = self.sessions.request_arrives(peer, &head, self.requests);
         let (order, epoch, had_credential) = (self.requests, self.epoch, self.has_credential(peer));
         let asked = Asked {
@@ -229,6 +249,8 @@ impl Oracle {
             is_in_window,
             epoch,
             had_credential,
+            shard,
+            expired,
         };
         Some(asked)
     }
@@ -241,7 +263,8 @@ impl Oracle {
     pub fn payload_lands(&mut self, peer: &Peer, asked: &Asked, payload: &[u8]) {
         if asked.head.op == Op::Put {
             let is_of_this_epoch = asked.head.epoch == self.epoch;
-            self.blocks.put_lands(asked, payload, is_of_this_epoch, self.has_credential(peer));
+            let standing = (is_of_this_epoch, self.has_credential(peer));
+            self.blocks.put_lands(asked, payload, standing, self.wall_time);
         }
     }
 

@@ -67,6 +67,12 @@ impl Minio {
         block_on(self.bucket().list()).unwrap().into_iter().map(|(name, _)| name).collect()
     }
 
+    /// An object that is deleted meanwhile is left out.
+    pub fn objects(&self) -> Vec<Vec<u8>> {
+        let read = |name: &String| block_on(self.bucket().read(name)).unwrap();
+        self.names().iter().filter_map(read).map(|(bytes, _)| bytes.into()).collect()
+    }
+
     pub fn put(&self, name: &str, bytes: Vec<u8>) {
         block_on(self.bucket().put(name, bytes.into())).unwrap();
     }

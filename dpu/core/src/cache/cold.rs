@@ -1,15 +1,17 @@
 //! What a shard tells the tiers that lie outside it: the cold tier, and the journal that
 //! keeps invalidations for any tier that misses them.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
-use kvdock_proto::BlockKey;
-use kvdock_proto::counters::{Counter, Totals};
+use kvdock_proto::{BlockKey, SaltTag};
 
-use crate::TenantId;
+use super::erasure::FIRST_ERASURE;
+use super::selector::Selector;
 use crate::namespaces::{NamespaceId, Namespaces};
+use crate::{ShardConfig, TenantId};
 
 /// Past so many, misses and blocks go untold, and invalidations wait.
 const MAX_NOTICES: usize = 16_384;
@@ -27,12 +29,26 @@ pub enum Backing {
     },
 }
 
-/// A block's whole name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// A block's whole name. In their order, a tenant's blocks of one cache salt lie together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     pub tenant: TenantId,
     pub identity: [u8; 32],
     pub key: BlockKey,
+}
+
+impl Ord for Address {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let start = |own: &Self| (own.tenant, SaltTag::of_key(&own.key));
+        let rest = || (&self.identity, &self.key).cmp(&(&other.identity, &other.key));
+        start(self).cmp(&start(other)).then_with(rest)
+    }
+}
+
+impl PartialOrd for Address {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 impl Address {
@@ -58,9 +74,18 @@ pub enum Notice {
     },
     /// The shard has a new tenant.
     Added(TenantId),
-    /// None of the tenant's blocks can be asked for any more. This shard's first generation
-    /// comes with it, since the purge need only be repeated on what earlier starts have stored.
-    Purged(TenantId, u64),
+    /// It counts as an invalidation of all the blocks that it selects.
+    Erase {
+        tenant: TenantId,
+        selector: Selector,
+        before: u64,
+        number: u64,
+    },
+    /// The tenant's blocks that were stored in this second or earlier have expired.
+    Expire(TenantId, u32),
+    /// Call [`Shard::handle_scrubbed`](crate::Shard::handle_scrubbed) with this number once the cold
+    /// tier has no bytes left of the blocks that the notices before it have ended.
+    Barrier(u64),
 }
 
 #[derive(Debug)]
@@ -70,8 +95,10 @@ pub(crate) struct Outbox {
     pub notices: VecDeque<Notice>,
     invalidations: u64,
     acknowledged: u64,
-    /// By tenant.
-    counters: Vec<Totals>,
+    /// The last [`Notice::Barrier`] that the cold tier has passed.
+    scrubbed: u64,
+    /// One shard speaks for all about ages.
+    is_first_shard: bool,
     /// The hashes of the addresses that the cold tier has.
     archived: BTreeSet<u64>,
     hasher: FixedState,
@@ -80,21 +107,22 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(backing: Backing, first_generation: u64, tenants: usize, hash_seed: u64) -> Self {
+    pub fn new(config: &ShardConfig) -> Self {
         Self {
-            backing,
-            first_generation,
+            backing: config.backing,
+            first_generation: config.generations.start,
             notices: VecDeque::new(),
             invalidations: 0,
             acknowledged: 0,
-            counters: vec![Totals::default(); tenants],
+            scrubbed: FIRST_ERASURE - 1,
+            is_first_shard: config.shard == 0,
             archived: BTreeSet::new(),
-            hasher: FixedState::with_seed(hash_seed),
+            hasher: FixedState::with_seed(config.hash_seed),
             awaited_since: None,
         }
     }
 
-    /// How many [`Notice::Invalidate`] there have been.
+    /// How many [`Notice::Invalidate`] and [`Notice::Erase`] there have been.
     pub fn invalidations(&self) -> u64 {
         self.invalidations
     }
@@ -155,26 +183,49 @@ impl Outbox {
     }
 
     pub fn add_tenant(&mut self, tenant: TenantId) {
-        self.counters.push(Totals::default());
-        self.tell(Notice::Added(tenant));
-    }
-
-    pub fn purge(&mut self, tenant: TenantId) {
-        self.tell(Notice::Purged(tenant, self.first_generation));
-    }
-
-    /// Queues a notice whatever the limit. Only an operator causes these, so there are few.
-    fn tell(&mut self, notice: Notice) {
         if self.backing != Backing::Nothing {
-            self.notices.push_back(notice);
+            self.notices.push_back(Notice::Added(tenant));
         }
     }
 
-    pub fn count_restored(&mut self, tenant: TenantId) {
-        self.counters[tenant][Counter::ColdRestored] += 1;
+    pub(super) fn erase(&mut self, tenant: TenantId, selector: Selector, before: u64, number: u64) {
+        // A purge holds through its salts, so it need only be repeated on what earlier starts have
+        // stored. Each shard has its own generations, and the journal applies to all shards.
+        let is_purge = !matches!(selector, Selector::CacheSalt(_));
+        let before = if is_purge { self.first_generation } else { before };
+        if self.backing != Backing::Nothing {
+            self.invalidations += 1;
+            self.drop_last_barrier();
+            self.notices.push_back(Notice::Erase { tenant, selector, before, number });
+        }
     }
 
-    pub fn stats(&self, tenant: TenantId) -> &Totals {
-        &self.counters[tenant]
+    pub(super) fn expire(&mut self, tenant: TenantId, stored: u32) {
+        if self.has_cold_tier() && self.is_first_shard {
+            self.drop_last_barrier();
+            self.notices.push_back(Notice::Expire(tenant, stored));
+        }
+    }
+
+    pub(super) fn barrier(&mut self, number: u64) {
+        if self.has_cold_tier() {
+            self.drop_last_barrier();
+            self.notices.push_back(Notice::Barrier(number));
+        }
+    }
+
+    /// Another is about to follow.
+    fn drop_last_barrier(&mut self) {
+        if let Some(Notice::Barrier(_)) = self.notices.back() {
+            self.notices.pop_back();
+        }
+    }
+
+    pub fn note_scrubbed(&mut self, number: u64) {
+        self.scrubbed = number;
+    }
+
+    pub(super) fn has_scrubbed(&self, number: u64) -> bool {
+        !self.has_cold_tier() || self.scrubbed >= number
     }
 }

@@ -6,7 +6,7 @@ use kvdock_proto::{BlockKey, Checksummer, Item, Status};
 use super::dram::{BlockState, Slot};
 use super::flash::{Event, Flash, FlashIo, seal};
 use super::tasks::Task;
-use super::{Cache, Located, Position, buffer_of, name_in};
+use super::{Cache, Chain, Located, Position, buffer_of, name_in};
 use crate::Memory;
 use crate::namespaces::NamespaceId;
 
@@ -17,7 +17,7 @@ const BYTES_PER_TURN: u64 = 8 << 20;
 #[derive(Debug)]
 pub(super) struct Verification {
     slot: Slot,
-    seal: u64,
+    seal: u32,
     checksummer: Checksummer,
     done: u64,
 }
@@ -53,6 +53,24 @@ impl Cache {
         Some(result)
     }
 
+    /// Starts to read a block that has just been found, or counts a use of one that is in DRAM. It
+    /// leaves most of DRAM to the requests that a host waits for.
+    pub fn prefetch(
+        &mut self,
+        (namespace, item): (NamespaceId, &Item),
+        found: Located,
+        (chain, budget): (&mut Chain, &mut u64),
+    ) -> Result<(), Status> {
+        if found.slot.is_some() {
+            self.refresh((namespace, item), found, chain);
+        } else if self.dram.write_budget() < self.dram.arena_bytes() / 2 {
+            return Err(Status::Full);
+        } else {
+            self.fetch(namespace, &item.key, found, budget)?;
+        }
+        Ok(())
+    }
+
     /// Starts to read a block that is on flash alone. Its one pin is flash's.
     pub(super) fn fetch(
         &mut self,
@@ -62,7 +80,9 @@ impl Cache {
         budget: &mut u64,
     ) -> Result<Slot, Status> {
         let item = Item { length: found.length, ..Item::new(*key) };
-        let slot = self.dram.reserve(namespace, &item, found.generation, budget)?;
+        let stored = self.provenance(&self.address(namespace, *key), found).stored;
+        let stored = if fault_point!(ResetAge) { self.wall_time() } else { stored };
+        let slot = self.dram.reserve(namespace, &item, (found.generation, stored), budget)?;
         self.dram.start_fetch(slot);
         let (address, buffer) = (self.address_in(slot), buffer_of(&self.dram, slot));
         self.flash.iter_mut().for_each(|flash| flash.read(name_in(flash, &address), &buffer));

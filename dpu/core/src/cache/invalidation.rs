@@ -6,7 +6,7 @@ use kvdock_proto::BlockKey;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invalidation {
     pub tenant: String,
-    /// The digest of the block's identity, and its key. `None` stands for all the tenant's blocks.
+    /// The digest of the block's identity, and its key, or else a [selector's name](crate::Selector::name).
     pub block: Option<([u8; 32], BlockKey)>,
     /// It spares this generation and later ones, so it can be applied twice.
     pub before: u64,

@@ -7,24 +7,31 @@
 mod chain;
 pub(crate) mod cold;
 pub(crate) mod dram;
+pub(crate) mod erasure;
 mod fetch;
 pub mod flash;
 pub(crate) mod invalidation;
 pub(crate) mod policy;
 mod relay;
+mod retention;
+pub(crate) mod selector;
 mod tasks;
 
 use std::collections::VecDeque;
 
+use kvdock_proto::counters::{Counter, Totals};
 use kvdock_proto::fault_point;
-use kvdock_proto::{BlockKey, Item, Status};
+use kvdock_proto::{BlockKey, Item, SaltTag, Status};
 
 pub(crate) use self::chain::{Chain, Position};
 use self::cold::{Address, Outbox};
-use self::dram::{BlockState, Dram, Slot};
+use self::dram::{Block, BlockState, Dram, Slot};
+use self::erasure::Erasures;
 use self::fetch::Verification;
 use self::flash::{Buffer, Flash, Name, NewBlock, ShardPlacement, seal};
 pub use self::relay::Export;
+use self::retention::Retentions;
+use self::selector::Provenance;
 use self::tasks::Task;
 use crate::namespaces::NamespaceId;
 use crate::{ShardConfig, TenantConfig, TenantId};
@@ -60,6 +67,10 @@ pub(crate) struct Cache {
     /// Blocks that flash has read.
     verifications: VecDeque<Verification>,
     tasks: VecDeque<Task>,
+    erasures: Erasures,
+    retentions: Retentions,
+    /// By tenant.
+    counters: Vec<Totals>,
     /// By tenant, if it is active.
     last_requests: Vec<Option<u64>>,
     now: u64,
@@ -67,15 +78,18 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub fn new(config: &ShardConfig) -> Self {
-        let &ShardConfig { shard, shards, hash_seed, backing, .. } = config;
+        let &ShardConfig { shard, shards, hash_seed, .. } = config;
         let staging_start = config.memory.arena_bytes();
         let placement = ShardPlacement { shard, shards, staging_start, hash_seed };
         let mut cache = Self {
             dram: Dram::new(config),
             flash: config.flash.as_ref().map(|flash| Flash::new(placement, flash)),
-            cold: Outbox::new(backing, config.generations.start, config.tenants.len(), hash_seed),
+            cold: Outbox::new(config),
             verifications: VecDeque::new(),
             tasks: VecDeque::new(),
+            erasures: Erasures::new(),
+            retentions: Retentions::new(config.retained_blocks),
+            counters: Vec::new(),
             last_requests: Vec::new(),
             now: 0,
         };
@@ -89,6 +103,31 @@ impl Cache {
 
     pub fn address(&self, namespace: NamespaceId, key: BlockKey) -> Address {
         Address::of(&self.dram.namespaces, namespace, key)
+    }
+
+    /// What only the cache as a whole counts.
+    pub fn stats(&self, tenant: TenantId) -> Totals {
+        let mut stats = self.counters[tenant].clone();
+        stats[Counter::RetainedBlocks] = self.retentions.blocks(tenant) as u64;
+        stats
+    }
+
+    /// Seconds since 1970.
+    pub fn wall_time(&self) -> u32 {
+        self.erasures.wall
+    }
+
+    pub fn set_wall_time(&mut self, seconds: u32) {
+        self.erasures.wall = seconds;
+    }
+
+    /// Of a block that has just been found.
+    pub fn provenance(&self, address: &Address, found: Located) -> Provenance {
+        let on_flash = || self.flash_name(address).and_then(|(flash, name)| flash.find(name));
+        match found.slot {
+            Some(slot) => self.dram.provenance(slot),
+            None => on_flash().map(|own| own.provenance).unwrap_or_default(),
+        }
     }
 
     /// The committed block under a key, in the fastest tier that has it.
@@ -162,7 +201,8 @@ impl Cache {
     pub fn hit(&mut self, slot: Slot, position: Position) {
         self.dram.count_use(slot);
         if self.flash.is_some() || self.cold.has_cold_tier() {
-            self.count_use(self.address_in(slot), self.dram[slot].length, position);
+            let Block { namespace, key, length, .. } = self.dram[slot];
+            self.count_use((namespace, key), length, position);
             self.save(slot, position, true);
         }
     }
@@ -185,7 +225,7 @@ impl Cache {
             let address = self.address(namespace, item.key);
             let name = self.flash_name(&address).map(|(_, name)| name);
             let position = chain.extend((None, name), item.depth, self.now);
-            self.count_use(address, found.length, position);
+            self.count_use((namespace, item.key), found.length, position);
         }
     }
 
@@ -248,8 +288,12 @@ impl Cache {
     pub fn add_tenant(&mut self, tenant: &TenantConfig) {
         self.dram.add_tenant();
         self.flash.iter_mut().for_each(|flash| flash.add_tenant(&tenant.name));
+        self.erasures.add_tenant();
+        self.retentions.add_tenant();
+        self.counters.push(Totals::default());
         self.last_requests.push(None);
         self.set_share(self.last_requests.len() - 1, tenant.guaranteed, tenant.cap);
+        self.set_max_age(self.last_requests.len() - 1, tenant.max_age);
     }
 
     /// In bytes of DRAM. A tenant has the same parts of flash.
@@ -277,6 +321,8 @@ impl Cache {
                 self.set_active(tenant, false);
             }
         }
+        self.end_lapsed_retentions();
+        self.sweep_expired_if_due();
         self.with_flash(Flash::check_devices);
     }
 
@@ -290,9 +336,16 @@ impl Cache {
     }
 
     /// Tells the tiers below DRAM of a use.
-    fn count_use(&mut self, address: Address, length: u32, position: Position) {
+    fn count_use(
+        &mut self,
+        (namespace, key): (NamespaceId, BlockKey),
+        length: u32,
+        position: Position,
+    ) {
+        let (address, model) =
+            (self.address(namespace, key), self.dram.namespaces.model_tag(namespace));
         if let Some(flash) = &mut self.flash {
-            flash.count_use(name_in(flash, &address), position.after_on_flash());
+            flash.count_use(name_in(flash, &address), model, position.after_on_flash());
         }
         self.cold.offer(address, (length, position.depth), true);
     }
@@ -308,8 +361,9 @@ impl Cache {
         }
         let seal = seal((&address.identity, &block.key), generation, length, block.checksum);
         let (after, buffer) = (position.after_on_flash(), buffer_of(&self.dram, slot));
+        let provenance = self.dram.provenance(slot);
         if flash.write(
-            NewBlock { name, generation, seal, length, after, is_again, buffer },
+            NewBlock { name, generation, seal, provenance, length, after, is_again, buffer },
             block.is_reused(),
         ) {
             self.dram.pin(slot);
@@ -318,7 +372,7 @@ impl Cache {
 
     /// `slot` is where DRAM has the block in any state. Most blocks are found with no address made.
     #[inline]
-    fn find_at(&self, slot: Option<Slot>, address: impl FnOnce() -> Address) -> Option<Located> {
+    fn find_at(&self, slot: Option<Slot>, address: impl Fn() -> Address) -> Option<Located> {
         let (generation, length) = match slot {
             Some(slot) => {
                 let block = Some(&self.dram[slot])
@@ -330,7 +384,14 @@ impl Cache {
                 flash.find(name_in(flash, &address())).map(|own| (own.generation, own.length))?
             }
         };
-        Some(Located { generation, length, slot })
+        let found = Located { generation, length, slot };
+        (!self.erasures.has_rules() || !self.is_hidden(&address(), found)).then_some(found)
+    }
+
+    #[inline(never)]
+    fn is_hidden(&self, address: &Address, found: Located) -> bool {
+        let block = (self.provenance(address, found), found.generation);
+        self.erasures.hides(address.tenant, SaltTag::of_key(&address.key), block)
     }
 
     /// In any state.

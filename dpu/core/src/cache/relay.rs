@@ -1,15 +1,17 @@
 //! Copies blocks out for the cold tier, and takes in those that it gives back.
 
+use kvdock_proto::counters::Counter;
 use kvdock_proto::{Checksum, Item};
 
 use super::cold::Address;
 use super::dram::BlockState;
+use super::selector::Provenance;
 use super::{Cache, Position};
 use crate::Memory;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Export {
-    Copied(Checksum, Vec<u8>),
+    Copied(Checksum, Provenance, Vec<u8>),
     /// It is on flash. Ask again in a later turn.
     Later,
     Absent,
@@ -19,14 +21,23 @@ impl Cache {
     /// `may_wait` says whether memory that is lacking will come free.
     pub fn export(&mut self, address: &Address, may_wait: bool, memory: &impl Memory) -> Export {
         let Some(found) = self.find_address(address) else { return Export::Absent };
+        let provenance = self.provenance(address, found);
         match found.slot {
             Some(slot) if self.dram[slot].state == BlockState::Committed => {
                 let pieces = self.dram.payload(slot, 0..found.length.into(), memory);
-                Export::Copied(self.dram[slot].checksum, pieces.collect::<Vec<_>>().concat())
+                Export::Copied(
+                    self.dram[slot].checksum,
+                    provenance,
+                    pieces.collect::<Vec<_>>().concat(),
+                )
             }
             Some(_) => Export::Later,
             None => {
-                let namespace = self.dram.namespaces.acquire(address.tenant, address.identity);
+                let namespace = self.dram.namespaces.acquire(
+                    address.tenant,
+                    address.identity,
+                    provenance.model,
+                );
                 let mut budget = self.memory_budget(false);
                 let fetched = self.fetch(namespace, &address.key, found, &mut budget);
                 self.dram.namespaces.release(namespace);
@@ -40,17 +51,24 @@ impl Cache {
         &mut self,
         address: &Address,
         generation: Option<u64>,
-        (checksum, mut bytes): (Checksum, &[u8]),
+        (checksum, provenance, mut bytes): (Checksum, Provenance, &[u8]),
         memory: &mut impl Memory,
     ) {
         self.cold.note_answer();
         let is_absent = self.slot_of(address).is_none() && self.find_address(address).is_none();
-        let Some(generation) = generation.filter(|_| is_absent) else { return };
-        let namespace = self.dram.namespaces.acquire(address.tenant, address.identity);
+        let Some(generation) = generation
+            .filter(|_| is_absent && !self.erasures.is_expired(address.tenant, provenance))
+        else {
+            return;
+        };
+        let namespace =
+            self.dram.namespaces.acquire(address.tenant, address.identity, provenance.model);
         let item =
             Item { length: bytes.len().try_into().unwrap_or(u32::MAX), ..Item::new(address.key) };
         let mut budget = self.memory_budget(true);
-        if let Ok(slot) = self.dram.reserve(namespace, &item, generation, &mut budget) {
+        if let Ok(slot) =
+            self.dram.reserve(namespace, &item, (generation, provenance.stored), &mut budget)
+        {
             self.dram.start_write(slot, checksum);
             for range in self.dram.ranges(slot) {
                 let piece = memory.bytes_mut(range);
@@ -61,7 +79,7 @@ impl Cache {
             self.dram.finish_write(slot);
             self.commit(slot, Position::default());
             self.dram.unpin(slot);
-            self.cold.count_restored(address.tenant);
+            self.counters[address.tenant][Counter::ColdRestored] += 1;
         }
         self.dram.namespaces.release(namespace);
     }

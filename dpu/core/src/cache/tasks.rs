@@ -1,50 +1,25 @@
 //! Work on many blocks, done a slice in each turn so that no request waits behind much of it.
 
 use super::dram::{BlockState, Slot};
-use super::flash::{Flash, Purged};
+use super::erasure::Scan;
+use super::flash::Flash;
 use super::{Cache, Position};
-use crate::namespaces::NamespaceId;
 use crate::{Memory, TenantId};
 
 /// A slice looks at so many blocks, which takes about a millisecond if it removes them all.
-const SLICE: usize = 2048;
+pub(super) const SLICE: usize = 2048;
 
 #[derive(Debug)]
 pub(super) enum Task {
     /// Evicts a tenant's blocks from DRAM, down to its cap.
     Trim(TenantId),
-    /// Discards the blocks of these namespaces, which are in order and retained. Flash comes after,
-    /// so that it gets no more of them.
-    PurgeDram {
-        namespaces: Vec<NamespaceId>,
-        next: Slot,
-        then: Purged,
-    },
-    PurgeFlash {
-        purged: Purged,
-        next: usize,
-    },
+    /// `None` starts a scan.
+    Erase(Option<Scan>),
     /// Writes the blocks that are in DRAM alone.
-    Save {
-        next: Slot,
-    },
+    Save { next: Slot },
 }
 
 impl Cache {
-    /// Gives back the room of blocks that a purge has put out of reach: those of the `stale`
-    /// namespaces, or all of the tenant's below the generation `before`.
-    pub fn purge(&mut self, tenant: TenantId, stale: &[NamespaceId], is_all: bool, before: u64) {
-        let namespaces = &mut self.dram.namespaces;
-        stale.iter().for_each(|&namespace| namespaces.retain(namespace));
-        let starts = stale.iter().filter_map(|&own| namespaces.digest(own).first_chunk().copied());
-        let then = Purged { tenant, identities: (!is_all).then(|| starts.collect()), before };
-        self.begin(Task::PurgeDram { namespaces: stale.into(), next: 0, then });
-        // A pack has blocks of any model, so one model's stay until they expire.
-        if is_all {
-            self.cold.purge(tenant);
-        }
-    }
-
     pub fn save_all(&mut self) {
         if let Some(flash) = &mut self.flash {
             flash.stop();
@@ -58,12 +33,13 @@ impl Cache {
 
     pub fn has_work(&self) -> bool {
         !self.verifications.is_empty()
+            || self.dram.has_scrub_work()
             || self.tasks.iter().any(|task| !self.must_wait(task))
             || self.flash.as_ref().is_some_and(Flash::has_work)
     }
 
     /// False if there was nothing to do.
-    pub fn work(&mut self, memory: &impl Memory) -> bool {
+    pub fn work(&mut self, memory: &mut impl Memory) -> bool {
         if !self.has_work() {
             return false;
         }
@@ -72,6 +48,7 @@ impl Cache {
         if let Some(task) = self.tasks.pop_front() {
             self.begin(task);
         }
+        self.dram.scrub(memory);
         true
     }
 
@@ -85,24 +62,7 @@ impl Cache {
         match task {
             _ if self.must_wait(&task) => Some(task),
             Task::Trim(tenant) => (!self.dram.trim(tenant, SLICE)).then_some(task),
-            Task::PurgeDram { namespaces, next, then } => {
-                let end = self.dram.slots().min(next + SLICE);
-                for slot in next..end {
-                    let namespace = self.dram.get(slot).map(|block| block.namespace);
-                    if namespace.is_some_and(|own| namespaces.binary_search(&own).is_ok()) {
-                        self.discard(slot);
-                    }
-                }
-                if end < self.dram.slots() {
-                    return Some(Task::PurgeDram { namespaces, next: end, then });
-                }
-                namespaces.into_iter().for_each(|own| self.dram.namespaces.release(own));
-                self.run_slice(Task::PurgeFlash { purged: then, next: 0 })
-            }
-            Task::PurgeFlash { purged, next } => {
-                let next = self.flash.as_mut()?.purge(&purged, next, SLICE)?;
-                Some(Task::PurgeFlash { purged, next })
-            }
+            Task::Erase(scan) => self.scan(scan),
             Task::Save { next } => {
                 let end = self.dram.slots().min(next + SLICE);
                 for slot in next..end {
@@ -120,10 +80,11 @@ impl Cache {
     }
 
     fn must_wait(&self, task: &Task) -> bool {
-        self.flash.as_ref().is_some_and(|flash| match task {
-            Task::Save { .. } => flash.backlog() > self.backlog_limit(),
-            Task::PurgeFlash { .. } => flash.is_starting(),
-            Task::Trim(_) | Task::PurgeDram { .. } => false,
-        })
+        match (task, &self.flash) {
+            (Task::Save { .. }, Some(flash)) => flash.backlog() > self.backlog_limit(),
+            (Task::Erase(Some(Scan::Flash { .. })), Some(flash)) => flash.is_starting(),
+            (Task::Erase(None), _) => self.erasures.is_resting(self.now),
+            _ => false,
+        }
     }
 }

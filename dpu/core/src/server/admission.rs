@@ -21,7 +21,7 @@ impl Shard {
     /// Whether a request should come again later, when it is its turn and there is memory for it.
     pub(super) fn holds_back(&mut self, origin: &Origin, items: &[Item]) -> bool {
         let Origin { head, tenant, session_position, .. } = *origin;
-        if head.op == Op::Invalidate {
+        if head.op.is_removal() {
             return self.cache.cold.is_behind();
         }
         let is_write = matches!(head.op, Op::Put | Op::Reserve);

@@ -55,6 +55,8 @@ pub(crate) struct InFlight {
     pub soft_deadline: u64,
     /// The identity's digest and how many notices the journal and the cold tier must have taken, for a wait.
     pub awaits: ([u8; 32], u64),
+    /// For an erase, the number of its last erasure.
+    pub erasure: u64,
     /// The request's items, which turn into the reply's.
     pub items: Vec<Item>,
     /// For each item, the block that is pinned for its transfer.
@@ -160,6 +162,7 @@ impl InFlightRequests {
             deadline: 0,
             soft_deadline: 0,
             awaits: Default::default(),
+            erasure: 0,
             items: Vec::with_capacity(MAX_ITEMS.into()),
             pins: Vec::with_capacity(MAX_ITEMS.into()),
             on_flash: Vec::with_capacity(MAX_ITEMS.into()),

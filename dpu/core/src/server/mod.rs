@@ -75,7 +75,7 @@ pub enum Action {
 ///
 /// A driver goes round this loop:
 ///
-/// 1. Call [`Self::handle_time`], at least every [`Self::TICK_MS`].
+/// 1. Call [`Self::handle_time`] and [`Self::handle_wall_time`], at least every [`Self::TICK_MS`].
 /// 2. Report all that has happened. Drain [`Self::poll_action`] after each event, before the next.
 ///    [`StreamServer`](stream::StreamServer) does this step for connections.
 /// 3. Call [`Self::work`] once. Drain [`Self::poll_flash`], [`Self::poll_failed_device`] and
@@ -155,9 +155,14 @@ impl Shard {
         }
     }
 
+    /// Takes the seconds since 1970, which blocks' ages go by. It must come before the first turn.
+    pub fn handle_wall_time(&mut self, seconds: u64) {
+        self.cache.set_wall_time(seconds.try_into().unwrap_or(u32::MAX));
+    }
+
     /// Does a slice of the work that is too long for one turn, such as checking what flash has
-    /// read, or a purge. Call it once in each turn of the driver's loop.
-    pub fn work(&mut self, memory: &impl Memory) {
+    /// read, or an erasure. Call it once in each turn of the driver's loop.
+    pub fn work(&mut self, memory: &mut impl Memory) {
         if self.cache.work(memory) {
             self.review_waits();
         }

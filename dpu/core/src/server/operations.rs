@@ -1,8 +1,9 @@
 //! What each operation does to one item.
 
 use kvdock_proto::fault_point;
-use kvdock_proto::{Item, Op, Status};
+use kvdock_proto::{Item, Op, SaltTag, Status};
 
+use crate::Selector;
 use crate::cache::dram::{BlockState, Slot};
 use crate::cache::{Cache, Chain, Located, Miss};
 use crate::namespaces::NamespaceId;
@@ -38,18 +39,52 @@ impl Operation<'_> {
             Op::Lookup => self.lookup(item).map(|()| None),
             Op::Reserve => self.reserve(item, generation).map(|()| None),
             Op::Invalidate => self.invalidate(item).map(|()| None),
+            Op::Retain | Op::Release | Op::Prefetch => self.hint(item).map(|()| None),
+            Op::Erase => self.erase(item).map(|()| None),
         }
     }
 
-    fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
-        let found = self.locate(item).map_err(|miss| match miss {
+    fn hint(&mut self, item: &mut Item) -> Result<(), Status> {
+        let Origin { head, tenant, .. } = self.origin;
+        match head.op {
+            Op::Retain => {
+                return self.cache.retain(
+                    self.namespace,
+                    item,
+                    (!head.flag).then_some(head.reserve_ms),
+                );
+            }
+            Op::Release if head.flag => self.cache.release_named(tenant, item.generation),
+            Op::Release => self.cache.release(self.namespace, item, self.chain),
+            _ => {
+                let (found, room) = (self.find(item)?, (&mut *self.chain, &mut self.write_budget));
+                self.cache.prefetch((self.namespace, item), found, room)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn erase(&mut self, item: &Item) -> Result<(), Status> {
+        let selector = Selector::CacheSalt(SaltTag::of_key(&item.key));
+        self.cache.erase(self.origin.tenant, selector, self.next_generation);
+        Ok(())
+    }
+
+    /// The item of a miss says why.
+    #[inline]
+    fn find(&mut self, item: &mut Item) -> Result<Located, Status> {
+        self.locate(item).map_err(|miss| match miss {
             Miss::Reserved => Status::Busy,
             Miss::OnItsWay => {
                 item.generation = Item::ON_ITS_WAY;
                 Status::Absent
             }
             Miss::Absent => Status::Absent,
-        })?;
+        })
+    }
+
+    fn lookup(&mut self, item: &mut Item) -> Result<(), Status> {
+        let found = self.find(item)?;
         (item.generation, item.length) = (found.generation, found.length);
         if self.origin.head.refreshes() {
             self.cache.refresh((self.namespace, item), found, self.chain);
@@ -114,12 +149,14 @@ impl Operation<'_> {
             self.cache.refresh((self.namespace, item), found, self.chain);
             return Err(Status::Exists);
         }
-        match self.cache.dram.find(self.namespace, &item.key) {
-            Some(_) => Err(Status::Busy),
-            None => {
-                self.cache.dram.reserve(self.namespace, item, generation, &mut self.write_budget)
+        if let Some(slot) = self.cache.dram.find(self.namespace, &item.key) {
+            self.cache.discard_if_picked(slot);
+            if self.cache.dram.find(self.namespace, &item.key).is_some() {
+                return Err(Status::Busy);
             }
         }
+        let birth = (generation, self.cache.wall_time());
+        self.cache.dram.reserve(self.namespace, item, birth, &mut self.write_budget)
     }
 
     /// The committed block that the item names.

@@ -11,7 +11,7 @@ use super::operations::Operation;
 use super::{Action, Shard};
 use crate::cache::dram::BlockState;
 use crate::server::in_flight::{Origin, Phase, Recording};
-use crate::{InFlightId, SessionHandle, TenantId};
+use crate::{InFlightId, ModelTag, SessionHandle, TenantId};
 
 /// Why a request was not taken in. It changed nothing and gets no reply.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,8 +62,10 @@ impl Shard {
                 self.note_denial(session_position, head.op);
             }
         }
-        let bytes = if moves_bytes { self.requests[id].transfer_bytes() } else { 0 };
-        self.requests[id].metered = bytes;
+        if moves_bytes {
+            self.requests[id].metered = self.requests[id].transfer_bytes();
+        }
+        let bytes = self.requests[id].metered;
         self.requests.meters[tenant].charge(
             &self.config.tenants[tenant],
             items.len(),
@@ -149,6 +151,11 @@ impl Shard {
             return Err(Status::Denied);
         }
         let namespace = session.namespace(head.namespace)?;
+        // An erase is for every model, so it needs the identity that only such a token can register.
+        let model = self.cache.dram.namespaces.model_tag(namespace);
+        if (head.op == Op::Erase) != (model == ModelTag::OF_ERASE) {
+            return Err(Status::Denied);
+        }
         let makes_blocks = matches!(head.op, Op::Put | Op::Reserve);
         let identity = *self.cache.dram.namespaces.digest(namespace);
         let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
@@ -179,8 +186,9 @@ impl Shard {
         if items.len() > 1 {
             self.cache.dram.warm(namespace, items);
         }
+        let budget = self.cache.memory_budget(makes_blocks);
         let mut operation = Operation {
-            write_budget: self.cache.memory_budget(makes_blocks),
+            write_budget: budget,
             cache: &mut self.cache,
             chain: &mut session.chain,
             reservations: &mut self.reservations,
@@ -197,7 +205,9 @@ impl Shard {
             is_on_flash: false,
         };
         for ((item, pin), n) in in_flight.items.iter_mut().zip(&mut in_flight.pins).zip(0u16..) {
-            let outcome = if item.key.shard(self.config.shards) == self.config.shard {
+            let outcome = if item.key.shard(self.config.shards) == self.config.shard
+                || head.op.is_for_every_shard(head.flag)
+            {
                 operation.apply(item, first_generation.saturating_add(n.into()))
             } else {
                 Err(Status::WrongShard)
@@ -210,7 +220,11 @@ impl Shard {
                 in_flight.on_flash.push(n);
             }
         }
+        if head.op == Op::Prefetch {
+            in_flight.metered = budget - operation.write_budget;
+        }
         in_flight.awaits = (identity, self.cache.cold.invalidations());
+        in_flight.erasure = self.cache.erasures_begun();
         Ok(())
     }
 

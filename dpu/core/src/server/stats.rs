@@ -36,7 +36,7 @@ impl Shard {
             (&self.counters[tenant], self.cache.flash(), &self.cache.cold);
         let mut totals = self.gauges(tenant);
         totals += &counters.totals;
-        totals += cold.stats(tenant);
+        totals += &self.cache.stats(tenant);
         if let Some(flash) = flash {
             totals += &flash.stats(tenant);
         }

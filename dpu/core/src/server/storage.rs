@@ -1,11 +1,12 @@
 //! The seams to the drivers of flash, the journal and the cold tier.
 
 use kvdock_proto::Checksum;
+use kvdock_proto::counters::Tier;
 use kvdock_proto::fault_point;
 
 use super::Shard;
 use crate::flash::{Flash, FlashIo, IoId};
-use crate::{Address, Export, Memory, Notice};
+use crate::{Address, Export, Memory, Notice, Provenance, Selector};
 
 impl Shard {
     /// The next work for a device. Poll until `None` after each round of events.
@@ -65,6 +66,11 @@ impl Shard {
     pub fn poll_notice(&mut self) -> Option<Notice> {
         match self.cache.cold.notices.front().copied() {
             Some(Notice::Invalidate(address, _)) if !self.cache.write_tombstone(&address) => None,
+            Some(Notice::Erase { selector: Selector::CacheSalt(_), number, .. })
+                if !self.cache.has_recorded_erasure(number) =>
+            {
+                None
+            }
             _ => self.cache.cold.notices.pop_front(),
         }
     }
@@ -79,10 +85,25 @@ impl Shard {
         self.cache.export(address, may_wait, memory)
     }
 
-    /// The first `count` of all [`Notice::Invalidate`] are durable.
+    /// The first `count` of all [`Notice::Invalidate`] and [`Notice::Erase`] are durable.
     pub fn handle_invalidated(&mut self, count: u64) {
         self.cache.cold.acknowledge(count);
         self.review_waits();
+    }
+
+    /// The cold tier has passed this [`Notice::Barrier`], or [`FIRST_ERASURE`](crate::FIRST_ERASURE).
+    pub fn handle_scrubbed(&mut self, number: u64) {
+        self.cache.cold.note_scrubbed(number);
+    }
+
+    /// The number of the latest erase, purge or sweep for expired blocks.
+    pub fn erasures_begun(&self) -> u64 {
+        self.cache.erasures_begun()
+    }
+
+    /// Whether the tier has no bytes left of the erasures up to this one.
+    pub fn has_scrubbed(&self, tier: Tier, number: u64) -> bool {
+        self.cache.has_scrubbed(tier, number)
     }
 
     /// The cold tier has gained a block, or lost it. A lookup can then say that it is on its way.
@@ -96,7 +117,7 @@ impl Shard {
     pub fn restore(
         &mut self,
         address: &Address,
-        (checksum, bytes): (Checksum, &[u8]),
+        block @ (.., bytes): (Checksum, Provenance, &[u8]),
         invalidations: u64,
         memory: &mut impl Memory,
     ) -> bool {
@@ -110,7 +131,7 @@ impl Shard {
             return false;
         }
         let generation = is_current.then(|| self.config.generations.next()).flatten();
-        self.cache.restore(address, generation, (checksum, bytes), memory);
+        self.cache.restore(address, generation, block, memory);
         true
     }
 }

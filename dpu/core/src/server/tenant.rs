@@ -34,9 +34,9 @@ pub struct Rights {
 impl Rights {
     pub fn allow(self, op: Op) -> bool {
         match op {
-            Op::Lookup | Op::Get | Op::Recheck => self.read,
-            Op::Reserve | Op::Put => self.write,
-            Op::Invalidate => self.invalidate,
+            Op::Lookup | Op::Get | Op::Recheck | Op::Prefetch => self.read,
+            Op::Reserve | Op::Put | Op::Retain | Op::Release => self.write,
+            Op::Invalidate | Op::Erase => self.invalidate,
         }
     }
 }
@@ -53,6 +53,8 @@ pub struct TenantConfig {
     pub connections: Option<u64>,
     pub bytes_per_s: Option<u64>,
     pub bytes_in_flight: Option<u64>,
+    /// In seconds, from when a block was first stored.
+    pub max_age: Option<u32>,
     /// A purge replaces this, or a model's. Blocks are filed under their identity and both salts,
     /// so no tier can give back one from before, whatever it was doing at the time.
     pub salt: u64,
@@ -70,6 +72,7 @@ impl TenantConfig {
             connections: None,
             bytes_per_s: None,
             bytes_in_flight: None,
+            max_age: None,
             salt: 0,
             model_salts: BTreeMap::new(),
         }

@@ -1,9 +1,9 @@
 //! Tenants come, change and are purged while the shard serves.
 
-use kvdock_proto::{BlockKey, CacheIdentity, CredentialId, Op};
+use kvdock_proto::{BlockKey, CacheIdentity, CredentialId, Op, SaltTag};
 
 use super::Shard;
-use crate::{Address, Sighting, TenantConfig, TenantId};
+use crate::{Address, Selector, Sighting, TenantConfig, TenantId};
 
 /// Past so many that the driver has not taken, denials go untold.
 const MAX_DENIALS: usize = 64;
@@ -42,10 +42,17 @@ impl Shard {
             self.requests.meters[id].forgive();
         }
         self.cache.set_share(id, new.guaranteed, new.cap);
-        let (is_all, is_some) = (old.salt != new.salt, old.model_salts != new.model_salts);
+        if old.max_age != new.max_age {
+            self.cache.set_max_age(id, new.max_age);
+            self.cache.sweep_expired();
+        }
+        let purged: Vec<_> = match old.salt == new.salt {
+            true => Selector::of_purged_models(&old.model_salts, &new.model_salts).collect(),
+            false => vec![Selector::All],
+        };
         self.config.tenants[id] = new;
-        if is_all || is_some {
-            self.purge(id, is_all);
+        if !purged.is_empty() {
+            self.purge(id, &purged);
         }
     }
 
@@ -57,7 +64,8 @@ impl Shard {
         self.cache.dram.namespaces.sightings.pop()
     }
 
-    /// Invalidates a block for a host that could not reach this node. `identity` is the plain digest.
+    /// Invalidates a block, or erases a cache salt, for a host that could not reach this node.
+    /// `identity` is the plain digest. Every shard must be shown every key.
     /// It is durable once the shard [has recorded](Self::has_recorded) the number that it gives.
     pub fn invalidate(
         &mut self,
@@ -65,8 +73,13 @@ impl Shard {
         (weights, identity): (&str, [u8; 32]),
         key: BlockKey,
     ) -> u64 {
-        let identity = self.config.tenants[tenant].file_under(weights, identity);
-        self.cache.invalidate(Address { tenant, identity, key }, self.config.generations.start);
+        let before = self.config.generations.start;
+        if weights == CacheIdentity::ANY_WEIGHTS {
+            self.cache.erase(tenant, Selector::CacheSalt(SaltTag::of_key(&key)), before);
+        } else if key.shard(self.config.shards) == self.config.shard {
+            let identity = self.config.tenants[tenant].file_under(weights, identity);
+            self.cache.invalidate(Address { tenant, identity, key }, before);
+        }
         self.cache.cold.invalidations()
     }
 
@@ -116,11 +129,16 @@ impl Shard {
         id
     }
 
-    /// The salts have put the old blocks out of reach already. This gives their room back.
-    fn purge(&mut self, id: TenantId, is_all: bool) {
+    /// The salts have put the old blocks out of reach already. This erases them.
+    fn purge(&mut self, id: TenantId, selectors: &[Selector]) {
+        for &selector in selectors {
+            self.cache.erase(id, selector, self.config.generations.start);
+        }
+        if selectors == [Selector::All] {
+            self.cache.end_all_retentions(id);
+        }
         let tenant = &self.config.tenants[id];
-        let stale = self.cache.dram.namespaces.outdated((id, tenant), is_all);
-        self.cache.purge(id, &stale, is_all, self.config.generations.start);
+        let stale = self.cache.dram.namespaces.outdated((id, tenant));
         let (dram, is_stale) = (&mut self.cache.dram, |own: &_| stale.binary_search(own).is_ok());
         // Sessions go on, so that no host's next call fails.
         let bound = self.sessions.iter_mut().flat_map(|(_, session)| session.bound());

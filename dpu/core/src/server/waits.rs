@@ -51,7 +51,7 @@ impl Shard {
 
     fn must_wait(&mut self, id: InFlightId) -> bool {
         let in_flight = &self.requests[id];
-        if in_flight.origin.head.op != Op::Invalidate {
+        if !in_flight.origin.head.op.is_removal() {
             // Reads end roughly in order, so the last is the likeliest to be missing.
             let mut pins = in_flight.pins.iter().rev().flatten();
             return self.cache.flash().is_some()
@@ -62,6 +62,9 @@ impl Shard {
         }
         let ((identity, invalidations), tenant) = (in_flight.awaits, in_flight.origin.tenant);
         let mut is_durable = self.cache.cold.acknowledged() >= invalidations;
+        if in_flight.origin.head.op == Op::Erase {
+            return !(is_durable && self.cache.has_recorded_erasure(in_flight.erasure));
+        }
         for item in &in_flight.items {
             is_durable &= self.cache.write_tombstone(&Address { tenant, identity, key: item.key });
         }
@@ -71,7 +74,7 @@ impl Shard {
     /// What has not come, or has gone meanwhile, is a miss.
     fn end_wait(&mut self, id: InFlightId, is_over: bool) {
         let in_flight = &mut self.requests[id];
-        let is_lost = in_flight.origin.head.op == Op::Invalidate && !is_over;
+        let is_lost = in_flight.origin.head.op.is_removal() && !is_over;
         for (item, pin) in in_flight.items.iter_mut().zip(&mut in_flight.pins) {
             if is_lost && matches!(item.status, Status::Ok | Status::Absent) {
                 item.status = Status::NotDurable;

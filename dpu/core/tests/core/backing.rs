@@ -1,6 +1,8 @@
 //! What a shard tells the cold tier, and takes from it.
 
-use kvdock_core::{Action, Address, Backing, Export, Notice, Rejected, ShardConfig};
+use kvdock_core::{
+    Action, Address, Backing, Export, ModelTag, Notice, Provenance, Rejected, ShardConfig,
+};
 use kvdock_proto::{CacheIdentity, Item, Op, Status};
 
 use crate::disks::{Disks, small, with_flash};
@@ -12,6 +14,10 @@ fn with(backing: Backing) -> (Rig, Host) {
 
 fn address(name: u64) -> Address {
     Address { tenant: 0, identity: CacheIdentity::opaque("a", "model").digest(), key: key(name) }
+}
+
+fn provenance() -> Provenance {
+    Provenance { model: ModelTag::of(&CacheIdentity::opaque("a", "model").weights), stored: 0 }
 }
 
 fn notices(rig: &mut Rig) -> Vec<Notice> {
@@ -45,7 +51,7 @@ fn only_a_committed_block_is_exported() {
     rig.finish(put);
     assert_eq!(
         rig.shard.export(&address(1), &rig.arena),
-        Export::Copied(odd.item.checksum, odd.bytes)
+        Export::Copied(odd.item.checksum, provenance(), odd.bytes)
     );
     assert_eq!(rig.shard.export(&Address { tenant: 1, ..address(1) }, &rig.arena), Export::Absent);
 }
@@ -62,12 +68,17 @@ fn an_invalidation_waits_for_the_outer_tiers_and_voids_restores_under_way() {
 
     let whole = block(1);
     for (invalidations, loaded) in [(0, Err(Status::Absent)), (1, Ok(whole.bytes.clone()))] {
-        let restored = (whole.item.checksum, &whole.bytes[..]);
+        let restored = (whole.item.checksum, provenance(), &whole.bytes[..]);
         assert!(rig.shard.restore(&address(1), restored, invalidations, &mut rig.arena));
         assert_eq!(rig.load(&mut host, &whole), loaded);
     }
     let other = block_version(1, PAGE, 9);
-    rig.shard.restore(&address(1), (other.item.checksum, &other.bytes), 1, &mut rig.arena);
+    rig.shard.restore(
+        &address(1),
+        (other.item.checksum, provenance(), &other.bytes),
+        1,
+        &mut rig.arena,
+    );
     assert_eq!((rig.load(&mut host, &whole), rig.stat(0, "cold_restored")), (Ok(whole.bytes), 1));
     rig.assert_at_rest(0);
 }
@@ -109,12 +120,17 @@ fn a_block_in_several_extents_is_restored_and_exported_whole() {
         .for_each(|name| drop(rig.begin(&mut host, Op::Invalidate, &[block(name)])));
     let [fits, too_long] = [3 * PAGE - 9, 8 * PAGE + 1].map(|length| block_version(20, length, 0));
     for block in [&too_long, &fits] {
-        rig.shard.restore(&address(20), (block.item.checksum, &block.bytes), 3, &mut rig.arena);
+        rig.shard.restore(
+            &address(20),
+            (block.item.checksum, provenance(), &block.bytes),
+            3,
+            &mut rig.arena,
+        );
     }
     assert_eq!(rig.load(&mut other, &fits), Err(Status::Absent));
     assert_eq!(
         rig.shard.export(&address(20), &rig.arena),
-        Export::Copied(fits.item.checksum, fits.bytes)
+        Export::Copied(fits.item.checksum, provenance(), fits.bytes)
     );
 }
 
@@ -139,7 +155,7 @@ fn a_hit_on_flash_is_offered_to_the_cold_tier_and_copied_from_there() {
     disks.fill(25..300);
     assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), Export::Later);
     disks.settle();
-    let copied = Export::Copied(small(0).item.checksum, small(0).bytes);
+    let copied = Export::Copied(small(0).item.checksum, provenance(), small(0).bytes);
     assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), copied);
 }
 
@@ -159,7 +175,7 @@ fn a_lookup_says_that_an_archived_block_is_on_its_way_until_that_is_overdue() {
     assert_eq!(coming(&mut rig), [false; 4]);
     assert!(rig.shard.restore(
         &address(1),
-        (block(1).item.checksum, &block(1).bytes),
+        (block(1).item.checksum, provenance(), &block(1).bytes),
         1,
         &mut rig.arena
     ));

@@ -100,7 +100,7 @@ impl Disks {
 
     pub fn settle(&mut self) {
         loop {
-            self.rig.shard.work(&self.rig.arena);
+            self.rig.shard.work(&mut self.rig.arena);
             while let Some(io) = self.rig.shard.poll_flash(&mut self.rig.arena) {
                 self.asked.push(io.clone());
                 self.held.push(io);

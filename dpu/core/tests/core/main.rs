@@ -1,6 +1,7 @@
 mod accounts;
 mod backing;
 mod disks;
+mod erasure;
 mod extents;
 mod flash;
 mod memory;
@@ -10,6 +11,7 @@ mod operations;
 mod policy;
 mod promises;
 mod restart;
+mod retention;
 mod rig;
 mod room;
 mod shares;

@@ -218,11 +218,11 @@ fn a_label_is_whole_or_says_why_not() {
     assert_eq!(Label::decode(&page), Err(LabelError::Foreign));
     label.encode(b"note", &mut page);
     assert_eq!(Label::decode(&page), Ok((label, &b"note"[..])));
-    page[8] = 3;
+    page[8] = 4;
     assert_eq!(Label::decode(&page), Err(LabelError::Damaged));
     let crc = crc32fast::hash(&page[..4092]);
     page[4092..].copy_from_slice(&crc.to_le_bytes());
-    assert_eq!(Label::decode(&page), Err(LabelError::Version(3)));
+    assert_eq!(Label::decode(&page), Err(LabelError::Version(4)));
 }
 
 #[test]

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use kvdock_core::{Action, Cursor, InFlightId, LinkId, LinkMode, MemoryPlan, SessionHandle};
 use kvdock_core::{ArenaRange, Rejected, Shard, ShardConfig, TenantConfig, TransferEnd};
 use kvdock_proto::{BlockKey, CacheIdentity, Checksummer, CredentialId, Hello, Item, Limits};
-use kvdock_proto::{Message, Op, Refusal, RefusalCode, RequestHead, Resume, Status, Token};
+use kvdock_proto::{
+    Message, Op, Refusal, RefusalCode, RequestHead, Resume, SaltTag, Status, Token,
+};
 use kvdock_proto::{Route, Routes, VERSION, Welcome};
 
 pub const PAGE: u32 = 4096;
@@ -60,6 +62,14 @@ pub fn block(name: u64) -> Block {
 }
 
 impl Block {
+    pub fn with_salt(&self, cache_salt: &str) -> Self {
+        let key = SaltTag::of_salt(cache_salt.as_bytes()).put_in(self.item.key);
+        let mut checksummer = Checksummer::new(&key, self.item.length);
+        checksummer.update(&self.bytes);
+        let item = Item { key, checksum: checksummer.finish(), ..self.item };
+        Self { item, bytes: self.bytes.clone() }
+    }
+
     pub fn with_generation(&self, generation: u64) -> Self {
         Self { item: Item { generation, ..self.item }, bytes: self.bytes.clone() }
     }
@@ -161,6 +171,12 @@ impl Rig {
         for _ in 0..ms.div_ceil(Shard::TICK_MS) {
             self.clock += Shard::TICK_MS;
             self.shard.handle_time(self.clock);
+        }
+    }
+
+    pub fn work(&mut self) {
+        while self.shard.has_work() {
+            self.shard.work(&mut self.arena);
         }
     }
 

@@ -184,6 +184,7 @@ fn a_purge_takes_its_model_or_its_tenant_and_no_more() {
         assert_eq!(hosts.map(|host| rig.closed(&host)), [None; 3]);
         rig.finish(unfinished);
         assert!(rig.load(&mut hosts[0], &block(2)).is_err());
+        rig.work();
         assert_eq!(rig.stat(0, "used_bytes"), if is_all { 0 } else { 2 * u64::from(PAGE) });
         let hits = hosts.map(|mut host| rig.load(&mut host, &block(0)).is_ok());
         assert_eq!(hits, [false, !is_all, true]);
@@ -213,6 +214,7 @@ fn a_purged_block_never_comes_back_from_flash() {
         } else {
             disks.rig.shard.set_tenant(tenant.clone());
             disks.host = disks.rig.connect(0);
+            assert_eq!(disks.present(0..1), [], "seed {seed}");
             assert_eq!(disks.rig.shard.recovered().0, 0, "seed {seed}: the room is not given back");
         }
         assert_eq!(disks.present(0..80), [], "seed {seed}");

@@ -10,7 +10,7 @@ use crate::rig::{PAGE, Rig, blank, block_version, config};
 fn by_turn(rig: &mut Rig, gauge: &str) -> Vec<u64> {
     let mut values = vec![rig.stat(0, gauge)];
     while rig.shard.has_work() {
-        rig.shard.work(&rig.arena);
+        rig.shard.work(&mut rig.arena);
         values.push(rig.stat(0, gauge));
     }
     values

@@ -5,10 +5,12 @@
 
 mod page;
 
+use kvdock_fleet::admin::Erasing;
 use kvdock_proto::counters::{Counter, Histogram, Metric, Snapshot, Tier};
 use kvdock_proto::{Op, RefusalCode, Status};
 
 use self::page::Page;
+use super::erasures;
 use super::plane::Plane;
 
 /// Each tenant's name, and its counters summed over the shards.
@@ -24,6 +26,12 @@ pub(super) async fn render(plane: &Plane) -> prometheus::Result<String> {
     let mut page = Page::default();
     fleet(&mut page, plane);
     node(&mut page, plane, &tenants);
+    if let Ok(Erasing { tiers, .. }) = erasures::progress(plane, None).await {
+        let family = page.family("erasing", "1 while the tier may hold erased or expired bytes.");
+        for tier in erasures::TIERS.map(Tier::name) {
+            family.put(&[("tier", tier)], tiers.contains(tier).into());
+        }
+    }
     listed_counters(&mut page, &tenants);
     outcomes(&mut page, &tenants);
     hits_and_misses(&mut page, &tenants);

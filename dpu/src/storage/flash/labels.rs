@@ -22,7 +22,7 @@ enum Contents {
     Blank,
     Ours(Label),
     Damaged,
-    Newer(u32),
+    OtherVersion(u32),
     Foreign,
     Unreadable,
 }
@@ -53,6 +53,10 @@ impl Survey {
 
     pub fn label(&self, device: usize) -> Option<&Label> {
         if let Contents::Ours(label) = &self.found[device] { Some(label) } else { None }
+    }
+
+    pub fn was_blank(&self, device: usize) -> bool {
+        matches!(self.found[device], Contents::Blank)
     }
 
     pub fn is_damaged(&self, device: usize) -> bool {
@@ -102,8 +106,8 @@ impl Survey {
                 "it holds data that is not kvdock's, or has lost its first label; name another"
                     .into(),
             ),
-            Contents::Newer(version) => Some(format!(
-                "it has format version {version}, and this kvdockd reads up to {VERSION}; run the newer one"
+            Contents::OtherVersion(version) => Some(format!(
+                "it has format version {version}, and this kvdockd reads 1 and {VERSION}; run the one that wrote it"
             )),
             Contents::Ours(label) if label.shards != shards => Some(format!(
                 "it was formatted for {0} shards; use --shards {0} with devices that all were",
@@ -151,8 +155,7 @@ impl Survey {
     pub fn write(&mut self, device: usize, label: &Label, note: &[u8]) -> anyhow::Result<bool> {
         let name = describe(&self.devices.names[device]);
         if let Some(file) = self.devices.file(device).filter(|file| files::is_regular(file)) {
-            let is_blank = matches!(self.found[device], Contents::Blank);
-            files::allocate(file, label.size, is_blank).context(name.clone())?;
+            files::allocate(file, label.size, self.was_blank(device)).context(name.clone())?;
         }
         if label.zones > 1 && note.is_empty() {
             tracing::info!(
@@ -179,7 +182,7 @@ impl Survey {
         Ok(match copies[..] {
             [Ok(label), ..] | [Err(LabelError::Damaged), Ok(label)] => Contents::Ours(label),
             [Err(LabelError::Version(version)), ..] | [_, Err(LabelError::Version(version))] => {
-                Contents::Newer(version)
+                Contents::OtherVersion(version)
             }
             [Err(LabelError::Damaged), Err(LabelError::Damaged)] => Contents::Damaged,
             // Something may have been written over the first copy.

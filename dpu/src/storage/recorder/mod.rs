@@ -174,7 +174,7 @@ impl Running {
         let mut leaving = Vec::new();
         for (shard, message) in messages {
             if let Some(ToArchive::Invalidated(entry)) = &message {
-                self.counts[usize::from(shard)].0 += u64::from(entry.block.is_some());
+                self.counts[usize::from(shard)].0 += 1;
                 self.unwritten.push(entry.clone());
             }
             match (message, &mut self.archive) {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use kvdock_fleet::{Limits, Right};
 use kvdock_proto::size;
 
+use crate::erase::Wait;
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Show the tenants, their limits and their credentials
@@ -60,6 +62,8 @@ pub enum Command {
         /// Only this model's, by its weights' content id or a namespace's name
         #[arg(long, value_name = "MODEL")]
         model: Option<String>,
+        #[command(flatten)]
+        wait: Wait,
     },
 }
 
@@ -94,17 +98,26 @@ pub struct LimitFlags {
     /// Bytes of transfers under way
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     bytes_in_flight: Option<u64>,
+    /// How long a block may be kept after it was first stored, such as 24h
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    max_age: Option<u64>,
 }
 
 impl LimitFlags {
     pub fn limits(&self) -> Limits {
-        let Self { guaranteed, cap, rate, connections, bytes_in_flight } = *self;
-        Limits { guaranteed, cap, bytes_per_s: rate, connections, bytes_in_flight }
+        let Self { guaranteed, cap, rate, connections, bytes_in_flight, max_age } = *self;
+        Limits { guaranteed, cap, bytes_per_s: rate, connections, bytes_in_flight, max_age }
     }
 }
 
 fn tenant_name(text: &str) -> Result<String, kvdock::TokenError> {
     kvdock::Token::new(text.trim(), [0; 32]).map(|token| token.tenant().into())
+}
+
+fn seconds(text: &str) -> Result<u64, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let is_lost = time.as_secs() == 0 && !time.is_zero();
+    if is_lost { Err("the least is 1s".into()) } else { Ok(time.as_secs()) }
 }
 
 fn right(text: &str) -> Result<Right, &'static str> {

@@ -56,11 +56,8 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
                 if credential.is_some() { "no longer has that credential" } else { "is retired" };
             (tenant, done, TenantChange::Retire { credential: credential.clone() })
         }
-        Command::Purge { tenant, model: Some(model) } => {
-            return purge::model(control, tenant, model.trim());
-        }
-        Command::Purge { tenant, model: None } => {
-            (tenant, "is purged", TenantChange::Purge { model: None, ids: Vec::new(), salt: 0 })
+        Command::Purge { tenant, model, wait } => {
+            return purge::run(control, tenant, model.as_deref().map(str::trim), wait);
         }
     };
     let behind = apply(control, tenant, change)?;
@@ -160,6 +157,7 @@ fn list(tenants: &Tenants) -> Output {
             ("rate_bytes_per_s", bytes(limits.bytes_per_s)),
             ("connections", Value::or_unknown(limits.connections.map(Value::Count))),
             ("in_flight_bytes", bytes(limits.bytes_in_flight)),
+            ("max_age_s", Value::or_unknown(limits.max_age.map(Value::Count))),
         ]
     };
     let credential = |tenant: &str, id: &str, grant: &Grant| -> Row {

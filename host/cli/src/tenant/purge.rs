@@ -1,4 +1,4 @@
-//! `kvdock tenant purge --model`: finds what a name stands for, and purges that.
+//! `kvdock tenant purge`, of a whole tenant or of what a model's name stands for.
 
 use std::collections::BTreeSet;
 
@@ -9,13 +9,46 @@ use kvdock_fleet::{TenantChange, model_ids};
 use super::apply;
 use crate::cluster::who_is_behind;
 use crate::control::Control;
+use crate::erase::{Wait, ending};
 use crate::output::{Output, Value};
 
 /// So many of the longest ids fit in a request.
 const IDS_AT_ONCE: usize = 200;
 const NAMES_SHOWN: usize = 10;
 
-pub fn model(control: &Control, tenant: &str, model: &str) -> anyhow::Result<Output> {
+pub fn run(
+    control: &Control,
+    tenant: &str,
+    model: Option<&str>,
+    wait: &Wait,
+) -> anyhow::Result<Output> {
+    let mut fields = vec![("tenant", Value::Text(tenant.into()))];
+    let (which, behind) = match model {
+        None => {
+            let change = TenantChange::Purge { model: None, ids: Vec::new(), salt: 0 };
+            (String::new(), apply(control, tenant, change)?)
+        }
+        Some(model) => {
+            let (matched, behind) = purge_model(control, tenant, model)?;
+            let which =
+                format!(" of model {model:?}, which matched {}", matched.join(", ").escape_debug());
+            fields.push(("matched", Value::List(matched)));
+            (which, behind)
+        }
+    };
+    let has_waited = wait.run_unless(&behind, control)?;
+    let sentence =
+        format!("tenant {tenant} is purged{which}{}{}", ending(has_waited), who_is_behind(&behind));
+    fields.extend([("behind", Value::List(behind)), ("bytes_gone", Value::Flag(has_waited))]);
+    Ok(Output::table(fields).with_sentence(sentence))
+}
+
+/// Gives the weights that it has matched, and the nodes that are behind.
+fn purge_model(
+    control: &Control,
+    tenant: &str,
+    model: &str,
+) -> anyhow::Result<(Vec<String>, Vec<String>)> {
     let request = Request::Models { tenant: tenant.to_ascii_lowercase() };
     let answers = control.ask_each::<Models>(&request);
     let known: Vec<_> =
@@ -45,15 +78,5 @@ pub fn model(control: &Control, tenant: &str, model: &str) -> anyhow::Result<Out
              is stored under exactly that id or namespace is purged all the same"
         );
     }
-    let sentence = format!(
-        "tenant {tenant} is purged of model {model:?}, which matched {}{}",
-        matched.join(", ").escape_debug(),
-        who_is_behind(&behind)
-    );
-    let fields = [
-        ("tenant", Value::Text(tenant.into())),
-        ("matched", Value::List(matched)),
-        ("behind", Value::List(behind)),
-    ];
-    Ok(Output::table(fields).with_sentence(sentence))
+    Ok((matched, behind))
 }

@@ -5,7 +5,7 @@ use kvdock_proto::fault_point;
 
 use super::{Account, Dram, MIN_CHARGE, Slot, UNIT, units};
 use crate::TenantId;
-use crate::cache::policy::{Candidate, Share, pick_victim};
+use crate::cache::policy::{Candidate, Keep, Share, pick_victim};
 
 /// A block is split over several extents only once this fraction of the arena is free besides.
 /// In a wholly full arena freed runs never meet, and blocks would splinter further for ever.
@@ -19,6 +19,23 @@ impl Dram {
 
     pub(in crate::cache) fn set_active(&mut self, tenant: TenantId, is_active: bool) {
         self.accounts[tenant].share.is_active = is_active;
+    }
+
+    pub(in crate::cache) fn set_kept(&mut self, name: u64, keep: Keep, is_kept: bool) {
+        self.policy.set_kept(name, keep, is_kept);
+    }
+
+    /// As [`Recency::release`](crate::cache::policy::Recency::release), unless it is in use or retained.
+    pub(in crate::cache) fn release(
+        &mut self,
+        slot: Slot,
+        after: Option<(Slot, u64)>,
+        only_if_parked: bool,
+    ) {
+        let (block, tenant) = (&self.blocks[slot], self.blocks[slot].tenant.into());
+        if block.pins == 0 && self.policy.kept(block.ghost_key()).is_none() {
+            self.recency.release(tenant, slot, self.listed(after, tenant), only_if_parked);
+        }
     }
 
     /// Evicts up to `most` blocks of a tenant that is above its cap, as far as pins allow. False if
@@ -107,7 +124,12 @@ impl Dram {
         Some(Candidate { order, slot, bytes: self.charge(self.blocks[slot].length) })
     }
 
+    /// A retained block is parked instead, so the caller looks again at what is free.
     fn evict(&mut self, slot: Slot) {
+        let block = &self.blocks[slot];
+        if self.recency.park(block.tenant.into(), slot, self.policy.kept(block.ghost_key())) {
+            return;
+        }
         self.account_of(slot).evictions += 1;
         self.policy.note_evicted(self.blocks[slot].ghost_key(), self.blocks[slot].access_record);
         self.discard(slot);

@@ -5,6 +5,7 @@
 
 mod eviction;
 mod extents;
+mod scrub;
 
 use std::hash::BuildHasher;
 use std::ops::{Index, Range};
@@ -16,7 +17,9 @@ use slab::Slab;
 
 use self::extents::Extents;
 pub(crate) use self::extents::{ExtentId, UNIT};
+use self::scrub::Scrub;
 use super::policy::{AccessRecord, Policy, Recency, Share};
+use super::selector::Provenance;
 use crate::hash_index::HashIndex;
 use crate::namespaces::{NamespaceId, Namespaces};
 use crate::{Memory, NONE, ShardConfig, TenantId};
@@ -32,7 +35,8 @@ pub(crate) const TABLE_BYTES_PER_MIN_CHARGE: u64 = size_of::<Block>() as u64
     + HashIndex::BYTES_PER_SLOT
     + Recency::BYTES_PER_SLOT
     + Policy::BYTES_PER_REMEMBERED * REMEMBERED_PER_SLOT as u64
-    + Extents::BYTES_PER_UNIT * (MIN_CHARGE / UNIT);
+    + Extents::BYTES_PER_UNIT * (MIN_CHARGE / UNIT)
+    + MIN_CHARGE / UNIT / u8::BITS as u64;
 
 /// A block's position in DRAM. It stays valid while the block is pinned.
 pub(crate) type Slot = usize;
@@ -62,8 +66,10 @@ pub(crate) struct Block {
     pub state: BlockState,
     /// Its first hit is the one that brought it from flash, and so is no reuse.
     pub is_fetched: bool,
+    /// As in [`Provenance`].
+    pub stored: u32,
     access_record: AccessRecord,
-    pins: u64,
+    pins: u32,
 }
 
 impl Block {
@@ -81,7 +87,7 @@ impl Block {
     }
 }
 
-fn ghost_key(tenant: TenantId, key: &BlockKey) -> u64 {
+pub(super) fn ghost_key(tenant: TenantId, key: &BlockKey) -> u64 {
     let (words, _) = key.0.as_chunks();
     u64::from_le_bytes(words[1]) ^ u64::from_le_bytes(words[3]) ^ (tenant as u64) << 8
 }
@@ -113,6 +119,7 @@ pub(crate) struct Dram {
     index: HashIndex,
     hasher: FixedState,
     extents: Extents,
+    scrub: Scrub,
     recency: Recency,
     policy: Policy,
     accounts: Vec<Account>,
@@ -133,12 +140,13 @@ impl Dram {
             index: HashIndex::new(slots),
             hasher: FixedState::with_seed(config.hash_seed),
             extents: Extents::new(units(arena_bytes)),
+            scrub: Scrub::new(units(arena_bytes)),
             recency: Recency::new(slots),
             policy: Policy::new(
-                arena_bytes,
-                config.shards,
+                (arena_bytes, config.shards),
                 slots * REMEMBERED_PER_SLOT,
                 config.scoreboard.clone(),
+                config.hash_seed,
             ),
             accounts: Vec::new(),
             arena_bytes,
@@ -192,13 +200,22 @@ impl Dram {
         within: Range<u64>,
         memory: &'a impl Memory,
     ) -> impl Iterator<Item = &'a [u8]> {
+        self.pieces(slot, within).map(|piece| memory.bytes(piece))
+    }
+
+    fn pieces(&self, slot: Slot, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let pieces = self.ranges(slot).scan(0, move |offset, range| {
             let first = std::mem::replace(offset, *offset + range.end - range.start);
             let [start, end] =
                 [within.start, within.end].map(|at| at.clamp(first, *offset) - first);
             Some(range.start + start..range.start + end)
         });
-        pieces.filter(|piece| !piece.is_empty()).map(|piece| memory.bytes(piece))
+        pieces.filter(|piece| !piece.is_empty())
+    }
+
+    pub fn provenance(&self, slot: Slot) -> Provenance {
+        let Block { namespace, stored, .. } = self.blocks[slot];
+        Provenance { model: self.namespaces.model_tag(namespace), stored }
     }
 
     /// Every slot is below this.
@@ -246,7 +263,7 @@ impl Dram {
         &mut self,
         namespace: NamespaceId,
         item: &Item,
-        generation: u64,
+        (generation, stored): (u64, u32),
         budget: &mut u64,
     ) -> Result<Slot, Status> {
         let left = budget.checked_sub(self.charge(item.length)).ok_or(Status::Full)?;
@@ -266,11 +283,16 @@ impl Dram {
             tenant: tenant.try_into().unwrap_or(u16::MAX),
             state: BlockState::Reserved,
             is_fetched: false,
+            stored,
             access_record: AccessRecord::default(),
             pins: 1,
         });
         self.index.insert(self.hash(namespace, &item.key), slot);
         self.slots_used = self.slots_used.max(slot + 1);
+        self.mark_leftovers(extents, false);
+        if self.scrub.is_searching() {
+            self.pin_for_scrub(slot);
+        }
         Ok(slot)
     }
 
@@ -333,13 +355,7 @@ impl Dram {
         }
         let (tenant, charge) = (usize::from(tenant), self.charge(length));
         if state == BlockState::Committed {
-            let is_listed = |&(other, generation): &(Slot, u64)| {
-                let block = self.blocks.get(other).filter(|_| other != slot);
-                block.is_some_and(|own| {
-                    (own.generation, own.pins, usize::from(own.tenant)) == (generation, 0, tenant)
-                })
-            };
-            let before = after.filter(is_listed).map(|(other, _)| other);
+            let before = self.listed(after, tenant).filter(|&other| other != slot);
             // A block that was held for long is in use until now.
             let tick =
                 before.map_or(self.policy.tick(), |other| self.recency.access_record(other).tick);
@@ -348,10 +364,20 @@ impl Dram {
         } else {
             self.unlink(slot);
             let block = self.blocks.remove(slot);
+            self.mark_leftovers(block.extents, true);
             self.extents.free(block.extents);
             self.accounts[tenant].share.held -= charge;
             self.namespaces.release(block.namespace);
         }
+    }
+
+    /// The slot, if it still has that generation of a block of the tenant's, and could be evicted.
+    #[inline]
+    fn listed(&self, block: Option<(Slot, u64)>, tenant: TenantId) -> Option<Slot> {
+        let (slot, generation) = block?;
+        let own = self.blocks.get(slot)?;
+        ((own.generation, own.pins, usize::from(own.tenant)) == (generation, 0, tenant))
+            .then_some(slot)
     }
 
     /// Makes a block absent now, and frees it once nothing pins it.
@@ -366,6 +392,15 @@ impl Dram {
         self.pin(slot);
         self.unlink(slot);
         self.unpin(slot);
+    }
+
+    #[inline]
+    fn mark_leftovers(&mut self, mut extent: ExtentId, are_leftovers: bool) {
+        while extent != NONE {
+            let bytes;
+            (bytes, extent) = self.extents.get(extent);
+            self.scrub.mark(&bytes, are_leftovers);
+        }
     }
 
     fn unlink(&mut self, slot: Slot) {

@@ -9,8 +9,8 @@ use std::ops::{Index, IndexMut};
 use kvdock_proto::counters::Totals;
 
 use super::format::{TenantTag, tenant_tag};
-use crate::TenantId;
 use crate::cache::policy::Share;
+use crate::{ModelTag, TenantId};
 
 /// Blocks in one zone.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,9 +22,38 @@ pub(super) struct Holding {
     pub weight: u64,
 }
 
+/// Numbers a tenant's models, since an entry has no room for a whole tag.
+#[derive(Debug, Default)]
+pub(super) struct Models {
+    /// The first has number one. Zero is [`ModelTag::UNKNOWN`].
+    tags: Vec<ModelTag>,
+    numbers: BTreeMap<ModelTag, u16>,
+}
+
+impl Models {
+    /// Once the numbers are used up, further models are unknown until the next start.
+    pub fn number(&mut self, tag: ModelTag) -> u16 {
+        match (self.numbers.get(&tag), u16::try_from(self.tags.len() + 1)) {
+            (Some(&known), _) => known,
+            (None, Ok(new)) if tag != ModelTag::UNKNOWN => {
+                self.tags.push(tag);
+                *self.numbers.entry(tag).or_insert(new)
+            }
+            _ => 0,
+        }
+    }
+
+    pub fn tag(&self, number: u16) -> ModelTag {
+        number.checked_sub(1).map_or(ModelTag::UNKNOWN, |at| self.tags[usize::from(at)])
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Account {
     pub tag: TenantTag,
+    /// `None` while the shard does not have the tenant.
+    pub tenant: Option<TenantId>,
+    pub models: Models,
     /// It holds the sum of the weights.
     pub share: Share,
     /// By zone. One that is out of use has none.
@@ -50,6 +79,7 @@ impl Accounts {
     pub fn add_tenant(&mut self, name: &str) {
         // A node has far fewer tenants than there are numbers, so only junk can have used them up.
         let account = self.open(tenant_tag(name)).unwrap_or(u16::MAX);
+        self[account].tenant = Some(self.by_tenant.len());
         self.by_tenant.push(account);
     }
 
@@ -66,6 +96,8 @@ impl Accounts {
         self.by_tag.insert(tag, account);
         self.all.push(Account {
             tag,
+            tenant: None,
+            models: Models::default(),
             share: Share { cap: u64::MAX, ..Share::default() },
             holdings: vec![Holding::default(); self.zones],
             backlog: 0,

@@ -3,9 +3,11 @@
 //! Each page has two copies. Every step ends with a flush, so a power cut tears one copy at most,
 //! no entry is durable before its block, and the superblock never takes in a page that is not.
 
+use super::dirty::Need;
 use super::format::{Record, SUPERBLOCK, Superblock};
 use super::io::TableIo;
 use super::names::Names;
+use super::scrub::Progress;
 use super::staging::Staging;
 use super::table::{Entry, Life, Table};
 use crate::Memory;
@@ -15,12 +17,13 @@ pub(super) struct Checkpoint {
     /// The table's pages that are staged, in order. The superblock is staged after them.
     pages: Vec<usize>,
     superblock: Superblock,
+    progress: Progress,
     steps: std::vec::IntoIter<Vec<TableIo>>,
 }
 
 impl Checkpoint {
-    /// Stages as many dirty pages as there is room for, and the superblock if it grows or is not
-    /// durable as it is.
+    /// Stages as many dirty pages as there is room for, and the superblock if it changes or is
+    /// not durable as it is.
     pub fn begin(
         table: &mut Table,
         (superblock, is_durable): (Superblock, bool),
@@ -42,14 +45,17 @@ impl Checkpoint {
             staging.geometry.page_name(number).encode_table(records, bytes);
         }
 
-        let mut steps = Vec::from_iter(has_new_blocks.then(|| vec![TableIo::flush()]));
+        let (planned, progress) =
+            table.scrub.plan(superblock, table.dirty.count(Need::Urgent) == 0);
+        let has_new_data = has_new_blocks || progress.done > table.scrub.progress.done;
+        let mut steps = Vec::from_iter(has_new_data.then(|| vec![TableIo::flush()]));
         if !pages.is_empty() {
             for copy in 0..2 {
                 steps.extend([staging.writes(copy, &numbers, 0), vec![TableIo::flush()]]);
             }
         }
         let reached = pages.last().map_or(0, |&last| last as u64 + 1);
-        let grown = Superblock { pages: superblock.pages.max(reached), ..superblock };
+        let grown = Superblock { pages: superblock.pages.max(reached), ..planned };
         if grown != superblock || !is_durable {
             let bytes = memory.bytes_mut(staging.page(pages.len()));
             staging.geometry.page_name(SUPERBLOCK).encode_superblock(grown, bytes);
@@ -58,7 +64,7 @@ impl Checkpoint {
                 steps.extend([write, vec![TableIo::flush()]]);
             }
         }
-        Self { pages, superblock: grown, steps: steps.into_iter() }
+        Self { pages, superblock: grown, progress, steps: steps.into_iter() }
     }
 
     /// The I/O to do once all before it has ended. `None` when the checkpoint is durable.
@@ -69,6 +75,7 @@ impl Checkpoint {
     /// Frees what its tombstones were for, and gives the superblock that the device now has.
     pub fn end(&self, table: &mut Table, names: &mut Names) -> Superblock {
         self.pages.iter().for_each(|&page| table.mark_durable(page, names));
+        table.scrub.end_checkpoint(self.progress);
         self.superblock
     }
 }

@@ -2,6 +2,7 @@
 
 use super::format::{ENTRIES_PER_PAGE, Label, PAGE};
 use super::geometry::Geometry;
+use super::io::ZEROES;
 use super::missed::Missed;
 use super::staging::Staging;
 use super::table::Entry;
@@ -20,6 +21,8 @@ const SLOTS_PER_PAGE: u64 = ENTRIES_PER_PAGE as u64;
 pub struct FlashConfig {
     /// Up to [`MAX_DEVICES`].
     pub devices: Vec<Label>,
+    /// The ids of those that had never been written before this start.
+    pub blank: Vec<[u8; 16]>,
     /// About how much DRAM the index may take. It takes whole pages of each table.
     pub index_bytes: u64,
     pub bytes_per_day: Option<u64>,
@@ -59,7 +62,7 @@ impl FlashConfig {
 
     /// What a shard needs of the driver's memory, besides its arena.
     pub fn staging_bytes(&self) -> u64 {
-        self.geometries(0).map(|(.., geometry)| Staging::bytes(&geometry)).sum()
+        self.geometries(0).map(|(.., geometry)| Staging::bytes(&geometry)).sum::<u64>() + ZEROES
     }
 
     /// Whether a start keeps all of a table of so many pages on that device.

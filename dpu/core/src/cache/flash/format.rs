@@ -1,14 +1,15 @@
 //! The bytes on a device. `docs/flash.md` gives the layouts.
 
-use kvdock_proto::{BlockKey, CacheIdentity, Checksum};
+use kvdock_proto::{BlockKey, CacheIdentity, Checksum, SaltTag};
 use sha2::{Digest, Sha256};
 
 use crate::cache::policy::AccessRecord;
+use crate::{ModelTag, Provenance};
 
 /// The unit of every read and write.
 pub const PAGE: u64 = PAGE_LEN as u64;
 pub const PAGE_LEN: usize = 4096;
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub(super) const ENTRIES_PER_PAGE: usize = 84;
 
 const MAGIC: [u8; 8] = *b"KVDOCKFL";
@@ -87,51 +88,65 @@ impl Label {
 pub(super) struct Superblock {
     pub first: u64,
     pub pages: u64,
+    /// So many pages at the end of the data have never been written.
+    pub untouched: u64,
+    /// Whether the free room may hold bytes that have been erased.
+    pub needs_scrub: bool,
 }
 
 impl Superblock {
     pub fn decode(body: &[u8]) -> Self {
         let mut fields = Fields(body);
-        Self { first: fields.u64(), pages: fields.u64() }
+        let (first, pages, untouched) = (fields.u64(), fields.u64(), fields.u64());
+        Self { first, pages, untouched, needs_scrub: fields.u64() != 0 }
     }
 }
 
 /// Stands for an identity and a key in the index. A record's [`seal`] covers both in full.
-pub(super) type Fingerprint = [u8; 12];
+pub(super) type Fingerprint = [u8; 10];
 
-/// It starts with the identity's digest, so that a purge can tell a model's records.
+/// It starts with the key's salt tag, so that an erase can tell an end user's records.
 pub(super) fn fingerprint(identity: &[u8; 32], key: &BlockKey) -> Fingerprint {
-    let words = key.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-    let step =
-        |state: u64, word: u64| (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
-    let mix = words.chain([0]).fold(Fields(&identity[16..]).u64(), step);
-    let mut fingerprint = [0; 12];
-    fill(&mut fingerprint, &[&identity[..4], &mix.to_le_bytes()]);
+    let mut fingerprint = [0; 10];
+    fill(&mut fingerprint, &[&SaltTag::of_key(key).0, &mix(identity, key).to_le_bytes()[..6]]);
     fingerprint
 }
 
-pub(super) type TenantTag = [u8; 6];
+pub(super) fn salt_tag(fingerprint: &Fingerprint) -> SaltTag {
+    SaltTag(Fields(fingerprint).take())
+}
+
+pub(super) fn mix(identity: &[u8; 32], key: &BlockKey) -> u64 {
+    let words = key.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+    let step =
+        |state: u64, word: u64| (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    words.chain([0]).fold(Fields(&identity[16..]).u64(), step)
+}
+
+pub(super) type TenantTag = [u8; 4];
 
 pub(super) fn tenant_tag(name: &str) -> TenantTag {
     Fields(&CacheIdentity::opaque(name, "flash").digest()).take()
 }
 
 /// Binds a payload, through its checksum, to one writing of one block. Bytes that are read back
-/// are a hit only if they give the seal that the index has.
+/// are a hit only if they give the seal that the index has. The CRC is not hashed, so the seal
+/// catches every error that the CRC does.
 pub(crate) fn seal(
     (identity, key): (&[u8; 32], &BlockKey),
     generation: u64,
     length: u32,
     checksum: Checksum,
-) -> u64 {
+) -> u32 {
     let digest = Sha256::new()
         .chain_update(identity)
         .chain_update(key.0)
         .chain_update(generation.to_le_bytes())
         .chain_update(length.to_le_bytes())
-        .chain_update(checksum.value.to_le_bytes())
         .chain_update([checksum.algorithm]);
-    Fields(&digest.finalize()).u64()
+    let value = checksum.value.to_le_bytes();
+    let mut halves = Fields(&value);
+    Fields(&digest.finalize()).u32() ^ halves.u32() ^ halves.u32()
 }
 
 /// What an entry describes. Pages are counted from the start of the zone's data, and slots from
@@ -176,7 +191,8 @@ pub(super) struct Record {
     pub fingerprint: Fingerprint,
     pub tenant: TenantTag,
     pub generation: u64,
-    pub seal: u64,
+    pub seal: u32,
+    pub provenance: Provenance,
     pub location: Location,
     pub length: u32,
     pub access_record: AccessRecord,
@@ -187,20 +203,47 @@ impl Record {
     pub fn decode_all(body: &[u8]) -> impl Iterator<Item = Option<Self>> {
         entries(body).map(|mut fields| {
             let (fingerprint, tenant) = (fields.take(), fields.take());
-            let (generation, seal) = (fields.u64(), fields.u64());
+            let (model, generation, seal) = (ModelTag(fields.take()), fields.u64(), fields.u32());
+            let provenance = Provenance { model, stored: fields.u32() };
             let (location, length) = (Location::unpack(fields.take())?, fields.u32());
             let (tick, [reuses]) = (fields.u32(), fields.take());
             let access_record = AccessRecord { tick, reuses };
-            Some(Self { fingerprint, tenant, generation, seal, location, length, access_record })
+            Some(Self {
+                fingerprint,
+                tenant,
+                generation,
+                seal,
+                provenance,
+                location,
+                length,
+                access_record,
+            })
         })
     }
 
     fn encode(&self, bytes: &mut [u8]) {
-        let numbers = [self.generation, self.seal].map(u64::to_le_bytes);
-        let small = [self.length, self.access_record.tick].map(u32::to_le_bytes);
-        let (numbers, small) = (numbers.as_flattened(), small.as_flattened());
-        let (location, reuses) = (self.location.pack(), [self.access_record.reuses]);
-        fill(bytes, &[&self.fingerprint, &self.tenant, numbers, &location, small, &reuses]);
+        let Provenance { model: ModelTag(model), stored } = self.provenance;
+        let before = [self.seal, stored].map(u32::to_le_bytes);
+        let after = [self.length, self.access_record.tick].map(u32::to_le_bytes);
+        fill(
+            bytes,
+            &[
+                &self.fingerprint,
+                &self.tenant,
+                &model,
+                &self.generation.to_le_bytes(),
+                before.as_flattened(),
+                &self.location.pack(),
+                after.as_flattened(),
+                &[self.access_record.reuses],
+            ],
+        );
+    }
+
+    /// Whether the two differ at most in what a use of the block changes.
+    pub fn is_same_block(&self, other: &Self) -> bool {
+        let provenance = Provenance { model: self.provenance.model, ..other.provenance };
+        *self == Self { access_record: self.access_record, provenance, ..*other }
     }
 }
 
@@ -220,7 +263,8 @@ pub(super) struct PageName {
 
 impl PageName {
     pub fn encode_superblock(self, superblock: Superblock, page: &mut [u8]) {
-        let fields = [superblock.first, superblock.pages].map(u64::to_le_bytes);
+        let Superblock { first, pages, untouched, needs_scrub } = superblock;
+        let fields = [first, pages, untouched, needs_scrub.into()].map(u64::to_le_bytes);
         fill(self.begin(page), &[fields.as_flattened()]);
         add_crc(page);
     }

@@ -3,20 +3,20 @@
 use std::cmp::Reverse;
 
 use kvdock_proto::counters::Counter;
-use kvdock_proto::fault_point;
+use kvdock_proto::{SaltTag, fault_point};
 
 use super::accounts::{Accounts, Holding};
 use super::config::{FlashConfig, ShardPlacement};
 use super::dirty::Need;
-use super::format::{PAGE, Record, pages_for};
-use super::io::TableIo;
+use super::format::{PAGE, Record, pages_for, salt_tag};
+use super::io::{TableIo, ZEROES};
 use super::missed::Missed;
 use super::names::{Name, Names};
 use super::staging::Staging;
 use super::table::{Entry, Life};
 use super::zone::{Health, Zone};
-use crate::cache::policy::{AccessRecord, Candidate, Policy, Recency, pick_victim};
-use crate::{Memory, narrow};
+use crate::cache::policy::{AccessRecord, Candidate, Keep, Policy, Recency, pick_victim};
+use crate::{Memory, ModelTag, Provenance, TenantId, narrow};
 
 #[derive(Debug)]
 pub(super) struct Index {
@@ -34,10 +34,11 @@ pub(super) struct Index {
 
 impl Index {
     pub fn new(placement: ShardPlacement, flash: &FlashConfig) -> Self {
-        let (mut zones, mut slots, mut memory) = (Vec::new(), 0, placement.staging_start);
+        let (mut zones, mut slots, mut memory) = (Vec::new(), 0, placement.staging_start + ZEROES);
         for plan in flash.zones(placement.shard) {
             let staging = Staging::new(plan.geometry, memory);
-            zones.push(Zone::new(plan.device, slots..slots + plan.slots, staging));
+            let is_blank = flash.blank.contains(&flash.devices[plan.device].id);
+            zones.push(Zone::new((plan.device, is_blank), slots..slots + plan.slots, staging));
             (slots, memory) = (slots + plan.slots, memory + Staging::bytes(&plan.geometry));
         }
         let capacity = flash.capacity();
@@ -46,7 +47,12 @@ impl Index {
             zones,
             names: Names::new(slots, placement.hash_seed),
             recency: Recency::new(slots),
-            policy: Policy::new(capacity, placement.shards, slots, flash.scoreboard.clone()),
+            policy: Policy::new(
+                (capacity, placement.shards),
+                slots,
+                flash.scoreboard.clone(),
+                placement.hash_seed,
+            ),
             missed: flash.missed.clone(),
             capacity,
             least_weight: capacity / slots.max(1) as u64,
@@ -63,6 +69,11 @@ impl Index {
 
     pub fn entry(&self, slot: usize) -> &Entry {
         &self.zones[self.zone_of(slot)].table[slot]
+    }
+
+    pub fn provenance(&self, entry: &Entry) -> Provenance {
+        let model = self.accounts[entry.name.account].models.tag(entry.model);
+        Provenance { model, stored: entry.stored }
     }
 
     /// The slots that have been used, from `from` on.
@@ -114,8 +125,15 @@ impl Index {
         }
     }
 
-    pub fn count_use(&mut self, slot: usize, after: Option<Name>) {
-        let (zone, &Entry { name, length, .. }) = (self.zone_of(slot), self.entry(slot));
+    /// A block whose model was unknown gets its user's.
+    pub fn count_use(&mut self, slot: usize, model: ModelTag, after: Option<Name>) {
+        let (zone, &Entry { name, length, model: known, .. }) =
+            (self.zone_of(slot), self.entry(slot));
+        if known == 0 {
+            self.zones[zone]
+                .table
+                .set_model(slot, self.accounts[name.account].models.number(model));
+        }
         let access_record =
             self.policy.reuse(self.recency.access_record(slot), self.weight(length));
         self.recency.remove(name.account.into(), slot);
@@ -135,6 +153,46 @@ impl Index {
             }
         });
         self.zones[zone].table.kill(slot, &mut self.names);
+    }
+
+    /// Kills the slot's block if `picks` says so, and hastens its tombstone. One that was evicted
+    /// needs that too, or a crash could bring it back.
+    pub fn erase(
+        &mut self,
+        slot: usize,
+        picks: impl Fn(TenantId, SaltTag, (Provenance, u64)) -> bool,
+    ) {
+        let entry @ Entry { name, generation, .. } = *self.entry(slot);
+        let is_picked = |tenant| {
+            picks(tenant, salt_tag(&name.fingerprint), (self.provenance(&entry), generation))
+        };
+        if !(entry.is_block() || entry.is_dead_block())
+            || !self.accounts[name.account].tenant.is_some_and(is_picked)
+        {
+            return;
+        }
+        if entry.is_block() {
+            self.accounts[name.account].counters[Counter::FlashErased] += 1;
+            self.kill(slot);
+        }
+        let zone = self.zone_of(slot);
+        if self.entry(slot).is_dead_block() {
+            self.zones[zone].table.mark(slot, Need::Urgent);
+        }
+    }
+
+    pub fn set_kept(&mut self, name: Name, keep: Keep, is_kept: bool) {
+        self.policy.set_kept(name.ghost_key(), keep, is_kept);
+    }
+
+    /// As [`Recency::release`]. False if the block is retained.
+    pub fn release(&mut self, name: Name, after: Option<Name>, only_if_parked: bool) -> bool {
+        let is_free = self.policy.kept(name.ghost_key()).is_none();
+        if let Some(slot) = self.find_held(name).filter(|_| is_free) {
+            let before = after.and_then(|after| self.find_held(after));
+            self.recency.release(name.account.into(), slot, before, only_if_parked);
+        }
+        is_free
     }
 
     pub fn kill_all(&mut self, name: Name) {
@@ -167,21 +225,25 @@ impl Index {
         victim.map(|slot| self.evict(slot)).is_some() || self.evict_own(taker).is_some()
     }
 
-    /// Evicts the account's least block, and gives its weight.
+    /// Evicts or parks the account's least block, and gives the weight that has come free.
     pub fn evict_own(&mut self, account: u16) -> Option<u64> {
         let Candidate { slot, bytes, .. } = self.least(account.into())?;
-        self.evict(slot);
-        Some(bytes)
+        Some(if self.evict(slot) { bytes } else { 0 })
     }
 
     /// The next I/O of a zone's start.
     pub fn recover(&mut self, zone: usize, memory: &impl Memory) -> Vec<TableIo> {
-        self.zones[zone].recover(memory, &mut self.names, |slot, record| {
-            let Record { fingerprint, generation, seal, location, length, .. } = record;
+        let start = (&mut self.names, self.missed.has_erasures());
+        self.zones[zone].recover(memory, start, |slot, record| {
+            let Record { fingerprint, generation, seal, provenance, location, length, .. } = record;
             (!self.missed.voids(&record) || fault_point!(SkipCatchUp)).then_some(())?;
             let name = Name { account: self.accounts.open(record.tenant)?, fingerprint };
             self.recency.set_access_record(slot, record.access_record);
-            Some(Entry::new(name, generation, seal, length).at(location))
+            let model = self.accounts[name.account].models.number(provenance.model);
+            Some(
+                Entry::new(name, (generation, seal), length, (model, provenance.stored))
+                    .at(location),
+            )
         })
     }
 
@@ -228,7 +290,18 @@ impl Index {
                 entry;
             let (tenant, location) = (self.accounts[account].tag, entry.location()?);
             let access_record = self.recency.access_record(slot);
-            Some(Record { fingerprint, tenant, generation, seal, location, length, access_record })
+            let model = self.accounts[account].models.tag(entry.model);
+            let provenance = Provenance { model, stored: entry.stored };
+            Some(Record {
+                fingerprint,
+                tenant,
+                generation,
+                seal,
+                provenance,
+                location,
+                length,
+                access_record,
+            })
         })
     }
 
@@ -237,13 +310,18 @@ impl Index {
         Some(Candidate { order, slot, bytes: self.weight(self.entry(slot).length) })
     }
 
-    fn evict(&mut self, slot: usize) {
+    /// False if the block is retained, and has been parked instead.
+    fn evict(&mut self, slot: usize) -> bool {
         let name = self.entry(slot).name;
+        if self.recency.park(name.account.into(), slot, self.policy.kept(name.ghost_key())) {
+            return false;
+        }
         if self.zones[self.zone_of(slot)].is_in_use() {
             self.accounts[name.account].counters[Counter::FlashEvictions] += 1;
         }
         self.policy.note_evicted(name.ghost_key(), self.recency.access_record(slot));
         self.kill(slot);
+        true
     }
 
     fn enlist(&mut self, slot: usize, mut access_record: AccessRecord, after: Option<Name>) {

@@ -14,6 +14,10 @@ pub(super) const MOST_BYTES: u64 = 4 << 20;
 const READ_DEPTH: Depth = Depth { least: 4, most: 128, bytes: 4 << 20 };
 const WRITE_DEPTH: Depth = Depth { least: 4, most: 32, bytes: 4 << 20 };
 const WRITE_DEPTH_BESIDE_READS: Depth = Depth { least: 2, most: 8, bytes: 256 << 10 };
+const SCRUB_DEPTH: Depth = Depth { least: 1, most: 8, bytes: SCRUB_BYTES };
+/// The longest write of zeroes. It repeats so many bytes of memory.
+pub(super) const SCRUB_BYTES: u64 = 1 << 20;
+pub(super) const ZEROES: u64 = 64 << 10;
 
 /// Names a [`FlashIo`] until its end is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +93,8 @@ pub(super) enum Purpose {
     Blocks(Vec<usize>),
     /// With its staging memory.
     Table(Range<u64>),
+    /// With the pages of the data that it zeroes.
+    Scrub(Range<u64>),
 }
 
 #[derive(Debug)]
@@ -110,6 +116,7 @@ struct Lane {
     unwritten: VecDeque<Part>,
     reads: Load,
     writes: Load,
+    scrubs: Load,
     table_ios: usize,
 }
 
@@ -159,7 +166,8 @@ impl Scheduler {
     }
 
     pub fn has_block_io(&self, zone: usize) -> bool {
-        self.lanes[zone].reads.count + self.lanes[zone].writes.count > 0
+        let Lane { reads, writes, scrubs, .. } = &self.lanes[zone];
+        reads.count + writes.count + scrubs.count > 0
     }
 
     /// Whether a write that is queued now would start at once.
@@ -199,6 +207,18 @@ impl Scheduler {
         {
             self.issue(zone, (IoKind::Write, offset), pieces, Purpose::Blocks(jobs));
         }
+    }
+
+    pub fn takes_scrubs(&self, zone: usize) -> bool {
+        self.lanes[zone].scrubs.is_below(&SCRUB_DEPTH)
+    }
+
+    /// `zeroes` is where the memory has [`ZEROES`] of them.
+    pub fn start_scrub(&mut self, zone: usize, (offset, pages): (u64, Range<u64>), zeroes: u64) {
+        let bytes = (pages.end - pages.start) * super::PAGE;
+        let piece = |nth: u64| zeroes..zeroes + ZEROES.min(bytes - nth * ZEROES);
+        let pieces = (0..bytes.div_ceil(ZEROES)).map(piece).collect();
+        self.issue(zone, (IoKind::Write, offset), pieces, Purpose::Scrub(pages));
     }
 
     pub fn start_table_io(&mut self, zone: usize, TableIo { kind, offset, memory }: TableIo) {
@@ -246,6 +266,7 @@ impl Scheduler {
         let lane = &mut self.lanes[io.zone];
         match (&io.purpose, io.kind) {
             (Purpose::Table(_), _) => None,
+            (Purpose::Scrub(_), _) => Some(&mut lane.scrubs),
             (_, IoKind::Read) => Some(&mut lane.reads),
             _ => Some(&mut lane.writes),
         }

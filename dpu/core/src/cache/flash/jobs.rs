@@ -28,7 +28,7 @@ impl Buffer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     /// The buffer is back, filled. It holds the block only if its bytes give this seal.
-    Read { token: usize, seal: u64 },
+    Read { token: usize, seal: u32 },
     /// A read has failed or is overdue. Its buffer comes back later.
     Unreadable(usize),
     /// The buffer is back, from a write or from a read that was of no use.

@@ -10,9 +10,10 @@ use std::ops::Range;
 use kvdock_proto::{BlockKey, Checksum};
 
 use super::format::{ENTRIES_PER_PAGE, Fields, Label, Location, PAGE, PAGE_LEN, PageName, Record};
-use super::format::{SUPERBLOCK, Superblock, entries, fingerprint, has_crc, seal};
+use super::format::{SUPERBLOCK, Superblock, entries, fingerprint, has_crc, mix, seal};
 use super::geometry::Geometry;
 use super::recover::agreed_superblock;
+use crate::Provenance;
 use crate::cache::policy::{AccessRecord, TICKS_PER_CAPACITY};
 
 const TRAILER_LEN: usize = 128;
@@ -40,7 +41,11 @@ pub fn migrate(device: &mut impl Device, label: &Label) -> io::Result<()> {
                 convert(device, &geometry, &superblock_v1, batch)?;
             }
             let (Range { start, end }, mut page) = (superblock_v1.pages(), [0; PAGE_LEN]);
-            let superblock = Superblock { first: start % geometry.table_pages, pages: end - start };
+            let superblock = Superblock {
+                first: start % geometry.table_pages,
+                pages: end - start,
+                ..Superblock::default()
+            };
             geometry.page_name(SUPERBLOCK).encode_superblock(superblock, &mut page);
             write_copies(device, &geometry, &[(SUPERBLOCK, page)])?;
         }
@@ -114,11 +119,11 @@ impl Summary {
         let (identity, key, tenant) = (fields.take(), BlockKey(fields.take()), fields.take());
         let (generation, value, length) = (fields.u64(), fields.u64(), fields.u32());
         let checksum = Checksum { value, algorithm: u8::from_le_bytes(fields.take()) };
-        let fingerprint = fingerprint(&identity, &key);
         let is_own = (tenant, generation, length) == (self.tenant, self.generation, self.length)
-            && fingerprint[4..] == self.fingerprint[8..];
+            && mix(&identity, &key).to_le_bytes() == self.fingerprint[8..];
         is_own.then(|| Record {
-            fingerprint,
+            fingerprint: fingerprint(&identity, &key),
+            provenance: Provenance::default(),
             tenant: Fields(&tenant).take(),
             generation,
             seal: seal((&identity, &key), generation, length, checksum),

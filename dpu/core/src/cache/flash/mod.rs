@@ -20,15 +20,16 @@ mod missed;
 mod names;
 mod recover;
 mod runs;
+mod scrub;
 mod staging;
 mod table;
 mod writer;
 mod zone;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
-use kvdock_proto::BlockKey;
 use kvdock_proto::counters::{Counter, Totals};
+use kvdock_proto::{BlockKey, SaltTag};
 
 use self::accounts::Holding;
 use self::budget::WriteBudget;
@@ -41,7 +42,7 @@ pub(crate) use self::format::seal;
 pub use self::format::{Label, LabelError, PAGE, PAGE_LEN, VERSION};
 use self::index::Index;
 pub use self::io::{FlashIo, IoId, IoKind};
-use self::io::{InFlight, Purpose, Scheduler};
+use self::io::{InFlight, Purpose, SCRUB_BYTES, Scheduler};
 use self::jobs::Jobs;
 pub(crate) use self::jobs::{Buffer, Event};
 pub use self::migrate::{Device, Page, migrate, table_pages_in_use};
@@ -51,7 +52,8 @@ use self::table::{Entry, Life};
 pub(crate) use self::writer::NewBlock;
 use self::writer::Writer;
 use self::zone::{Health, Zone};
-use crate::{Memory, TenantId};
+use crate::cache::policy::Keep;
+use crate::{Memory, ModelTag, Provenance, TenantId};
 
 /// A read that takes longer than this makes its device slow.
 const SLOW_MS: u64 = 1000;
@@ -68,16 +70,7 @@ const RECENCY_SAVES: (u64, usize) = (10_000, 32);
 pub(crate) struct Found {
     pub generation: u64,
     pub length: u32,
-}
-
-/// The blocks that a purge has put out of reach.
-#[derive(Debug)]
-pub(crate) struct Purged {
-    pub tenant: TenantId,
-    /// The first four bytes of their identities' digests. `None` is all of the tenant's.
-    pub identities: Option<BTreeSet<[u8; 4]>>,
-    /// It spares this generation and later ones.
-    pub before: u64,
+    pub provenance: Provenance,
 }
 
 #[derive(Debug)]
@@ -87,6 +80,8 @@ pub(crate) struct Flash {
     jobs: Jobs,
     io: Scheduler,
     budget: WriteBudget,
+    /// Where the driver's memory has zeroes for the scrub.
+    zeroes: u64,
     is_recovered: bool,
     /// Blocks to kill as soon as the tables have been read.
     doomed: Vec<Name>,
@@ -108,6 +103,7 @@ impl Flash {
             writer: Writer::new(placement.hash_seed),
             jobs: Jobs::default(),
             budget: WriteBudget::new(flash.bytes_per_day),
+            zeroes: placement.staging_start,
             is_recovered: false,
             doomed: Vec::new(),
             is_stopping: false,
@@ -143,8 +139,8 @@ impl Flash {
 
     /// The block, if it can be read now.
     pub fn find(&self, name: Name) -> Option<Found> {
-        let &Entry { generation, length, .. } = self.index.entry(self.servable(name)?);
-        Some(Found { generation, length })
+        let entry @ &Entry { generation, length, .. } = self.index.entry(self.servable(name)?);
+        Some(Found { generation, length, provenance: self.index.provenance(entry) })
     }
 
     /// Whether a block has a generation that `is_meant` picks, on any device, even one that failed.
@@ -163,10 +159,19 @@ impl Flash {
     }
 
     /// Counts a use of a block, which is to be evicted before the one that it comes `after`.
-    pub fn count_use(&mut self, name: Name, after: Option<Name>) {
+    pub fn count_use(&mut self, name: Name, model: ModelTag, after: Option<Name>) {
         if let Some(slot) = self.index.find_held(name).filter(|_| self.is_recovered) {
-            self.index.count_use(slot, after);
+            self.index.count_use(slot, model, after);
         }
+    }
+
+    pub fn set_kept(&mut self, name: Name, keep: Keep, is_kept: bool) {
+        self.index.set_kept(name, keep, is_kept);
+    }
+
+    /// Has a block evicted first, and before the one that it comes `after`. False if it is retained.
+    pub fn release(&mut self, name: Name, after: Option<Name>, only_if_parked: bool) -> bool {
+        self.is_recovered && self.index.release(name, after, only_if_parked)
     }
 
     /// Starts to read a block that has just been [found](Self::find).
@@ -254,22 +259,34 @@ impl Flash {
         !is_pending && self.is_recovered && self.index.zones.iter().all(is_known)
     }
 
-    /// Kills purged blocks among up to `most` slots, from `from` on. Gives the slot to go on from.
-    /// The start must be over.
-    pub fn purge(&mut self, purged: &Purged, from: usize, most: usize) -> Option<usize> {
-        let account = self.index.accounts.of_tenant(purged.tenant);
+    /// Kills the blocks that `picks` takes among up to `most` slots, from `from` on. Gives the slot
+    /// to go on from. The start must be over.
+    pub fn erase(
+        &mut self,
+        from: usize,
+        most: usize,
+        picks: impl Fn(TenantId, SaltTag, (Provenance, u64)) -> bool,
+    ) -> Option<usize> {
         let slots: Vec<usize> = self.index.slots_from(from).take(most).collect();
-        for &slot in &slots {
-            let entry @ &Entry { name, generation, .. } = self.index.entry(slot);
-            let is_named = |all: &BTreeSet<[u8; 4]>| all.contains(&name.fingerprint[..4]);
-            if (entry.is_block() && name.account == account && generation < purged.before)
-                && purged.identities.as_ref().is_none_or(is_named)
-            {
-                self.index.kill(slot);
-            }
-        }
+        slots.iter().for_each(|&slot| self.index.erase(slot, &picks));
         self.has_news = true;
         slots.last().filter(|_| slots.len() == most).map(|last| last + 1)
+    }
+
+    /// The blocks of the erasures up to this one have been killed.
+    pub fn scrub_for(&mut self, number: u64) {
+        self.index.zones.iter_mut().for_each(|zone| zone.table.scrub.ask(number));
+        self.has_news = true;
+    }
+
+    pub fn has_recorded_erasure(&self, number: u64) -> bool {
+        let has = |zone: &Zone| zone.table.scrub.progress.recorded >= number;
+        self.index.zones.iter().all(|zone| has(zone) || zone.health == Health::Retired)
+    }
+
+    /// A device that has failed never has.
+    pub fn has_scrubbed(&self, number: u64) -> bool {
+        self.index.zones.iter().all(|zone| zone.table.scrub.progress.done >= number)
     }
 
     pub fn set_time(&mut self, now: u64) {
@@ -347,6 +364,11 @@ impl Flash {
                 }
             }
             Purpose::Table(pages) => self.budget.spend(pages.end - pages.start),
+            Purpose::Scrub(pages) if is_done => {
+                self.budget.spend((pages.end - pages.start) * PAGE);
+                self.index.zones[zone].table.mark_zeroed(pages);
+            }
+            Purpose::Scrub(_) => {}
         }
         self.has_news = true;
     }
@@ -418,6 +440,13 @@ impl Flash {
                 continue;
             }
             self.io.start(number);
+            while !self.is_stopping
+                && self.io.takes_scrubs(number)
+                && let Some(pages) = zone.table.take_to_zero(SCRUB_BYTES / PAGE)
+            {
+                let offset = zone.geometry().data_offset(pages.start);
+                self.io.start_scrub(number, (offset, pages), self.zeroes);
+            }
             if self.io.has_table_io(number) {
                 continue;
             }
@@ -426,13 +455,12 @@ impl Flash {
             if is_last {
                 zone.table.dirty.queue_recency(usize::MAX);
             }
-            let before = (zone.table.free(), zone.has_started());
+            let before = zone.outlook();
             let is_awaited = is_last || (self.writer.needs_room && zone.table.dying().slots > 0);
             for io in self.index.checkpoint(number, (self.io.now, is_awaited), memory) {
                 self.io.start_table_io(number, io);
             }
-            let zone = &self.index.zones[number];
-            self.has_news |= before != (zone.table.free(), zone.has_started());
+            self.has_news |= before != self.index.zones[number].outlook();
         }
     }
 

@@ -15,8 +15,13 @@ pub(crate) struct Name {
 }
 
 impl Name {
+    /// Multiplied, since two of its bytes are the same for all of an end user's blocks.
     pub(super) fn ghost_key(&self) -> u64 {
-        self.fingerprint.last_chunk().map_or(0, |mix| u64::from_le_bytes(*mix))
+        self.fingerprint
+            .last_chunk()
+            .map_or(0, |mix| u64::from_le_bytes(*mix))
+            .rotate_right(16)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 }
 

@@ -30,9 +30,15 @@ pub(super) struct Recovery {
     pub superblock: Superblock,
     /// Whether both copies of the superblock say just that.
     pub is_durable: bool,
+    /// Whether the device had never been written before this start.
+    is_blank: bool,
 }
 
 impl Recovery {
+    pub fn new(is_blank: bool) -> Self {
+        Self { is_blank, ..Self::default() }
+    }
+
     /// The I/O to do once all before it has ended. `None` when the table is loaded. `entry_of` is
     /// told each record's slot, and gives `None` for one that is void.
     pub fn next_step(
@@ -73,8 +79,9 @@ impl Recovery {
                 let found = agreed_superblock(copies, &staging.geometry);
                 // With a smaller index than at the last start, the pages beyond it go for good.
                 let most = (table.capacity() / ENTRIES_PER_PAGE) as u64;
-                let Superblock { first, pages } = found.unwrap_or_default();
-                self.superblock = Superblock { first, pages: pages.min(most) };
+                let untouched = if self.is_blank { staging.geometry.data_pages } else { 0 };
+                let own = found.unwrap_or(Superblock { untouched, ..Superblock::default() });
+                self.superblock = Superblock { pages: own.pages.min(most), ..own };
                 self.is_durable = found == Some(self.superblock) && copies[0] == copies[1];
                 Step::ReadPages
             }
@@ -83,7 +90,7 @@ impl Recovery {
                 Step::Done
             }
             Step::ReadPages => {
-                let Superblock { first, pages } = self.superblock;
+                let Superblock { first, pages, .. } = self.superblock;
                 let numbers: Vec<u64> = (first + loaded as u64..first + pages).take(half).collect();
                 ios.extend(read(&numbers));
                 Step::TakePages(numbers)
@@ -119,9 +126,7 @@ fn take_page(
     let mut records = copies.map(|body| body.map(Record::decode_all));
     for slot in table.slots_of_page(page) {
         let versions = records.iter_mut().flatten().map(|copy| copy.next().flatten());
-        let agreed = versions.reduce(|a, b| {
-            a.filter(|a| b.is_some_and(|b| *a == Record { access_record: a.access_record, ..b }))
-        });
+        let agreed = versions.reduce(|a, b| a.filter(|a| b.is_some_and(|b| a.is_same_block(&b))));
         let entry = agreed.flatten().map(|record| entry_of(slot, record));
         is_clean &= !matches!(entry, Some(None));
         table.load(entry.flatten());

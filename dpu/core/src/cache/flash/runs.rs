@@ -25,6 +25,10 @@ impl FreeRuns {
         self.pages
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Range<u64>> {
+        self.by_start.iter().map(|(&start, &end)| start..end)
+    }
+
     /// The free pages that a block of so many can use.
     pub fn pages_for(&self, pages: u64) -> u64 {
         self.pages - if pages >= 4 * LEAST_PIECE { self.crumbs } else { 0 }
@@ -57,6 +61,19 @@ impl FreeRuns {
             taken.push(start..end);
         }
         taken
+    }
+
+    /// Takes up to `most` pages from the first free ones `within` a range.
+    pub fn take_within(&mut self, within: &Range<u64>, most: u64) -> Option<Range<u64>> {
+        let before = self.by_start.range(..within.start).next_back();
+        let mut runs = before.into_iter().chain(self.by_start.range(within.clone()));
+        let (&start, &end) = runs.find(|&(_, &end)| end > within.start)?;
+        let first = start.max(within.start);
+        let taken = first..end.min(within.end).min(first + most);
+        self.remove(start..end);
+        self.insert(start..taken.start);
+        self.insert(taken.end..end);
+        Some(taken)
     }
 
     pub fn free(&mut self, mut run: Range<u64>) {

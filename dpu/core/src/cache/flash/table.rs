@@ -10,12 +10,16 @@ use std::ops::{Index, Range};
 use kvdock_proto::fault_point;
 
 use super::dirty::{DirtyPages, Need};
-use super::format::{ENTRIES_PER_PAGE, Location, PAGE, pages_for};
+use super::format::{ENTRIES_PER_PAGE, Location, PAGE, Superblock, pages_for};
 use super::names::{Name, Names};
 use super::runs::FreeRuns;
+use super::scrub::Scrub;
+use crate::narrow;
 
 /// The slot after the last piece of a block, or after the last free slot.
-const END: u64 = u64::MAX;
+const END: u32 = u32::MAX;
+/// Of the pages that are to be zeroed, so many runs are tried for one that is free.
+const RUNS_TRIED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Life {
@@ -39,15 +43,23 @@ pub(super) struct Entry {
     pub name: Name,
     pub generation: u64,
     /// In a piece or a free slot, the next slot.
-    pub seal: u64,
+    pub seal: u32,
+    /// Its number in the account, and the rest of the block's provenance.
+    pub model: u16,
+    pub stored: u32,
     pub length: u32,
     location: [u8; 5],
     pub life: Life,
 }
 
 impl Entry {
-    pub fn new(name: Name, generation: u64, seal: u64, length: u32) -> Self {
-        Self { name, generation, seal, length, ..Self::default() }
+    pub fn new(
+        name: Name,
+        (generation, seal): (u64, u32),
+        length: u32,
+        (model, stored): (u16, u32),
+    ) -> Self {
+        Self { name, generation, seal, model, stored, length, ..Self::default() }
     }
 
     pub fn at(self, location: Location) -> Self {
@@ -61,6 +73,11 @@ impl Entry {
     /// Whether it is a block that is served, or is being written.
     pub fn is_block(&self) -> bool {
         matches!(self.life, Life::Writing | Life::Written | Life::Listed) && self.has_name()
+    }
+
+    /// Whether it is a block that is no longer served, and whose tombstone is still to be written.
+    pub fn is_dead_block(&self) -> bool {
+        self.life == Life::Dead && self.has_name()
     }
 
     fn has_name(&self) -> bool {
@@ -91,10 +108,11 @@ pub(super) struct Table {
     capacity: usize,
     /// It grows by a page at a time, so that a start reads no more than has been used.
     entries: Vec<Entry>,
-    next_free: u64,
+    next_free: u32,
     used_slots: usize,
     runs: FreeRuns,
-    /// What dead entries will give back.
+    pub scrub: Scrub,
+    /// What dead entries, and pages that are being zeroed, will give back.
     dying: Room,
     /// How many reads and writes are at work on a slot's pages.
     pins: BTreeMap<usize, u32>,
@@ -113,6 +131,7 @@ impl Table {
             next_free: END,
             used_slots: 0,
             runs: FreeRuns::default(),
+            scrub: Scrub::default(),
             dying: Room::default(),
             pins: BTreeMap::new(),
             new_pages: 0,
@@ -155,13 +174,22 @@ impl Table {
     /// Takes room, which the caller has seen to be free, for a block that is about to be written.
     pub fn insert(&mut self, block: Entry, names: &mut Names) -> usize {
         let block = Entry { life: Life::Writing, ..block };
-        let location = match &self.runs.take(pages_for(block.length))[..] {
+        let runs = self.runs.take(pages_for(block.length));
+        runs.iter().for_each(|run| self.scrub.note_taken(run));
+        let location = match &runs[..] {
             [whole] => Location::Whole(whole.start),
-            pieces => Location::Split(pieces.iter().rev().fold(END, |next, run| {
-                let length = ((run.end - run.start) * PAGE).try_into().unwrap_or(u32::MAX);
-                let piece = Entry { seal: next, length, ..block }.at(Location::Piece(run.start));
-                (self.occupy(piece) - self.base) as u64
-            })),
+            pieces => Location::Split(
+                pieces
+                    .iter()
+                    .rev()
+                    .fold(END, |next, run| {
+                        let length = ((run.end - run.start) * PAGE).try_into().unwrap_or(u32::MAX);
+                        let piece =
+                            Entry { seal: next, length, ..block }.at(Location::Piece(run.start));
+                        narrow(self.occupy(piece) - self.base)
+                    })
+                    .into(),
+            ),
         };
         let slot = self.occupy(block.at(location));
         names.insert(block.name, slot);
@@ -193,9 +221,28 @@ impl Table {
         if self[slot].life == Life::Writing {
             let run = self[slot].run();
             self.new_pages += run.end - run.start;
+            self.scrub.note_overwritten(run);
             self.set_life(slot, Life::Written);
             self.mark(slot, Need::Entries);
         }
+    }
+
+    /// Takes up to `most` free pages that are to be zeroed, until [`Self::mark_zeroed`].
+    pub fn take_to_zero(&mut self, most: u64) -> Option<Range<u64>> {
+        let mut due = self.scrub.due().take(RUNS_TRIED);
+        let run = due.find_map(|run| self.runs.take_within(run, most))?;
+        self.dying.pages += run.end - run.start;
+        Some(run)
+    }
+
+    pub fn mark_zeroed(&mut self, run: Range<u64>) {
+        self.dying.pages -= run.end - run.start;
+        self.scrub.note_overwritten(run.clone());
+        self.runs.free(run);
+    }
+
+    pub fn set_model(&mut self, slot: usize, model: u16) {
+        self.entries[slot - self.base].model = model;
     }
 
     /// False if the slot's page had that need already.
@@ -242,9 +289,14 @@ impl Table {
 
     /// Works out what is free, once every slot is loaded. What a crash left in part, or what makes
     /// no sense in a zone of `data_pages`, is dropped.
-    pub fn rebuild(&mut self, data_pages: u64, names: &mut Names) {
+    pub fn rebuild(
+        &mut self,
+        zone @ (_, data_pages): (Superblock, u64),
+        has_missed_erasures: bool,
+        names: &mut Names,
+    ) {
         let has_pages = |&slot: &usize| !self[slot].run().is_empty();
-        let mut by_start: Vec<u32> = self.slots().filter(has_pages).map(crate::narrow).collect();
+        let mut by_start: Vec<u32> = self.slots().filter(has_pages).map(narrow).collect();
         by_start.sort_unstable_by_key(|&slot| self[slot as usize].run().start);
         let mut end = 0;
         for slot in by_start.into_iter().map(|slot| slot as usize) {
@@ -258,6 +310,7 @@ impl Table {
             }
         }
         self.runs.free(end..data_pages);
+        self.scrub = Scrub::new(zone, self.runs.iter(), has_missed_erasures);
 
         let mut is_claimed = vec![false; self.entries.len()];
         for slot in self.slots().rev() {
@@ -296,9 +349,9 @@ impl Table {
 
     fn next_piece(&self, slot: usize) -> Option<usize> {
         let next = match self[slot].location()? {
-            Location::Whole(_) => END,
+            Location::Whole(_) => END.into(),
             Location::Split(first) => first,
-            Location::Piece(_) => self[slot].seal,
+            Location::Piece(_) => self[slot].seal.into(),
         };
         usize::try_from(next).ok().filter(|&next| next < self.entries.len()).map(|n| self.base + n)
     }
@@ -311,7 +364,7 @@ impl Table {
             // Whatever the device has there must be gone before the superblock takes it in.
             self.dirty.mark(page, Need::Entries);
         }
-        let free = usize::try_from(self.next_free).unwrap_or(usize::MAX);
+        let free = self.next_free as usize;
         self.next_free = std::mem::replace(&mut self.entries[free], entry).seal;
         self.used_slots += 1;
         self.base + free
@@ -321,6 +374,7 @@ impl Table {
         let run = self[slot].run();
         self.dying.pages += run.end - run.start;
         self.dying.slots += 1;
+        self.scrub.note_dead(run);
         if self[slot].life == Life::Listed {
             self.set_life(slot, Life::Dead);
             self.mark(slot, Need::Entries);
@@ -349,7 +403,7 @@ impl Table {
     }
 
     fn link_free(&mut self, slot: usize) {
-        let next = std::mem::replace(&mut self.next_free, (slot - self.base) as u64);
+        let next = std::mem::replace(&mut self.next_free, narrow(slot - self.base));
         self.entries[slot - self.base] = Entry { seal: next, ..Entry::default() };
     }
 

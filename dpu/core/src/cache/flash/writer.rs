@@ -13,7 +13,7 @@ use super::jobs::{Buffer, Jobs};
 use super::names::Name;
 use super::table::{Entry, Room};
 use super::zone::{Health, Zone};
-use crate::Memory;
+use crate::{Memory, Provenance};
 
 /// Less than this waits for more, up to the time below.
 const WORTH_WRITING: u64 = 1 << 20;
@@ -28,7 +28,8 @@ const EVICTIONS_PER_TURN: u32 = 4096;
 pub(crate) struct NewBlock {
     pub name: Name,
     pub generation: u64,
-    pub seal: u64,
+    pub seal: u32,
+    pub provenance: Provenance,
     pub length: u32,
     /// The block before it in its chain.
     pub after: Option<Name>,
@@ -212,7 +213,7 @@ impl Writer {
 }
 
 fn write(
-    NewBlock { name, generation, seal, length, after, is_again, buffer }: NewBlock,
+    NewBlock { name, generation, seal, provenance, length, after, is_again, buffer }: NewBlock,
     zone: usize,
     index: &mut Index,
     (io, jobs): (&mut Scheduler, &mut Jobs),
@@ -235,6 +236,8 @@ fn write(
     }
     let counter = if is_again { Counter::FlashRewrittenBytes } else { Counter::FlashWrittenBytes };
     index.accounts[name.account].counters[counter] += buffer.bytes();
-    let slot = index.insert(zone, Entry::new(name, generation, seal, length), after);
+    let model = index.accounts[name.account].models.number(provenance.model);
+    let entry = Entry::new(name, (generation, seal), length, (model, provenance.stored));
+    let slot = index.insert(zone, entry, after);
     jobs.write(slot, &buffer, index, io);
 }

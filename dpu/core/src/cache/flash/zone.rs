@@ -55,13 +55,13 @@ pub(super) struct Zone {
 }
 
 impl Zone {
-    pub fn new(device: usize, slots: Range<usize>, staging: Staging) -> Self {
+    pub fn new((device, is_blank): (usize, bool), slots: Range<usize>, staging: Staging) -> Self {
         Self {
             device,
             health: Health::Good,
             table: Table::new(slots),
             staging,
-            task: Task::Recovering(Recovery::default()),
+            task: Task::Recovering(Recovery::new(is_blank)),
             superblock: Superblock::default(),
             is_superblock_durable: false,
             dirty_since: None,
@@ -91,11 +91,19 @@ impl Zone {
         matches!(self.task, Task::Idle)
             && self.is_superblock_durable
             && self.table.dirty.count(least) == 0
+            && !self.table.scrub.needs_checkpoint(&self.superblock)
+    }
+
+    /// It changes when a checkpoint lets the writer or the scrub go on.
+    pub fn outlook(&self) -> impl PartialEq + use<> {
+        let recorded = self.table.scrub.progress.recorded;
+        (self.table.free(), self.has_started, self.superblock.untouched, recorded)
     }
 
     /// Whether a block of so many pages can be written now.
     pub fn has_room(&self, pages: u64) -> bool {
         self.table.slots_for(pages).is_some_and(|slots| slots <= self.table.free().slots)
+            && self.table.scrub.may_take(pages, &self.superblock)
     }
 
     /// Whether `wanted` is free once the dead entries have gone, with the reserve or without.
@@ -118,7 +126,7 @@ impl Zone {
     pub fn recover(
         &mut self,
         memory: &impl Memory,
-        names: &mut Names,
+        (names, has_missed_erasures): (&mut Names, bool),
         mut entry_of: impl FnMut(usize, Record) -> Option<Entry>,
     ) -> Vec<TableIo> {
         while let Task::Recovering(recovery) = &mut self.task {
@@ -128,7 +136,8 @@ impl Zone {
                 None => {
                     self.superblock = recovery.superblock;
                     self.is_superblock_durable = recovery.is_durable;
-                    self.table.rebuild(self.staging.geometry.data_pages, names);
+                    let zone = (self.superblock, self.staging.geometry.data_pages);
+                    self.table.rebuild(zone, has_missed_erasures, names);
                     self.task = Task::Idle;
                 }
             }
@@ -173,6 +182,7 @@ impl Zone {
         let most_unsaved =
             (self.geometry().data_pages / UNSAVED_DIVISOR).clamp(UNSAVED_PAGES.0, UNSAVED_PAGES.1);
         !self.has_started
+            || self.table.scrub.needs_checkpoint(&self.superblock)
             || self.table.new_pages >= most_unsaved
             || dirty.count(Need::Urgent) > 0
             || dirty.count(Need::Entries) >= self.staging.pages() - 1

@@ -13,8 +13,11 @@ mod recency;
 mod shadow_policies;
 mod shares;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use foldhash::fast::FixedState;
 
 use self::ghost_list::GhostList;
 pub(crate) use self::recency::Recency;
@@ -42,8 +45,17 @@ pub(crate) struct AccessRecord {
     pub reuses: u8,
 }
 
+/// Why a block is kept past its turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Keep {
+    Retained,
+    Pinned,
+}
+
 #[derive(Debug)]
 pub(crate) struct Policy {
+    /// By a block's name, how many retentions and how many pins have it.
+    kept: HashMap<u64, [u32; 2], FixedState>,
     scoreboard: Scoreboard,
     shadow_policies: ShadowPolicies,
     ghost_list: GhostList,
@@ -60,9 +72,15 @@ impl Policy {
 
     /// For one of `shards` parts of a tier, each of `capacity` bytes. Up to `remembered` evicted
     /// blocks keep their access record.
-    pub fn new(capacity: u64, shards: u16, remembered: usize, scoreboard: Scoreboard) -> Self {
+    pub fn new(
+        (capacity, shards): (u64, u16),
+        remembered: usize,
+        scoreboard: Scoreboard,
+        hash_seed: u64,
+    ) -> Self {
         let mut policy = Self {
             shadow_policies: ShadowPolicies::new(capacity, &scoreboard.0.1),
+            kept: HashMap::with_hasher(FixedState::with_seed(hash_seed)),
             ghost_list: GhostList::new(remembered),
             scoreboard,
             now: 0,
@@ -125,6 +143,21 @@ impl Policy {
 
     pub fn note_evicted(&mut self, name: u64, access_record: AccessRecord) {
         self.ghost_list.insert(name, access_record);
+    }
+
+    /// One more retention has the block, or one fewer.
+    pub fn set_kept(&mut self, name: u64, keep: Keep, is_kept: bool) {
+        let counts = self.kept.entry(name).or_default();
+        let count = &mut counts[keep as usize];
+        *count = if is_kept { *count + 1 } else { *count - 1 };
+        if *counts == [0, 0] {
+            self.kept.remove(&name);
+        }
+    }
+
+    #[inline]
+    pub fn kept(&self, name: u64) -> Option<Keep> {
+        self.kept.get(&name).map(|&[_, pins]| if pins > 0 { Keep::Pinned } else { Keep::Retained })
     }
 
     pub fn remembers(&self, name: u64) -> bool {

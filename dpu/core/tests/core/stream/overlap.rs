@@ -21,7 +21,7 @@ fn serve_flash(wire: &mut Wire, disks: &mut Disks) -> usize {
             disks.carry_out(io, &mut wire.arena);
             shard.handle_flash_end(io.id, true, &mut wire.arena);
         }
-        shard.work(&wire.arena);
+        shard.work(&mut wire.arena);
         started.len()
     });
     while let Some(link) = wire.server.poll_woken() {
