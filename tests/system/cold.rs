@@ -23,6 +23,8 @@ async fn conforms(bucket: impl Bucket) {
     assert_eq!(bucket.read("head").await, Ok(None));
     let first = bucket.swap("head", "1".into(), None).await.unwrap();
     assert!(bucket.swap("head", "2".into(), None).await.is_err());
+    // A server may close the connection of a put that it refuses, and only a read is tried again.
+    assert_eq!(bucket.read("head").await, Ok(Some(("1".into(), first.clone()))));
     let second = bucket.swap("head", "3".into(), Some(first.clone())).await.unwrap();
     assert!(bucket.swap("head", "4".into(), Some(first)).await.is_err());
     assert_eq!(bucket.read("head").await, Ok(Some(("3".into(), second))));

@@ -55,7 +55,8 @@ impl ArchiveState {
                 self.withdraw(address.tenant, lost);
                 self.report(Report::Trouble(format!("a block of {name} is missing or damaged")));
             }
-            _ => {}
+            // It may have been repacked.
+            _ => self.restores.ask(&address),
         }
         self.restores.finish(&address);
     }

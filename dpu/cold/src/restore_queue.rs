@@ -19,6 +19,8 @@ pub(crate) struct RestoreQueue {
     is_asked: BTreeSet<Address>,
     /// Taken from the end, once no host is asking.
     warming: Vec<Address>,
+    /// Those whose pack is still being written.
+    postponed: BTreeSet<Address>,
     under_way: BTreeMap<Address, u32>,
     pub arrived: VecDeque<(Address, Location, Bytes)>,
     pub not_before: u64,
@@ -43,7 +45,7 @@ impl RestoreQueue {
         self.warming = blocks.into_iter().map_while(&mut fits).collect();
     }
 
-    /// A block that was withdrawn on its way is dropped here.
+    /// A block that was withdrawn on its way is dropped here. One that was repacked is read again.
     pub fn poll(&mut self, catalogue: &Catalogue) -> Option<(Address, Block)> {
         loop {
             let (address, location, bytes) = self.arrived.pop_front()?;
@@ -51,6 +53,7 @@ impl RestoreQueue {
                 return Some((address, location.block(bytes)));
             }
             self.finish(&address);
+            self.ask(&address);
         }
     }
 
@@ -58,19 +61,23 @@ impl RestoreQueue {
         self.under_way.remove(address);
     }
 
-    /// The next block to read. It skips the pack with the stamp `unwritten`, which is not there yet.
+    /// The next block to read. It puts off the pack with the stamp `unwritten`, which is not there yet.
     pub fn next(
         &mut self,
         catalogue: &Catalogue,
         unwritten: Option<u64>,
     ) -> Option<(Address, Location)> {
+        if unwritten.is_none() {
+            std::mem::take(&mut self.postponed).iter().for_each(|address| self.ask(address));
+        }
         let bytes: u64 = self.under_way.values().map(|&length| u64::from(length)).sum();
         while self.under_way.len() < MAX_UNDER_WAY.0 && bytes < MAX_UNDER_WAY.1 {
             let address = self.asked.pop_front().or_else(|| self.warming.pop())?;
             self.is_asked.remove(&address);
-            if let Some(&location) = catalogue.blocks.get(&address)
-                && (Some(location.stamp) != unwritten && !self.under_way.contains_key(&address))
-            {
+            let Some(&location) = catalogue.blocks.get(&address) else { continue };
+            if Some(location.stamp) == unwritten {
+                self.postponed.insert(address);
+            } else if !self.under_way.contains_key(&address) {
                 self.under_way.insert(address, location.length);
                 return Some((address, location));
             }
