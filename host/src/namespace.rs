@@ -23,12 +23,20 @@ pub struct Namespace {
     keys: Arc<KeySpace>,
     timeout: Duration,
     attended: Duration,
+    pub(crate) is_replica: bool,
 }
 
 impl Namespace {
     pub(crate) fn new(lanes: Arc<Lanes>, keys: KeySpace, timeout: Duration) -> Self {
         let keys = Arc::new(keys);
-        Self { lanes, registered: keys.clone(), keys, timeout, attended: Duration::ZERO }
+        Self {
+            lanes,
+            registered: keys.clone(),
+            keys,
+            timeout,
+            attended: Duration::ZERO,
+            is_replica: false,
+        }
     }
 
     /// Makes the ids of this identity's blocks.
@@ -62,6 +70,14 @@ impl Namespace {
     #[must_use]
     pub fn attended_for(&self, attended: Duration) -> Self {
         Self { attended, ..self.clone() }
+    }
+
+    /// The same namespace, for loads whose tokens another rank's or group's load is counted for.
+    /// It is not stable.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn as_replica(&self) -> Self {
+        Self { is_replica: true, ..self.clone() }
     }
 
     /// Tells which blocks are cached now. One may be evicted before it is loaded, so the load's

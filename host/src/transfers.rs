@@ -55,7 +55,7 @@ impl Namespace {
             // SAFETY: as in `put`.
             destination.pieces_mut(|piece| call.push_piece(unsafe { Lent::destination(piece) }));
         }
-        call
+        if self.is_replica { call.flagged() } else { call }
     }
 }
 

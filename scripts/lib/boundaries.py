@@ -39,6 +39,7 @@ LAYERS = {
         "kvdock-fleet",
         "kvdock",
         "kvdock-cli",
+        "kvdock-text",
     },
     "kvdock-tests": {
         "kvdock-proto",

@@ -120,6 +120,28 @@ pub enum Metric {
     ByTier(&'static str),
 }
 
+/// What one model holds, and how its requests have fared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ModelUse {
+    pub memory_bytes: u64,
+    pub flash_bytes: u64,
+    /// Blocks that were looked up, and those that were found.
+    pub lookups: u64,
+    pub hits: u64,
+    /// The prompt tokens of the blocks that were loaded.
+    pub tokens_saved: u64,
+}
+
+impl AddAssign for ModelUse {
+    fn add_assign(&mut self, other: Self) {
+        self.memory_bytes = self.memory_bytes.saturating_add(other.memory_bytes);
+        self.flash_bytes = self.flash_bytes.saturating_add(other.flash_bytes);
+        self.lookups = self.lookups.saturating_add(other.lookups);
+        self.hits = self.hits.saturating_add(other.hits);
+        self.tokens_saved = self.tokens_saved.saturating_add(other.tokens_saved);
+    }
+}
+
 /// A value for each [`Counter`].
 #[derive(Clone, Debug)]
 pub struct Totals([u64; Counter::ALL.len()]);
@@ -191,6 +213,11 @@ impl Histogram {
     /// Its form on the wire: `latency.OP.BOUND` for each bucket, then `.inf` and `.sum`.
     pub fn pairs(&self, op: Op) -> impl Iterator<Item = (String, u64)> + use<> {
         Self::names(op).zip(self.counts.into_iter().chain([self.sum_us]))
+    }
+
+    /// Whether a name is one of those.
+    pub fn has_counter(name: &str) -> bool {
+        name.starts_with("latency.")
     }
 
     fn names(op: Op) -> impl Iterator<Item = String> {

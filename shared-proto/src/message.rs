@@ -143,6 +143,7 @@ pub struct RequestHead {
     pub namespace: u16,
     pub op: Op,
     /// It has a lookup [refresh](Self::refreshes), a retain pin, and a release end a retention.
+    /// A get with it loads tokens that another get counts.
     pub flag: bool,
 }
 wire_struct!(RequestHead { id, ack_watermark, epoch, budget_ms, reserve_ms, namespace, op, flag });

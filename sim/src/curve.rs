@@ -22,7 +22,7 @@ pub fn draw(title: &str, points: &[Point]) -> String {
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 400" font-family="sans-serif" font-size="13" text-anchor="middle">
 <rect width="720" height="400" fill="white"/>
 <text x="360" y="28" font-size="17">Hit ratio of {}</text>
-<text x="375" y="388">capacity in blocks (log scale)</text>
+<text x="375" y="388">capacity (log scale)</text>
 "##,
         escape(title)
     );
@@ -36,13 +36,13 @@ pub fn draw(title: &str, points: &[Point]) -> String {
         "<polyline points=\"{line}\" fill=\"none\" stroke=\"#16a\" stroke-width=\"2\"/>\n"
     );
     let mut labelled = f64::MIN;
-    for point @ Point { capacity_blocks, hit_ratio } in points {
+    for point @ Point { label, hit_ratio, .. } in points {
         let (x, y) = (x(point), y(*hit_ratio));
         svg += &format!("<circle cx=\"{x}\" cy=\"{y}\" r=\"4\" fill=\"#16a\"/>");
         if x - labelled >= 55.0 {
             labelled = x;
             svg += &format!("<text x=\"{x}\" y=\"{}\">{hit_ratio:.3}</text>", y - 10.0);
-            svg += &format!("<text x=\"{x}\" y=\"362\">{capacity_blocks}</text>\n");
+            svg += &format!("<text x=\"{x}\" y=\"362\">{label}</text>\n");
         }
     }
     svg + "</svg>\n"

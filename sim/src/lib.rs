@@ -14,6 +14,7 @@ mod fleet;
 #[cfg(feature = "fault-points")]
 mod guards;
 mod host;
+mod model;
 mod node;
 mod oracle;
 mod own_node;

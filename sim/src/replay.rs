@@ -9,9 +9,13 @@ use serde_json::{Value, json};
 
 use crate::bare::{BareNode, Shape, TENANT};
 use crate::command::Verdict;
-use crate::{Map, curve};
+use crate::{Map, curve, model};
 
 const MAX_CAPACITY: u64 = 4_000_000;
+const USUAL_SIZE: u64 = 256 << 10;
+/// A longer block is simulated at the usual size, which is quicker and evicts the same.
+const LONGEST_SIMULATED: u64 = 4 << 20;
+const MAX_BLOCK_SIZE: u64 = 1 << 40;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -19,17 +23,29 @@ pub struct Arguments {
     /// JSON lines, each with the `hash_ids` of one prompt's blocks
     trace: PathBuf,
     /// The node's size, up to 4,000,000. Give several, with commas, for a curve
-    #[arg(long, value_name = "N", required = true, value_delimiter = ',', num_args = 1, value_parser = clap::value_parser!(u64).range(1..=MAX_CAPACITY))]
+    #[arg(long, value_name = "N", required_unless_present = "capacity", value_delimiter = ',', num_args = 1, value_parser = clap::value_parser!(u64).range(1..=MAX_CAPACITY))]
     capacity_blocks: Vec<u64>,
+    /// The same in bytes, such as 100GiB,1TiB
+    #[arg(long, value_name = "SIZE", value_delimiter = ',', num_args = 1, value_parser = size::parse, conflicts_with = "capacity_blocks", requires = "size")]
+    capacity: Vec<u64>,
+    /// The model's config.json or its folder, which gives the bytes of each hash id
+    #[arg(long, value_name = "PATH", group = "size")]
+    model: Option<PathBuf>,
+    /// The tokens that each hash id stands for, with --model
+    #[arg(long, value_name = "N", default_value_t = 512, requires = "model", value_parser = clap::value_parser!(u64).range(1..=1 << 20))]
+    tokens_per_id: u64,
+    /// The bytes of each KV value, with --model: 1 for an FP8 cache [default: 2]
+    #[arg(long, value_name = "N", requires = "model", value_parser = clap::value_parser!(u64).range(1..=4))]
+    kv_bytes: Option<u64>,
     /// Shards that the capacity is divided among
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     shards: u16,
     /// The capacity is a flash device's, overheads included, behind a little DRAM
     #[arg(long)]
     flash: bool,
-    /// Bytes in each block. Eviction remembers more with larger ones
-    #[arg(long, value_name = "SIZE", default_value = "256KiB", value_parser = size::parse)]
-    block_size: u64,
+    /// The bytes of each hash id [default: 256KiB]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, group = "size")]
+    block_size: Option<u64>,
     /// Release each conversation's last prompt. Prompts with the same first id are one conversation
     #[arg(long)]
     release: bool,
@@ -39,20 +55,41 @@ pub struct Arguments {
 }
 
 /// One capacity's result.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Point {
     pub capacity_blocks: u64,
+    /// The capacity in bytes, if the size of a block was given.
+    pub label: String,
     pub hit_ratio: f64,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
-    let length = u32::try_from(arguments.block_size).ok().filter(|n| (4096..=64 << 20).contains(n));
-    let length = length.context("--block-size must be from 4KiB to 64MiB")?;
+    let per_token =
+        arguments.model.as_ref().map(|path| model::bytes_per_token(path, arguments.kv_bytes));
+    let per_token = per_token.transpose()?;
+    let given = per_token
+        .map(|bytes| bytes.saturating_mul(arguments.tokens_per_id))
+        .or(arguments.block_size);
+    let block_size = given.unwrap_or(USUAL_SIZE);
+    ensure!(
+        (4096..=MAX_BLOCK_SIZE).contains(&block_size),
+        "a hash id must stand for 4KiB to 1TiB; see --block-size"
+    );
+    let length =
+        u32::try_from(if block_size > LONGEST_SIMULATED { USUAL_SIZE } else { block_size })?;
+    let mut capacities = arguments.capacity_blocks.clone();
+    for &bytes in &arguments.capacity {
+        let (blocks, [all, each]) = (bytes / block_size, [bytes, block_size].map(size::format));
+        ensure!(
+            (1..=MAX_CAPACITY).contains(&blocks),
+            "{all} holds {blocks} ids of {each}, and it must be 1 to 4,000,000"
+        );
+        capacities.push(blocks);
+    }
     let prompts = read(&arguments.trace)?;
     let blocks: usize = prompts.iter().map(Vec::len).sum();
     let lasts = prompts.iter().enumerate().filter(|_| arguments.release);
     let lasts: Map<_, _> = lasts.map(|(at, prompt)| (prompt.first(), at)).collect();
-    let mut capacities = arguments.capacity_blocks.clone();
     capacities.sort_unstable();
     capacities.dedup();
     let (mut points, mut results) = (Vec::new(), Vec::new());
@@ -64,13 +101,19 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
             .map(|(at, prompt)| play(&mut node, prompt, lasts.get(&prompt.first()) == Some(&at)))
             .sum();
         let hit_ratio = rounded(hits as f64 / blocks.max(1) as f64);
-        points.push(Point { capacity_blocks, hit_ratio });
+        let capacity_bytes = given.map(|bytes| bytes * capacity_blocks);
+        let label = capacity_bytes.map_or(capacity_blocks.to_string(), size::format);
+        points.push(Point { capacity_blocks, label, hit_ratio });
         let mut result =
             json!({"capacity_blocks": capacity_blocks, "hit_blocks": hits, "hit_ratio": hit_ratio});
+        capacity_bytes.inspect(|bytes| result["capacity_bytes"] = json!(bytes));
         if let Some(amplification) = node.write_amplification() {
             result["write_amplification"] = json!(rounded(amplification));
-            result["bytes_written_per_request"] =
-                json!(node.device_bytes_written() / prompts.len() as u64);
+            result["bytes_written_per_request"] = json!(
+                u128::from(node.device_bytes_written()) * u128::from(block_size)
+                    / u128::from(length)
+                    / prompts.len() as u128
+            );
             result["drive_amplification"] = json!(node.drive_amplification().map(rounded));
         }
         results.push(result);
@@ -84,6 +127,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
     let mut fields = results.last().cloned().unwrap_or_default();
     fields["requests"] = json!(prompts.len());
     fields["blocks"] = json!(blocks);
+    per_token.inspect(|bytes| fields["bytes_per_token"] = json!(bytes));
     if results.len() > 1 {
         fields["curve"] = Value::Array(results);
     }

@@ -7,9 +7,9 @@ use kvdock::{CacheIdentity, Namespace};
 use serde_json::json;
 
 use crate::support::fleet::under_load;
-use crate::support::node::Node;
+use crate::support::node::{Node, sim};
 use crate::support::{
-    Blocks, assert_contains, assert_loads, assert_stores, chain, hits, http, identity,
+    Blocks, assert_contains, assert_loads, assert_stores, chain, hits, http, identity, wait_until,
 };
 
 fn metric_names(text: &str) -> BTreeSet<String> {
@@ -152,4 +152,85 @@ fn explain_adds_the_next_token_to_a_name_under_a_draft() {
     assert_stores(&cache, &vec![(cache.keys().named(None, b"\x07\0\0\0\x08\0\0\0"), vec![1])]);
     std::fs::write(node.path("prompt"), "7 8").unwrap();
     assert_eq!(node.ask("explain --tokens prompt")["hit_blocks"], 1);
+}
+
+#[test]
+fn models_are_shown_by_name_and_an_operator_sees_any_tenant() {
+    const FLAGS: &str = "--admin 0 --flash=flash --flash-size 64MiB";
+    let mut node = Node::start(FLAGS);
+    node.ask("tenant add team -o team");
+    let client = node.client_as("team");
+    let part = |weights: &str, first, name: &str| {
+        let heads = kvdock::Share { first, count: 1, total: 2 };
+        let identity =
+            CacheIdentity { tokens_per_block: 16, heads, ..CacheIdentity::opaque("team", weights) };
+        client.namespace(identity).unwrap().with_model_name(name).unwrap()
+    };
+    let name = "org/\"llama\"";
+    for cache in [part("a", 0, name), part("a", 1, name), part("b", 0, name)] {
+        let ids = cache.keys().chain(&[7; 64], &[]);
+        let blocks: Blocks = ids[..3].iter().map(|&id| (id, vec![1; 8192])).collect();
+        assert_stores(&cache, &blocks);
+        assert_eq!(cache.lookup(&ids).prefix(), 3);
+        assert_loads(&cache, &blocks);
+        assert_loads(&cache.as_replica(), &blocks);
+    }
+    let own = |node: &Node| node.ask("stats --tenant Team")["models"][0].clone();
+    let expected = json!({
+        "model": name, "memory_bytes": 9 * 8192, "flash_bytes": 9 * 8192, "hit_ratio": 0.75,
+        "lookups": 12, "hits": 9, "tokens_saved": 2 * 48,
+    });
+    wait_until("flash has them", || own(&node) == expected);
+    assert_eq!(node.ask("stats --tenant team")["blocks"], 9);
+    assert_eq!(node.ask("top --interval 100ms")["models"][0]["model"], name);
+    node.kvdock("stats --tenant default --token-file team").assert_fails_with("operator's token");
+
+    for number in 0..40 {
+        let cache = part(&number.to_string(), 0, &format!("x{number}"));
+        cache.lookup(&cache.keys().chain(&[7; 16], &[]));
+    }
+    wait_until("the names are bounded", || {
+        let page = node.page("/metrics").1;
+        assert_contains(
+            &page,
+            r#"model_tokens_saved_total{tenant="team",model="org/\"llama\""} 96"#,
+        );
+        page.matches("\nkvdock_model_hits_total{").count() == 33
+            && page.contains("model_lookups_total{tenant=\"team\",model=\"other\"} 9\n")
+    });
+    node.stop();
+    node.restart(FLAGS);
+    assert_eq!([&own(&node)["memory_bytes"], &own(&node)["flash_bytes"]], [0, 9 * 8192]);
+}
+
+#[test]
+fn the_live_curve_agrees_with_a_replay_at_each_capacity() {
+    let node = Node::start("--memory 16MiB --shards 1 --admin 0");
+    let (mut rng, mut chats) = (fastrand::Rng::with_seed(1), Vec::<Vec<u32>>::new());
+    let line = |turn: u32| {
+        // Chats begin all the time, and the younger ones are likelier to go on.
+        if turn.is_multiple_of(4) {
+            chats.push(vec![0]);
+        }
+        let newest = chats.len() - 1;
+        let chat = &mut chats[newest.saturating_sub(rng.usize(..20) * rng.usize(..20))];
+        chat.extend(turn * 5 + 1..turn * 5 + 6);
+        format!("{}\n", json!({"hash_ids": chat}))
+    };
+    std::fs::write(node.path("trace"), (0..2000).map(line).collect::<String>()).unwrap();
+    node.ask("replay trace --block-size 8KiB");
+    let curve = node.ask("curve")["curve"].as_array().unwrap().clone();
+    let sizes: Vec<_> = curve.iter().map(|point| point["capacity_bytes"].to_string()).collect();
+    let trace = node.path("trace").display().to_string();
+    let replay =
+        sim(&format!("replay --json {trace} --block-size 8KiB --capacity {}", sizes.join(",")));
+    let ratios = |points: &[serde_json::Value]| -> Vec<f64> {
+        points.iter().map(|point| point["hit_ratio"].as_f64().unwrap()).collect()
+    };
+    let (live, replayed) = (ratios(&curve), ratios(replay.json(0)["curve"].as_array().unwrap()));
+    let agrees = live.iter().zip(&replayed).all(|(live, replayed)| (live - replayed).abs() < 0.02);
+    assert!(agrees && replayed[4] > replayed[0] + 0.3, "{live:?} and {replayed:?}");
+    assert_contains(&node.page("/metrics").1, "kvdock_curve_misses_total{times=\"0.25\"}");
+    node.ask("tenant add team -o team");
+    node.kvdock("curve --token-file team").assert_fails_with("with the admin right");
 }

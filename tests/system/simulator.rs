@@ -144,3 +144,28 @@ fn flash_on_14_shards_hits_as_lru_does_with_most_of_its_room_and_so_does_a_real_
     assert!(simulated >= least - 0.005, "{simulated}, where LRU has {least}");
     assert!((real - simulated).abs() <= 0.02, "{real}, where the simulator has {simulated}");
 }
+
+#[test]
+fn replay_takes_a_models_config_and_sizes_in_bytes() {
+    let dir = tempfile::tempdir().unwrap();
+    let [trace, config] = ["trace", "config.json"].map(|name| dir.path().join(name));
+    std::fs::write(&trace, "{\"hash_ids\": [1, 2]}\n{\"hash_ids\": [1, 3]}\n").unwrap();
+    let replay = |text: &str, flags: &str| {
+        std::fs::write(&config, format!("\u{feff}{text}\r\n")).unwrap();
+        sim(&format!("replay --json {} --model {} {flags}", trace.display(), dir.path().display()))
+    };
+    let llama_70b = r#"{"num_hidden_layers": 80, "num_attention_heads": 64, "hidden_size": 8192,
+        "num_key_value_heads": 8, "head_dim": null, "torch_dtype": "bfloat16"}"#;
+    let sized = replay(llama_70b, "--capacity 10TiB --flash").json(0);
+    let fields =
+        ["bytes_per_token", "capacity_blocks", "hit_blocks"].map(|name| sized[name].clone());
+    assert_eq!(fields, [320 << 10, 65_536, 1]);
+    let deepseek = r#"{"text_config": {"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}}"#;
+    assert_eq!(
+        replay(deepseek, "--capacity 1TiB --kv-bytes 1").json(0)["bytes_per_token"],
+        61 * 576
+    );
+    let hybrid = llama_70b.replace("null", r#"128, "layer_types": ["linear_attention"]"#);
+    assert_contains(&replay(&hybrid, "--capacity 1TiB").stderr, "give --block-size instead");
+    assert_contains(&replay(llama_70b, "--capacity 1MiB").stderr, "holds 0 ids of 160");
+}

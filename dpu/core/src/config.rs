@@ -6,7 +6,7 @@ use kvdock_proto::{Limits, MAX_BLOCK};
 
 use crate::cache::dram::{self, MIN_CHARGE, UNIT};
 use crate::flash::{FlashConfig, PAGE};
-use crate::{Backing, Scoreboard, TenantConfig};
+use crate::{Backing, Sampler, Scoreboard, TenantConfig};
 
 /// How a shard's memory divides between blocks and the tables that describe them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,8 @@ pub struct ShardConfig {
     pub backing: Backing,
     /// For eviction from DRAM. A node's shards share one.
     pub scoreboard: Scoreboard,
+    /// If someone takes its samples.
+    pub sampler: Option<Sampler>,
     pub limits: Limits,
     pub tenants: Vec<TenantConfig>,
     /// Sessions, with or without a link.
@@ -108,6 +110,7 @@ impl ShardConfig {
             flash: None,
             backing: Backing::Nothing,
             scoreboard: Scoreboard::default(),
+            sampler: None,
             limits: memory.limits(),
             tenants,
             max_sessions: 2048,

@@ -5,6 +5,8 @@ use std::ops::{Index, IndexMut};
 use kvdock_proto::counters::{Counter, Totals, closed_name, outcome_name};
 use kvdock_proto::{Item, Op, RefusalCode, Status};
 
+use crate::server::models::ModelCounters;
+
 // The tables are indexed by code, and a code that is retired leaves a gap.
 const OPS: usize = Op::ALL[Op::ALL.len() - 1] as usize + 1;
 const STATUSES: usize = Status::ALL[Status::ALL.len() - 1] as usize + 1;
@@ -14,6 +16,7 @@ const CAUSES: usize = RefusalCode::ALL[RefusalCode::ALL.len() - 1] as usize + 1;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Counters {
     pub totals: Totals,
+    pub models: ModelCounters,
     outcomes: [[u64; STATUSES]; OPS],
     closed_links: [u64; CAUSES],
 }

@@ -9,8 +9,10 @@
 mod cache;
 mod config;
 mod counters;
+mod curve;
 mod hash_index;
 mod namespaces;
+mod sampler;
 mod server;
 
 use std::ops::Range;
@@ -22,7 +24,9 @@ pub use cache::policy::Scoreboard;
 pub use cache::selector::{ModelTag, Provenance, Selector};
 pub use cache::{Export, flash};
 pub use config::{MemoryPlan, ShardConfig};
+pub use curve::{Curve, CurvePoint};
 pub use namespaces::Sighting;
+pub use sampler::Sampler;
 pub use server::in_flight::{ArenaRange, Cursor, InFlightId};
 pub use server::session::{LinkId, LinkMode, SessionHandle};
 pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};

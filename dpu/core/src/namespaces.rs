@@ -36,6 +36,10 @@ struct Namespace {
     /// Unknown while it has only blocks that the cold tier gave back.
     model: Option<Box<Model>>,
     model_tag: ModelTag,
+    /// The prompt tokens that a load of one of its blocks saves. Only a model's first part has any.
+    tokens: u32,
+    /// The room of its committed blocks in DRAM.
+    bytes: u64,
     /// Its key among its tenant's recent identities, or zero.
     serial: u64,
     /// Blocks and registrations.
@@ -71,7 +75,16 @@ impl Namespaces {
         digest: [u8; 32],
         model_tag: ModelTag,
     ) -> NamespaceId {
-        let new = Namespace { tenant, digest, model: None, model_tag, serial: 0, users: 0 };
+        let new = Namespace {
+            tenant,
+            digest,
+            model: None,
+            model_tag,
+            tokens: 0,
+            bytes: 0,
+            serial: 0,
+            users: 0,
+        };
         let known = self.tenants[tenant].by_digest.entry(digest);
         let id = *known.or_insert_with(|| narrow(self.table.insert(new)));
         if model_tag != ModelTag::UNKNOWN {
@@ -97,6 +110,8 @@ impl Namespaces {
             let model =
                 Model { weights: identity.weights.as_str().into(), digest, has_name: false };
             self.table[id as usize].model = Some(model.into());
+            let is_first = identity.layers.first == 0 && identity.heads.first == 0;
+            self.table[id as usize].tokens = if is_first { identity.tokens_per_block } else { 0 };
             self.sight(Sighting { tenant, weights: identity.weights.clone(), name: None });
         }
         self.keep_whole(id, || identity.clone());
@@ -115,14 +130,14 @@ impl Namespaces {
 
     /// After a purge: trades a registration for one of the same identity, under the new salts.
     pub fn renew(&mut self, old: NamespaceId, config: &TenantConfig) -> NamespaceId {
-        let Namespace { tenant, model: Some(ref model), model_tag, serial, .. } =
+        let Namespace { tenant, model: Some(ref model), model_tag, tokens, serial, .. } =
             self.table[old as usize]
         else {
             return old;
         };
         let (model, identity) = (model.clone(), self.tenants[tenant].recent.remove(&serial));
         let id = self.acquire(tenant, config.file_under(&model.weights, model.digest), model_tag);
-        self.table[id as usize].model = Some(model);
+        (self.table[id as usize].model, self.table[id as usize].tokens) = (Some(model), tokens);
         identity.into_iter().for_each(|identity| self.keep_whole(id, || identity));
         self.release(old);
         id
@@ -193,6 +208,20 @@ impl Namespaces {
 
     pub fn model_tag(&self, id: NamespaceId) -> ModelTag {
         self.table[id as usize].model_tag
+    }
+
+    pub fn tokens(&self, id: NamespaceId) -> u32 {
+        self.table[id as usize].tokens
+    }
+
+    pub fn bytes_mut(&mut self, id: NamespaceId) -> &mut u64 {
+        &mut self.table[id as usize].bytes
+    }
+
+    /// Of each of the tenant's namespaces that has any.
+    pub fn bytes(&self, tenant: TenantId) -> impl Iterator<Item = (ModelTag, u64)> {
+        let own = self.tenants[tenant].by_digest.values().map(|&id| &self.table[id as usize]);
+        own.map(|own| (own.model_tag, own.bytes)).filter(|&(_, bytes)| bytes > 0)
     }
 
     pub fn count(&self, tenant: TenantId) -> usize {

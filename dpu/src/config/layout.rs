@@ -5,7 +5,7 @@ use std::thread::available_parallelism;
 
 use anyhow::{Context, ensure};
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Label};
-use kvdock_core::{Backing, MemoryPlan, ShardConfig};
+use kvdock_core::{Backing, MemoryPlan, Sampler, ShardConfig};
 use kvdock_proto::size;
 
 use crate::common::random;
@@ -89,6 +89,7 @@ pub(crate) fn template(
         // Until the control plane gives it a table.
         epoch: 0,
         flash,
+        sampler: Some(Sampler::default()),
         max_in_flight: config.max_connections,
         // As many again can wait to be resumed.
         max_sessions: 2 * config.max_connections,

@@ -8,6 +8,7 @@
 
 pub(crate) mod audit;
 mod bootstrap;
+mod by_model;
 mod certificates;
 mod changes;
 mod erasures;
@@ -138,6 +139,7 @@ async fn keep_house(
             _ = ticks.tick() => {
                 plane.audit.borrow_mut().tick();
                 plane.save_models(false);
+                plane.shards.update_curve();
                 plane.expire_credentials().await;
                 if let Err(error) = certificates.refresh(plane) {
                     tracing::warn!("keeping the certificate that it has: {error}");

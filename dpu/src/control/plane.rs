@@ -12,6 +12,7 @@ use kvdock_links::tls::ServerConfig;
 use tokio::sync::Mutex;
 
 use super::audit::AuditLog;
+use super::by_model::ShownNames;
 use super::etcd::Etcd;
 use super::models::Directory;
 use super::own_run::OwnRun;
@@ -50,6 +51,7 @@ pub(super) struct Plane {
     pub audit: RefCell<AuditLog>,
     pub run: OwnRun,
     pub models: RefCell<Directory>,
+    pub shown_names: RefCell<ShownNames>,
     /// How often blocks were dropped unasked, by cause.
     pub emptied: RefCell<BTreeMap<&'static str, u64>>,
     pub has_lost_bucket: Cell<bool>,
@@ -96,6 +98,7 @@ impl Plane {
             peer_status: PeerStatus::default(),
             run,
             models: models.into(),
+            shown_names: RefCell::default(),
             emptied: RefCell::default(),
             has_lost_bucket: Cell::default(),
             obstacle: Cell::default(),

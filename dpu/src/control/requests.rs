@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use kvdock_fleet::admin::{Answer, Fate, Identity, Request, Tenants};
+use kvdock_fleet::admin::{Answer, Fate, Identity, Request, Tenants, UNKNOWN};
 use kvdock_fleet::{DEFAULT_TENANT, FleetState, Grant, Reports, Right, TenantChange};
 use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::changes::change_state;
 use super::plane::Plane;
 use super::tenants::{guaranteed_in_all, tenant_id};
-use super::{erasures, peers};
+use super::{by_model, erasures, peers};
 use crate::common::caller::Caller;
 use crate::common::{random, wall_time};
 
@@ -91,7 +91,11 @@ fn authorize(state: &FleetState, token: &Token, request: &Request) -> anyhow::Re
         .context("the token was retired; get the tenant's current one")?
         .grant;
     match request {
-        Request::Status | Request::Tenants | Request::Usage | Request::Erasing(_) => {}
+        Request::Status
+        | Request::Tenants
+        | Request::Usage
+        | Request::ByModel
+        | Request::Erasing(_) => {}
         Request::Identities | Request::Fate { .. } => {
             ensure!(grant.rights.contains(&Right::Read), "the token has no right to read")
         }
@@ -117,6 +121,8 @@ fn authorize(state: &FleetState, token: &Token, request: &Request) -> anyhow::Re
         Request::ChangeTable(_)
         | Request::ChangeTenant { .. }
         | Request::Models { .. }
+        | Request::Curve
+        | Request::IdentitiesOf { .. }
         | Request::Peer { .. } => {
             ensure!(
                 is_operator(token, grant),
@@ -148,6 +154,10 @@ async fn run(
         Request::Usage => {
             json!(plane.shards.usage(visible.map(|(name, _)| name.clone()).collect()).await)
         }
+        Request::ByModel => {
+            json!(by_model::collect(plane, visible.map(|(name, _)| name.clone()).collect()).await)
+        }
+        Request::Curve => json!(plane.shards.curve()),
         Request::Tenants => {
             let listed = visible.map(|(name, tenant)| {
                 let live = tenant.credentials.iter().filter(|own| own.is_live(wall_time()));
@@ -161,7 +171,10 @@ async fn run(
             });
             json!(listed.collect::<Tenants>())
         }
-        Request::Identities => {
+        Request::Identities | Request::IdentitiesOf { .. } => {
+            let own =
+                if let Request::IdentitiesOf { tenant } = request { tenant.clone() } else { own };
+            ensure!(state.tenants.contains_key(&own), "there is no tenant {own:?}; {UNKNOWN}");
             let found = plane.shards.ask(move |worker| -> Vec<_> {
                 let shard = worker.server.shard();
                 let all =
@@ -175,13 +188,13 @@ async fn run(
         }
         Request::Fate { identity: Identity(identity), key } => {
             ensure!(
-                identity.tenant == own && grant.has_weights(&identity.weights),
+                (identity.tenant == own || sees_all) && grant.has_weights(&identity.weights),
                 "the token has no right to this model"
             );
             let (identity, key) = (identity.clone(), BlockKey(*key));
             let fates = plane.shards.ask(move |worker| {
                 let shard = worker.server.shard();
-                Some(shard.fate(tenant_id(shard, &own)?, &identity, &key))
+                Some(shard.fate(tenant_id(shard, &identity.tenant)?, &identity, &key))
             });
             json!(match fates.await {
                 fates if fates.contains(&Some(kvdock_core::Fate::Present)) => Fate::Present,

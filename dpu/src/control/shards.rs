@@ -1,11 +1,12 @@
 //! Has the shards' threads do things, and collects what they say.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::mpsc::TrySendError;
 use std::time::Duration;
 
-use kvdock_core::ShardConfig;
-use kvdock_fleet::admin::Usage;
+use kvdock_core::{Curve, ShardConfig};
+use kvdock_fleet::admin::{CurvePoint, Usage};
 use tokio::sync::mpsc;
 
 use super::tenants::{Room, tenant_id};
@@ -19,6 +20,7 @@ pub(crate) struct Shards {
     pub(super) room: Room,
     /// In proportion to the node's capacity.
     pub(super) weight: u32,
+    curve: RefCell<Curve>,
 }
 
 impl Shards {
@@ -28,7 +30,25 @@ impl Shards {
         let flash: u64 =
             config.flash.iter().flat_map(|flash| &flash.devices).map(|label| label.size).sum();
         let weight = (room.bytes + flash).div_ceil(WEIGHT_UNIT).try_into().unwrap_or(u32::MAX);
-        Self { jobs: Vec::new(), room, weight }
+        let curve = Curve::new(config, config.sampler.clone().unwrap_or_default()).into();
+        Self { jobs: Vec::new(), room, weight, curve }
+    }
+
+    pub(super) fn update_curve(&self) {
+        self.curve.borrow_mut().update();
+    }
+
+    pub(super) fn curve(&self) -> Vec<CurvePoint> {
+        self.update_curve();
+        let point =
+            |kvdock_core::CurvePoint { times, capacity, used, blocks, misses }| CurvePoint {
+                times,
+                capacity_bytes: capacity,
+                used_bytes: used.min(capacity),
+                blocks,
+                misses,
+            };
+        self.curve.borrow().points().map(point).collect()
     }
 
     pub fn add(&mut self, jobs: Jobs) {

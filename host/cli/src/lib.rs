@@ -6,14 +6,17 @@ mod bench;
 mod blocks;
 mod cluster;
 mod control;
+mod curve;
 mod erase;
 mod explain;
 mod hints;
+mod models;
 mod node;
 mod output;
 mod pattern;
 mod replay;
 mod secret_file;
+mod stats;
 mod tenant;
 mod tls;
 mod top;
@@ -67,15 +70,17 @@ enum Command {
     Erase(erase::Arguments),
     #[command(flatten)]
     Hint(hints::Command),
-    /// Show the tenant's use of the node, and its counters
-    Stats,
+    /// Show the tenant's use of the node, its counters and its models
+    Stats(stats::Arguments),
+    /// Estimate the hit ratio at other capacities, from live traffic
+    Curve(curve::Arguments),
     /// Play a trace of prompts against the node, and verify every hit
     Replay(replay::Arguments),
     /// Measure one operation's throughput and latency
     Bench(bench::Arguments),
     /// Tell why a block or a prompt misses
     Explain(explain::Arguments),
-    /// Watch each node's and each tenant's load
+    /// Watch the load of each node, tenant and model
     Top(top::Arguments),
     /// Show or change the fleet's route table
     #[command(subcommand)]
@@ -107,7 +112,8 @@ fn execute(arguments: Arguments) -> anyhow::Result<Output> {
         Command::Invalidate(name) => blocks::invalidate(&node(1)?, name),
         Command::Erase(erase) => erase::run(&node(1)?, control, erase),
         Command::Hint(hint) => hints::run(&node(1)?, hint),
-        Command::Stats => Ok(node(1)?.describe()),
+        Command::Stats(stats) => stats::run(&node(1)?, control(), stats),
+        Command::Curve(curve) => curve::run(&control()?, curve),
         Command::Replay(replay) => replay::run(&node(replay.concurrency)?, replay),
         Command::Bench(bench) => bench::run(&node(bench.threads())?, bench),
         Command::Explain(explain) => explain::run(&node(1)?, &control()?, explain),

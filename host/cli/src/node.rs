@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use kvdock::{CacheIdentity, Client, Namespace, Options, Stats, Tls};
 use kvdock_proto::size;
 
-use crate::output::{Output, Value};
+use crate::output::Value;
 
 pub const HEADING: &str = "Options of every command";
 
@@ -95,6 +95,15 @@ impl Node {
         &self.client
     }
 
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    /// As they were when it answered.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
     /// The link in use.
     pub fn link(&self) -> Value {
         Value::Text(self.stats.links.iter().map(|link| link.name()).collect::<Vec<_>>().join("+"))
@@ -124,33 +133,5 @@ impl Node {
         };
         ensure!(bytes <= largest, "the node's largest block is {}{remedy}", size::format(largest));
         Ok(())
-    }
-
-    pub fn describe(&self) -> Output {
-        let mut fields = vec![
-            ("server".into(), Value::Text(self.server.clone())),
-            ("tenant".into(), Value::Text(self.client.tenant().into())),
-            ("link".into(), self.link()),
-            ("shards".into(), Value::Count(self.stats.shards as u64)),
-            ("largest_block_bytes".into(), Value::Bytes(self.largest_block())),
-        ];
-        if !self.stats.passed_over.is_empty() {
-            fields
-                .insert(3, ("passed_over".into(), Value::Text(self.stats.passed_over.join("; "))));
-        }
-        if self.stats.epoch > 0 || self.stats.nodes > 1 {
-            fields.push(("epoch".into(), Value::Count(self.stats.epoch)));
-            fields.push(("nodes".into(), Value::Count(self.stats.nodes as u64)));
-            fields.push(("unreachable".into(), Value::List(self.stats.unreachable.clone())));
-        }
-        // Totals first, then the counts by operation and cause.
-        let (causes, totals): (Vec<_>, Vec<_>) =
-            self.stats.counters.iter().partition(|(name, _)| name.contains('.'));
-        for (name, &value) in totals.into_iter().chain(causes) {
-            let value =
-                if name.contains("bytes") { Value::Bytes(value) } else { Value::Count(value) };
-            fields.push((name.clone(), value));
-        }
-        Output::table(fields)
     }
 }

@@ -10,6 +10,7 @@ use kvdock_proto::counters::{Counter, Histogram, Snapshot};
 use kvdock_proto::{Op, Status};
 
 use crate::control::Control;
+use crate::models::Models;
 use crate::output::{Output, Row, Value};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -30,13 +31,14 @@ struct Reading {
     at: Instant,
     /// None for a node that did not answer.
     nodes: BTreeMap<String, Option<Usage>>,
+    models: Models,
 }
 
 impl Reading {
     fn take(control: &Control) -> Self {
         let nodes =
             control.ask_each(&Request::Usage).into_iter().map(|(name, usage)| (name, usage.ok()));
-        Self { at: Instant::now(), nodes: nodes.collect() }
+        Self { at: Instant::now(), nodes: nodes.collect(), models: Models::read(control) }
     }
 }
 
@@ -135,5 +137,6 @@ fn view(control: &Control, before: &Reading, now: &Reading) -> Output {
         ("epoch", Value::Count(control.status.table.epoch)),
         ("nodes", Value::Rows(nodes)),
         ("tenants", tenants),
+        ("models", now.models.rates(&before.models, seconds)),
     ])
 }

@@ -176,6 +176,10 @@ class Namespace:
         """A lookup that counts as a use of each block that it finds, so that it stays cached."""
         return Transfer(self._native.get().start_refresh(keys))
 
+    def _as_replica(self) -> "Namespace":
+        """For loads whose tokens the node counts for another rank's or group's load."""
+        return Namespace(_PerProcess(lambda: self._native.get().as_replica()))
+
     def _start_reserve(self, keys: Iterable[Key], reserve_ms: int) -> Transfer:
         """A lookup of these keys says "busy" until that time has passed."""
         return Transfer(self._native.get().start_reserve(keys, reserve_ms))

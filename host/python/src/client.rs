@@ -107,6 +107,10 @@ impl Namespace {
         Ok(Self(Local::new(self.0.get()?.with_cache_salt(cache_salt))))
     }
 
+    fn as_replica(&self) -> PyResult<Self> {
+        Ok(Self(Local::new(self.0.get()?.as_replica())))
+    }
+
     fn chain(
         &self,
         py: Python<'_>,

@@ -31,8 +31,14 @@ pub enum Request {
     Tenants,
     /// [`Usage`], of the same tenants.
     Usage,
+    /// [`ByModel`], of the same tenants.
+    ByModel,
+    /// A list of [`CurvePoint`]s, for an operator.
+    Curve,
     /// A list of the [`Identity`]s that the asker's tenant has here.
     Identities,
+    /// The same of another tenant, for an operator.
+    IdentitiesOf { tenant: String },
     /// The [`Models`] that a tenant has used on this node.
     Models { tenant: String },
     /// [`Peer`], from another node of a routes file. With `run`, that has the name from now on,
@@ -112,6 +118,33 @@ pub type Tenants = BTreeMap<String, (Limits, BTreeMap<String, Grant>)>;
 
 /// By tenant: its counters and latencies, which [`kvdock_proto::counters::Snapshot`] reads.
 pub type Usage = BTreeMap<String, BTreeMap<String, u64>>;
+
+/// By tenant and by the name of the model.
+pub type ByModel = BTreeMap<String, BTreeMap<String, ModelUse>>;
+
+/// A [`kvdock_proto::counters::ModelUse`], as JSON.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct ModelUse(#[serde(with = "ModelUseFields")] pub kvdock_proto::counters::ModelUse);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "kvdock_proto::counters::ModelUse")]
+struct ModelUseFields {
+    memory_bytes: u64,
+    flash_bytes: u64,
+    lookups: u64,
+    hits: u64,
+    tokens_saved: u64,
+}
+
+/// What a node would have done since its start, with some multiple of its capacity.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct CurvePoint {
+    pub times: f64,
+    pub capacity_bytes: u64,
+    pub used_bytes: u64,
+    pub blocks: u64,
+    pub misses: u64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -7,7 +7,7 @@ use kvdock_proto::{Item, MAX_ITEMS, Op, RequestHead};
 use crate::cache::dram::{Dram, ExtentId, Slot};
 use crate::server::meter::Meter;
 use crate::server::session::Attachment;
-use crate::{LinkMode, TenantId};
+use crate::{LinkMode, ModelTag, TenantId};
 
 /// The pool grows by so many requests.
 const BATCH: usize = 32;
@@ -55,6 +55,8 @@ pub(crate) struct InFlight {
     pub soft_deadline: u64,
     /// The identity's digest and how many notices the journal and the cold tier must have taken, for a wait.
     pub awaits: ([u8; 32], u64),
+    /// Its model, and the tokens that each block counts for if it is loaded.
+    pub model: (ModelTag, u32),
     /// For an erase, the number of its last erasure.
     pub erasure: u64,
     /// The request's items, which turn into the reply's.
@@ -162,6 +164,7 @@ impl InFlightRequests {
             deadline: 0,
             soft_deadline: 0,
             awaits: Default::default(),
+            model: Default::default(),
             erasure: 0,
             items: Vec::with_capacity(MAX_ITEMS.into()),
             pins: Vec::with_capacity(MAX_ITEMS.into()),
@@ -172,6 +175,7 @@ impl InFlightRequests {
         let in_flight = &mut self[id];
         in_flight.origin = origin;
         in_flight.recording = Recording::None;
+        in_flight.model = Default::default();
         in_flight.items.extend_from_slice(items);
         in_flight.pins.resize(items.len(), None);
         Some(id)

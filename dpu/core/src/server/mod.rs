@@ -7,6 +7,7 @@ pub(crate) mod dedup;
 mod epochs;
 pub(crate) mod in_flight;
 pub(crate) mod meter;
+pub(crate) mod models;
 mod operations;
 mod requests;
 mod reservations;

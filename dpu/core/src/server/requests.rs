@@ -10,7 +10,7 @@ use kvdock_proto::{FrameError, Item, Message, Op, ReplyHead, RequestHead, Status
 use super::operations::Operation;
 use super::{Action, Shard};
 use crate::cache::dram::BlockState;
-use crate::server::in_flight::{Origin, Phase, Recording};
+use crate::server::in_flight::{InFlight, Origin, Phase, Recording};
 use crate::{InFlightId, ModelTag, SessionHandle, TenantId};
 
 /// Why a request was not taken in. It changed nothing and gets no reply.
@@ -156,6 +156,8 @@ impl Shard {
         if (head.op == Op::Erase) != (model == ModelTag::OF_ERASE) {
             return Err(Status::Denied);
         }
+        let tokens = self.cache.dram.namespaces.tokens(namespace);
+        in_flight.model = (model, if head.flag { 0 } else { tokens });
         let makes_blocks = matches!(head.op, Op::Put | Op::Reserve);
         let identity = *self.cache.dram.namespaces.digest(namespace);
         let arguments = || hash_arguments(self.config.hash_seed, &identity, &head, items);
@@ -252,6 +254,22 @@ impl Shard {
                 &in_flight.items,
                 &in_flight.on_flash,
             );
+            counters.models.count(in_flight.model, in_flight.origin.head.op, &in_flight.items);
+            self.sample(id);
+        }
+    }
+
+    /// A request uses each of its blocks once: it loads it, stores it, or has it already.
+    fn sample(&mut self, id: InFlightId) {
+        let InFlight { origin: Origin { head, session_position, .. }, items, .. } =
+            &self.requests[id];
+        let counts = head.op == Op::Put || (head.op == Op::Get && !head.flag);
+        if let Some(sampler) = self.config.sampler.as_ref().filter(|_| counts || head.refreshes())
+            && let Some(session) = self.sessions.get_mut(*session_position)
+        {
+            let used =
+                items.iter().filter(|item| matches!(item.status, Status::Ok | Status::Exists));
+            sampler.observe(used, counts, &mut session.trail);
         }
     }
 }

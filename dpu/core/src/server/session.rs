@@ -4,6 +4,7 @@ use kvdock_proto::{CredentialId, Limits, NAMESPACE_SLOTS, Op, Status};
 
 use crate::cache::Chain;
 use crate::namespaces::{NamespaceId, Namespaces};
+use crate::sampler::Trail;
 use crate::server::dedup::DedupWindow;
 use crate::{Rights, TenantId};
 
@@ -50,6 +51,7 @@ pub(crate) struct Session {
     pub known_epoch: u64,
     pub dedup: DedupWindow,
     pub chain: Chain,
+    pub trail: Trail,
     /// A registration has no reply, so its failure is kept for the requests that rely on it.
     bindings: [Result<NamespaceId, Status>; NAMESPACE_SLOTS as usize],
 }
@@ -73,6 +75,7 @@ impl Session {
             known_epoch: 0,
             dedup: DedupWindow::new(limits.window),
             chain: Chain::default(),
+            trail: Trail::default(),
             bindings: [Err(Status::UnknownNamespace); NAMESPACE_SLOTS as usize],
         }
     }

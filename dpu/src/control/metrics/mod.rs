@@ -5,13 +5,13 @@
 
 mod page;
 
-use kvdock_fleet::admin::Erasing;
-use kvdock_proto::counters::{Counter, Histogram, Metric, Snapshot, Tier};
+use kvdock_fleet::admin::{ByModel, CurvePoint, Erasing};
+use kvdock_proto::counters::{Counter, Histogram, Metric, ModelUse, Snapshot, Tier};
 use kvdock_proto::{Op, RefusalCode, Status};
 
 use self::page::Page;
-use super::erasures;
 use super::plane::Plane;
+use super::{by_model, erasures};
 
 /// Each tenant's name, and its counters summed over the shards.
 type Tenants<'a> = &'a [(&'a str, Snapshot<'a>)];
@@ -36,7 +36,47 @@ pub(super) async fn render(plane: &Plane) -> prometheus::Result<String> {
     outcomes(&mut page, &tenants);
     hits_and_misses(&mut page, &tenants);
     latencies(&mut page, &tenants);
+    models(&mut page, &by_model::collect(plane, usage.keys().cloned().collect()).await);
+    curve(&mut page, &plane.shards.curve());
     page.encode()
+}
+
+fn models(page: &mut Page, by_model: &ByModel) {
+    let all = || {
+        let tenants = by_model.iter();
+        tenants.flat_map(|(tenant, own)| {
+            own.iter().map(move |(name, own)| (&**tenant, &**name, own.0))
+        })
+    };
+    let used = page.family("model_used_bytes", "Bytes of a model's blocks.");
+    for (tenant, model, own) in all() {
+        for (tier, bytes) in [(Tier::Dram, own.memory_bytes), (Tier::Flash, own.flash_bytes)] {
+            used.put(&[("tenant", tenant), ("model", model), ("tier", tier.name())], bytes);
+        }
+    }
+    let mut counter = |name, help, pick: fn(ModelUse) -> u64| {
+        let family = page.family(name, help);
+        all().for_each(|(tenant, model, own)| {
+            family.put(&[("tenant", tenant), ("model", model)], pick(own))
+        });
+    };
+    counter("model_lookups_total", "A model's blocks that were looked up.", |own| own.lookups);
+    counter("model_hits_total", "A model's blocks that a lookup found.", |own| own.hits);
+    counter(
+        "model_tokens_saved_total",
+        "Prompt tokens that were loaded, and so not computed.",
+        |own| own.tokens_saved,
+    );
+}
+
+fn curve(page: &mut Page, points: &[CurvePoint]) {
+    page.family("curve_blocks_total", "Blocks loaded or stored, which the curve is of.")
+        .put(&[], points.first().map_or(0, |point| point.blocks));
+    let help = "An estimate of those that would have missed, with so many times the capacity.";
+    let misses = page.family("curve_misses_total", help);
+    points
+        .iter()
+        .for_each(|point| misses.put(&[("times", &point.times.to_string())], point.misses));
 }
 
 fn fleet(page: &mut Page, plane: &Plane) {

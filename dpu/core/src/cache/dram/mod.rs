@@ -325,6 +325,7 @@ impl Dram {
         let length = self.advance(slot, BlockState::Written, BlockState::Committed).length;
         let name = self.blocks[slot].ghost_key();
         self.blocks[slot].access_record = self.policy.admit(name, self.charge(length));
+        *self.namespaces.bytes_mut(self.blocks[slot].namespace) += self.charge(length);
         let account = self.account_of(slot);
         account.blocks += 1;
         account.block_bytes += u64::from(length);
@@ -410,6 +411,7 @@ impl Dram {
             self.index.remove(self.hash(namespace, &key), slot);
         }
         if state == BlockState::Committed {
+            *self.namespaces.bytes_mut(namespace) -= self.charge(length);
             let account = self.account_of(slot);
             account.blocks -= 1;
             account.block_bytes -= u64::from(length);

@@ -13,13 +13,20 @@ use crate::cache::policy::Share;
 use crate::{ModelTag, TenantId};
 
 /// Blocks in one zone.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Holding {
-    /// Those that are served, and their bytes.
+    /// Those that are served, and their bytes by the number of their model.
     pub blocks: u64,
-    pub bytes: u64,
+    pub bytes: Vec<u64>,
     /// The weight of those and of the ones being written.
     pub weight: u64,
+}
+
+impl Holding {
+    pub fn of_model(&mut self, number: u16) -> &mut u64 {
+        self.bytes.resize(self.bytes.len().max(usize::from(number) + 1), 0);
+        &mut self.bytes[usize::from(number)]
+    }
 }
 
 /// Numbers a tenant's models, since an entry has no room for a whole tag.

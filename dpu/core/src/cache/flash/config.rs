@@ -53,6 +53,12 @@ impl FlashConfig {
         self.geometries(0).map(|(.., geometry)| geometry.data_pages * PAGE).sum()
     }
 
+    /// With small blocks it is the slots that run out, so a block weighs at least a slot's part of
+    /// the capacity.
+    pub(crate) fn least_weight(&self) -> u64 {
+        self.capacity() / self.zones(0).map(|zone| zone.slots as u64).sum::<u64>().max(1)
+    }
+
     /// The ordinary memory that a shard takes: for its index, and to remember as many evicted
     /// blocks.
     pub fn heap_bytes(&self) -> u64 {

@@ -27,8 +27,6 @@ pub(super) struct Index {
     policy: Policy,
     missed: Missed,
     capacity: u64,
-    /// With small blocks it is the slots that run out, so a block weighs at least a slot's part of
-    /// the capacity.
     least_weight: u64,
 }
 
@@ -55,7 +53,7 @@ impl Index {
             ),
             missed: flash.missed.clone(),
             capacity,
-            least_weight: capacity / slots.max(1) as u64,
+            least_weight: flash.least_weight(),
         }
     }
 
@@ -130,9 +128,15 @@ impl Index {
         let (zone, &Entry { name, length, model: known, .. }) =
             (self.zone_of(slot), self.entry(slot));
         if known == 0 {
-            self.zones[zone]
-                .table
-                .set_model(slot, self.accounts[name.account].models.number(model));
+            let (number, is_served) = (
+                self.accounts[name.account].models.number(model),
+                self.entry(slot).life != Life::Writing,
+            );
+            self.zones[zone].table.set_model(slot, number);
+            let holding = &mut self.accounts[name.account].holdings[zone];
+            let bytes = if is_served { pages_for(length) * PAGE } else { 0 };
+            *holding.of_model(0) -= bytes;
+            *holding.of_model(number) += bytes;
         }
         let access_record =
             self.policy.reuse(self.recency.access_record(slot), self.weight(length));
@@ -143,13 +147,14 @@ impl Index {
 
     /// Stops serving a block, and any write of it.
     pub fn kill(&mut self, slot: usize) {
-        let (zone, &Entry { name, life, .. }) = (self.zone_of(slot), self.entry(slot));
+        let (zone, &Entry { name, life, model, .. }) = (self.zone_of(slot), self.entry(slot));
         assert!(self.entry(slot).is_block(), "slot {slot} holds no block");
         self.recency.remove(name.account.into(), slot);
         self.count(slot, |holding, weight, bytes| {
             holding.weight -= weight;
             if life != Life::Writing {
-                (holding.blocks, holding.bytes) = (holding.blocks - 1, holding.bytes - bytes);
+                holding.blocks -= 1;
+                *holding.of_model(model) -= bytes;
             }
         });
         self.zones[zone].table.kill(slot, &mut self.names);
@@ -335,8 +340,10 @@ impl Index {
     }
 
     fn count_served(&mut self, slot: usize) {
+        let model = self.entry(slot).model;
         self.count(slot, |holding, _, bytes| {
-            (holding.blocks, holding.bytes) = (holding.blocks + 1, holding.bytes + bytes);
+            holding.blocks += 1;
+            *holding.of_model(model) += bytes;
         });
     }
 

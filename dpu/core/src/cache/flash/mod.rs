@@ -413,11 +413,18 @@ impl Flash {
         self.holdings(tenant).map(|holding| holding.blocks).sum()
     }
 
+    /// A model comes once for each zone that has some of it.
+    pub fn model_bytes(&self, tenant: TenantId) -> impl Iterator<Item = (ModelTag, u64)> {
+        let models = &self.index.accounts[self.index.accounts.of_tenant(tenant)].models;
+        let all = self.holdings(tenant).flat_map(|holding| (0..=u16::MAX).zip(&holding.bytes));
+        all.filter(|&(_, &bytes)| bytes > 0).map(|(number, &bytes)| (models.tag(number), bytes))
+    }
+
     pub fn stats(&self, tenant: TenantId) -> Totals {
         let account = &self.index.accounts[self.index.accounts.of_tenant(tenant)];
         let (zones, mut stats) = (|| self.zones_in_use(), account.counters.clone());
         stats[Counter::FlashBlocks] = self.blocks(tenant);
-        stats[Counter::FlashUsedBytes] = self.holdings(tenant).map(|holding| holding.bytes).sum();
+        stats[Counter::FlashUsedBytes] = self.model_bytes(tenant).map(|(_, bytes)| bytes).sum();
         stats[Counter::FlashCapacityBytes] =
             zones().map(|zone| zone.geometry().data_pages * PAGE).sum();
         stats[Counter::FlashCapacityBlocks] =
