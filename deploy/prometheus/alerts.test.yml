@@ -274,3 +274,17 @@ tests:
           - exp_labels: {severity: warning, job: kvdock, cause: bad_token}
             exp_annotations:
               summary: "Hosts are being refused: bad_token."
+
+  - name: an erasure that does not end alerts
+    interval: 1m
+    input_series:
+      - series: kvdock_erasing{job="kvdock", instance="a", tier="cold"}
+        values: 1x400
+    alert_rule_test:
+      - {alertname: KvdockErasureStuck, eval_time: 1h, exp_alerts: []}
+      - alertname: KvdockErasureStuck
+        eval_time: 390m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvdock, instance: a, tier: cold}
+            exp_annotations:
+              summary: "a still has erased bytes in cold. Look for a failed device or bucket in its log."

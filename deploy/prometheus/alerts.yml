@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is unhealthy, stopping, or not in the route table."
 
+      - alert: KvdockErasureStuck
+        expr: kvdock_erasing == 1
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} still has erased bytes in {{ $labels.tier }}. Look for a failed device or bucket in its log."
+
       - alert: KvdockNodesDown
         expr: max by (job) (kvdock_fleet_nodes{state="down"}) > 0
         for: 10m
