@@ -223,6 +223,7 @@ impl Run {
         if context.plan.cold.is_some() || node.has_failed_drive() {
             node.restart(context);
         }
+        self.crowd_with_pins();
         self.be_quiet();
         let World { context, node, .. } = &mut self.world;
         let (kind, is_cut) = (context.below(5), context.rng.bool());
@@ -269,6 +270,23 @@ impl Run {
         }
         self.world.node.set_max_age(0, None, &mut self.world.context);
         self.world.context.record.mark(Mark::Scrubbed);
+    }
+
+    /// Pinned blocks of one salt fill what is left of a small memory, and stores must go on.
+    fn crowd_with_pins(&mut self) {
+        let is_up = (0..30).any(|_| self.succeeds(Op::Put, 0, self.salted_key()));
+        for _ in 0..if is_up { 6 } else { 0 } {
+            let key = self.salted_key();
+            self.succeeds(Op::Retain, 0, key);
+            self.succeeds(Op::Put, 0, key);
+        }
+        promise!("liveness", !is_up || self.store_and_load().is_some(), "pins have left no room");
+    }
+
+    fn salted_key(&self) -> BlockKey {
+        let mut key = BlockKey::default();
+        Rng::with_seed(self.world.context.now).fill(&mut key.0);
+        SALTS[0].put_in(key)
     }
 
     /// Once it has been idle, a node loses nothing that it had on flash, even to a power cut.
@@ -335,12 +353,15 @@ impl Run {
     /// Lets some time pass after a failure.
     fn succeeds(&mut self, op: Op, namespace: usize, key: BlockKey) -> bool {
         let rng = &mut self.world.context.rng;
-        let pieces = (op != Op::Erase).then(|| (0..100).map(|_| rng.u8(..)).collect());
+        let pieces =
+            matches!(op, Op::Put | Op::Get).then(|| (0..100).map(|_| rng.u8(..)).collect());
         let blocks = vec![(Item::new(key), Vec::from_iter(pieces))];
-        let order = Order { namespace, op, reserve_ms: 0, flag: false, blocks };
+        let order = Order { namespace, op, reserve_ms: 0, flag: op == Op::Retain, blocks };
         let id = self.submit(0, order, 1000);
+        // Short ticks let an erase be answered while its scrub is still under way.
+        let ms = if op == Op::Erase { 1 } else { 5 };
         let outcome = loop {
-            if let Some((_, outcome)) = self.tick(5).into_iter().find(|&(ended, _)| ended == id) {
+            if let Some((_, outcome)) = self.tick(ms).into_iter().find(|&(ended, _)| ended == id) {
                 break outcome;
             }
         };
