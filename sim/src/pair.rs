@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use fastrand::Rng;
 use kvdock::router::{Ask, Call};
 use kvdock::{Client, Options, Outcome, Stats};
 use kvdock_core::MemoryPlan;
-use kvdock_proto::counters::{Counter, Tier, outcome_name};
+use kvdock_proto::counters::{Counter, Snapshot, Tier, outcome_name};
 use kvdock_proto::{Item, Op};
 use serde_json::json;
 
@@ -24,10 +24,12 @@ use crate::world::World;
 
 const CALLS_PER_SCRIPT: usize = 150;
 const TIMEOUT: Duration = Duration::from_secs(30);
+const TIME_TO_ERASE: Duration = Duration::from_secs(5);
 /// A script ends long before this, so nothing lapses on one side only.
 const RESERVE_MS: u32 = 60_000;
 /// These compare only on a node that has nothing but the scripts in it.
-const GAUGES: [Counter; 8] = [
+const GAUGES: [Counter; 9] = [
+    Counter::RetainedBlocks,
     Counter::PinnedBytes,
     Counter::Blocks,
     Counter::BlockBytes,
@@ -133,10 +135,15 @@ impl Pairing {
             let (mut calls, mut forks) = (Vec::new(), [rng.clone(), rng.clone()]);
             for side in 0..2 {
                 let mut order = workload.draw(&mut forks[side], &mut generations[side]);
-                order.reserve_ms = if order.reserve_ms > 0 { RESERVE_MS } else { 0 };
+                order.reserve_ms = RESERVE_MS;
                 // The order of eviction within a chain depends on the time between calls.
                 order.blocks.iter_mut().for_each(|(item, _)| item.depth = 0);
                 let (namespace, op) = (order.namespace, order.op);
+                // A release goes through its namespaces by their digests, which differ by side.
+                if matches!(op, Op::Retain | Op::Release) {
+                    let own = (namespace as u64) << u32::BITS;
+                    order.blocks.iter_mut().for_each(|(item, _)| item.generation += own);
+                }
                 let call = self.call(side, order.into_call(&keys[side][namespace], TIMEOUT))?;
                 keep_generations(&mut generations[side], namespace, &call);
                 leftovers[side].extend(undo(namespace, op, &call).map(|order| (op, order)));
@@ -144,6 +151,9 @@ impl Pairing {
             }
             [rng, _] = forks;
             self.compare(&format!("script {seed}, call {step}"), &calls[0], &calls[1]);
+            if calls[0].ask.op() == Some(Op::Erase) {
+                self.await_erasure(&before)?;
+            }
         }
         self.compare_counters(seed, &before)?;
         for (side, orders) in leftovers.into_iter().enumerate() {
@@ -153,6 +163,19 @@ impl Pairing {
                 let keys = &keys[side][order.namespace];
                 self.call(side, order.into_call(keys, TIMEOUT))?;
             }
+        }
+        Ok(())
+    }
+
+    /// A node removes and scrubs erased blocks after it has answered, in a few turns of its loop.
+    fn await_erasure(&mut self, before: &[BTreeMap<String, u64>; 2]) -> anyhow::Result<()> {
+        const TURNS: usize = 4;
+        let (started, mut calm) = (Instant::now(), 0);
+        while calm < TURNS && started.elapsed() < TIME_TO_ERASE {
+            let after = self.counters()?;
+            let erased = |counters| Snapshot(counters).count(Counter::Erased);
+            let [simulated, real] = [0, 1].map(|side| erased(&after[side]) - erased(&before[side]));
+            calm = if simulated == real { calm + 1 } else { 0 };
         }
         Ok(())
     }
@@ -234,7 +257,7 @@ impl Pairing {
 
 /// The call that takes back what `call` has left in the node.
 fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
-    matches!(op, Op::Put | Op::Reserve).then_some(())?;
+    matches!(op, Op::Put | Op::Reserve | Op::Retain).then_some(())?;
     let named =
         |item: &Item| (Item { generation: item.generation, ..Item::new(item.key) }, Vec::new());
     let done = call
@@ -243,5 +266,6 @@ fn undo(namespace: usize, op: Op, call: &Call<Vec<u8>>) -> Option<Order> {
         .zip(&call.outcomes)
         .filter(|(_, outcome)| **outcome == Some(Outcome::Done));
     let blocks = done.map(|(item, _)| named(item)).collect();
-    Some(Order { namespace, op: Op::Invalidate, reserve_ms: 0, flag: false, blocks })
+    let (op, flag) = if op == Op::Retain { (Op::Release, true) } else { (Op::Invalidate, false) };
+    Some(Order { namespace, op, reserve_ms: 0, flag, blocks })
 }
