@@ -25,7 +25,7 @@ spec:
       ports:
         - port: 7461
   egress:
-    # For `kvdock`, run in a pod.
+    # For the blocks that nodes move, and for `kvdock`, run in a pod.
     - to:
         - podSelector:
             matchLabels:

@@ -54,7 +54,8 @@ impl Unacknowledged {
         let mut frames = Vec::new();
         for keys in keys.chunks(Deferral::MAX_KEYS).chain([&[][..]]) {
             let (identity, node, keys) = (self.identity.clone(), absent.name.clone(), keys.into());
-            Message::Defer(Box::new(Deferral { identity, node, keys })).encode(&mut frames);
+            let epoch = self.routes.epoch;
+            Message::Defer(Box::new(Deferral { identity, node, epoch, keys })).encode(&mut frames);
         }
         let mut control =
             ControlConnection::open(&dialer.options, dialer.token(), &via.address).await?;

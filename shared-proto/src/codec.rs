@@ -3,7 +3,7 @@
 use crate::identity::check_model_name;
 use crate::wire::Wire;
 use crate::{BlockKey, CacheIdentity, Deferral, FrameError, HEADER_LEN, Header, Item, Message};
-use crate::{Endpoint, Link, Registration, SgList};
+use crate::{Endpoint, Link, Pin, Registration, Routes, SgList};
 use crate::{MAX_BODY, MAX_ITEMS, MAX_REGION, MAX_SG_ENTRIES, NAMESPACE_SLOTS, REGION_SLOTS};
 
 const HELLO: u8 = 1;
@@ -29,6 +29,10 @@ const RECEIPT: u8 = 20;
 const MODEL_NAME: u8 = 21;
 const DEFER: u8 = 22;
 const DEFERRED: u8 = 23;
+const TABLE_QUERY: u8 = 24;
+const TABLE: u8 = 25;
+const MOVE: u8 = 26;
+const MOVED: u8 = 27;
 
 const REPLY_HEAD_LEN: usize = 33;
 const ITEM_LEN: usize = 62;
@@ -90,6 +94,10 @@ impl<'a> Message<'a> {
             Self::ModelName(..) => MODEL_NAME,
             Self::Defer(_) => DEFER,
             Self::Deferred { .. } => DEFERRED,
+            Self::TableQuery { .. } => TABLE_QUERY,
+            Self::Table { .. } => TABLE,
+            Self::Move(_) => MOVE,
+            Self::Moved(_) => MOVED,
         }
     }
 
@@ -116,7 +124,9 @@ impl<'a> Message<'a> {
                 head.put(out);
                 items.iter().for_each(|item| item.put(out));
             }
-            Self::StatsQuery { id } | Self::RoutesQuery { id } => id.put(out),
+            Self::StatsQuery { id } | Self::RoutesQuery { id } | Self::TableQuery { id } => {
+                id.put(out)
+            }
             Self::Receipt { ack_watermark } => ack_watermark.put(out),
             Self::ModelName(slot, name) => {
                 slot.put(out);
@@ -125,6 +135,7 @@ impl<'a> Message<'a> {
             Self::Defer(deferral) => {
                 deferral.identity.put(out);
                 deferral.node.put(out);
+                deferral.epoch.put(out);
                 deferral.keys.iter().for_each(|key| key.put(out));
             }
             Self::Deferred { is_kept, has_stopped } => {
@@ -134,8 +145,15 @@ impl<'a> Message<'a> {
             Self::Routes { session, id, routes } => {
                 session.put(out);
                 id.put(out);
+                routes.put_nodes(out);
+            }
+            Self::Table { session, id, routes } => {
+                session.put(out);
+                id.put(out);
                 routes.put(out);
             }
+            Self::Move(head) => head.put(out),
+            Self::Moved(status) => status.put(out),
             Self::Text(text) => out.extend_from_slice(text),
             Self::Stats { session, id, counters } => {
                 session.put(out);
@@ -206,8 +224,16 @@ impl<'a> Message<'a> {
             ROUTES => Self::Routes {
                 session: Wire::take(body)?,
                 id: Wire::take(body)?,
+                routes: Routes::default().take_nodes(body)?,
+            },
+            TABLE_QUERY => Self::TableQuery { id: Wire::take(body)? },
+            TABLE => Self::Table {
+                session: Wire::take(body)?,
+                id: Wire::take(body)?,
                 routes: Wire::take(body)?,
             },
+            MOVE => Self::Move(Box::new(Wire::take(body)?)),
+            MOVED => Self::Moved(Wire::take(body)?),
             TEXT => Self::Text(std::mem::take(body)),
             RECEIPT => Self::Receipt { ack_watermark: Wire::take(body)? },
             MODEL_NAME => {
@@ -218,10 +244,11 @@ impl<'a> Message<'a> {
             DEFER => {
                 let (identity, node) = (CacheIdentity::take(body)?, Wire::take(body)?);
                 identity.validate()?;
+                let epoch = Wire::take(body)?;
                 let keys;
                 (keys, *body) = body.as_chunks();
                 let keys = keys.iter().copied().map(BlockKey).collect();
-                Self::Defer(Box::new(Deferral { identity, node, keys }))
+                Self::Defer(Box::new(Deferral { identity, node, epoch, keys }))
             }
             DEFERRED => {
                 Self::Deferred { is_kept: Wire::take(body)?, has_stopped: Wire::take(body)? }
@@ -260,6 +287,21 @@ impl Wire for Item {
             checksum: Wire::take(fields)?,
             status: Wire::take(fields)?,
         })
+    }
+}
+
+// They end their message.
+impl Wire for Vec<Pin> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.iter().for_each(|pin| pin.put(out));
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, FrameError> {
+        let mut pins = Vec::new();
+        while !input.is_empty() && pins.len() < Pin::MOST {
+            pins.push(Pin::take(input)?);
+        }
+        Ok(pins)
     }
 }
 

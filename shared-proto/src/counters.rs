@@ -84,6 +84,8 @@ counters! {
     Erased: Dram, "erased", ByTier("erased_total"), "Blocks removed by an erase, a purge or the maximum age.";
     BytesStored: Dram, "bytes_stored", ByTenant("stored_bytes_total"), "Bytes of blocks stored.";
     BytesServed: Dram, "bytes_served", ByTenant("served_bytes_total"), "Bytes of blocks loaded.";
+    MovedIn: Dram, "moved_in", ByTenant("moved_in_total"), "Blocks taken over from another node.";
+    MovedOut: Dram, "moved_out", ByTenant("moved_out_total"), "Blocks handed to another node.";
 }
 
 /// Where a node keeps blocks.

@@ -94,6 +94,16 @@ fault_points! {
     WriteDuringHandover: Fleet, "epoch_fence", "New requests run during a handover.";
     IgnoreDeadline: Fleet, "bounded", "A call outlives its deadline.";
     NeverPublish: Fleet, "liveness", "A pending table is never published.";
+    MoveOverInvalidation: Fleet, "whole_or_miss", "A block is moved to a node that its invalidation has passed.";
+    MoveOverErase: Fleet, "whole_or_miss", "A block is moved to a node that its erase has passed.";
+    MoveOverPurge: Fleet, "whole_or_miss", "A block is moved to a node that its purge has passed.";
+    MoveAcrossEpochs: Fleet, "whole_or_miss", "A block that was read in one epoch is taken in another.";
+    MoveAfterRestart: Fleet, "whole_or_miss", "A node takes blocks though a restart has cost it its record of removals.";
+    StoreBesideOldValue: Fleet, "keeps_hits", "A store does not look for the key's value on earlier nodes.";
+    ForgetPastTables: Fleet, "keeps_hits", "Hosts are told of no earlier table.";
+    MissMovingBlock: Fleet, "keeps_hits", "A host does not ask a block's owner again after it has looked back.";
+    KeepDrainedBlocks: Fleet, "keeps_hits", "A drained node hands nothing over.";
+    LookBackForEver: Fleet, "bounded", "A host never stops looking back.";
 }
 
 #[cfg(feature = "fault-points")]

@@ -4,11 +4,9 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
+use crate::spans::FIRST_LONG_SPAN;
 use crate::wire::wire_struct;
-use crate::{CacheIdentity, IdentityError};
-
-/// A chain is placed in spans that end after so many tokens, four times as many, and so on.
-const FIRST_SPAN_TOKENS: u64 = 512;
+use crate::{CacheIdentity, IdentityError, PlacementKeys, Spans};
 
 /// The 256-bit hash that a block is stored under.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -23,16 +21,16 @@ impl BlockKey {
         ((scaled >> 32) & 0xffff) as u16
     }
 
-    /// The placement key of a span that starts with this key. Not part of the stable interface.
+    /// Those of a span that starts with this key. Not part of the stable interface.
     #[doc(hidden)]
-    pub fn placement_key(&self) -> u64 {
-        u64::from_le_bytes(self.0.as_chunks().0[2])
+    pub fn placement_keys(&self) -> PlacementKeys {
+        PlacementKeys([u64::from_le_bytes(self.0.as_chunks().0[2]); 2])
     }
 }
 
 /// Stands for a cache salt in the last four bytes of each key that was made with it, so that a
 /// node can find an end user's blocks. In any other key those bytes are random.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SaltTag(pub [u8; 4]);
 
 impl SaltTag {
@@ -83,7 +81,7 @@ impl fmt::Debug for BlockKey {
 pub struct BlockId {
     key: BlockKey,
     depth: u32,
-    placement_key: u64,
+    placement_keys: PlacementKeys,
 }
 
 impl BlockId {
@@ -99,8 +97,8 @@ impl BlockId {
 
     /// What picks its node. The blocks of one span have the same. Not part of the stable interface.
     #[doc(hidden)]
-    pub fn placement_key(&self) -> u64 {
-        self.placement_key
+    pub fn placement_keys(&self) -> PlacementKeys {
+        self.placement_keys
     }
 }
 
@@ -194,19 +192,16 @@ impl KeySpace {
             None => BlockKey(hash.finalize().into()),
         };
         let depth = parent.map_or(0, |parent| parent.depth.saturating_add(1));
-        let span = |depth: u32| {
-            // A name under an opaque identity stands for some unknown run of tokens.
-            let tokens_per_block = match self.identity.tokens_per_block {
-                1 if tokens.is_empty() => FIRST_SPAN_TOKENS,
-                known => known.into(),
-            };
-            (u64::from(depth) * tokens_per_block / FIRST_SPAN_TOKENS).checked_ilog(4)
+        // A name under an opaque identity stands for some unknown run of tokens.
+        let tokens_per_block = match self.identity.tokens_per_block {
+            1 if tokens.is_empty() => FIRST_LONG_SPAN,
+            known => known.into(),
         };
-        let continued = parent.filter(|parent| span(parent.depth) == span(depth));
-        BlockId {
-            key,
-            depth,
-            placement_key: continued.map_or(key.placement_key(), |parent| parent.placement_key),
-        }
+        let placement_key = |spans: Spans| {
+            let start = |depth: u32| spans.start(u64::from(depth) * tokens_per_block);
+            let continued = parent.filter(|parent| start(parent.depth) == start(depth));
+            continued.map_or(key.placement_keys(), BlockId::placement_keys).under(spans)
+        };
+        BlockId { key, depth, placement_keys: PlacementKeys(Spans::ALL.map(placement_key)) }
     }
 }

@@ -19,6 +19,7 @@ mod link;
 mod message;
 mod routes;
 pub mod size;
+mod spans;
 mod token;
 mod wire;
 
@@ -29,8 +30,9 @@ pub use identity::{CacheIdentity, IdentityError, Share};
 pub use key::{BlockId, BlockKey, KeySpace, SaltTag, retention_name};
 pub use link::{Endpoint, MAX_REGION, MAX_SG_ENTRIES, REGION_SLOTS, Registration, SgEntry, SgList};
 pub use message::{
-    CONTROL_SHARD, Challenge, Deferral, Hello, Item, Limits, MAX_BLOCK, MAX_ITEMS, Message,
-    NAMESPACE_SLOTS, Refusal, ReplyHead, RequestHead, Resume, Welcome,
+    CONTROL_SHARD, Challenge, Deferral, Hello, Item, LONGEST_REMOVAL, Limits, MAX_BLOCK, MAX_ITEMS,
+    Message, Move, NAMESPACE_SLOTS, Pin, Refusal, ReplyHead, RequestHead, Resume, Welcome,
 };
-pub use routes::{MAX_NODES, Placement, Route, Routes};
+pub use routes::{Layout, MAX_LAYOUTS, MAX_NODES, Placement, Route, Routes};
+pub use spans::{PlacementKeys, Spans};
 pub use token::{CredentialId, Token, TokenError};

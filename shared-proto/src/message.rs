@@ -1,6 +1,7 @@
 //! The typed messages. Each `wire_struct!` line is that type's byte layout.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::wire::wire_struct;
 use crate::{BlockKey, CacheIdentity, Checksum, CredentialId, FrameError, Op, RefusalCode, Status};
@@ -14,6 +15,9 @@ pub const MAX_ITEMS: u16 = 256;
 pub const NAMESPACE_SLOTS: u16 = 64;
 /// What a hello names in place of a shard, to administer the node.
 pub const CONTROL_SHARD: u16 = u16::MAX;
+/// A host gives up on an invalidation or an erase by then, so that a node knows when all that it has forgotten
+/// in a restart must have ended.
+pub const LONGEST_REMOVAL: Duration = Duration::from_secs(120);
 
 /// What one side can handle. A session uses the lesser of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,6 +201,17 @@ impl Item {
         let checksum = Checksum::default();
         Self { key, generation: 0, length: 0, depth: 0, sg_entry: 0, checksum, status: Status::Ok }
     }
+
+    /// The field in which a request may give the block's placement key, which is one that the
+    /// operation has no other use for. Zero gives none.
+    #[inline]
+    pub fn placement_key_in(&mut self, op: Op) -> Option<&mut u64> {
+        match op {
+            Op::Put => Some(&mut self.generation),
+            Op::Get | Op::Lookup if self.checksum.algorithm == 0 => Some(&mut self.checksum.value),
+            _ => None,
+        }
+    }
 }
 
 /// An invalidation, and the name of a node that has missed it.
@@ -204,12 +219,57 @@ impl Item {
 pub struct Deferral {
     pub identity: CacheIdentity,
     pub node: String,
+    /// That of the table under which the other nodes have applied it.
+    pub epoch: u64,
     pub keys: Vec<BlockKey>,
 }
 
 impl Deferral {
     /// As many as fit in a frame beside the longest identity.
     pub const MAX_KEYS: usize = 400;
+}
+
+/// A block that one node gives to another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Move {
+    /// The sender's, when it read the block.
+    pub epoch: u64,
+    pub tenant: String,
+    /// The identity's weights, and its digest.
+    pub weights: String,
+    pub identity: [u8; 32],
+    pub key: BlockKey,
+    pub placement_key: u64,
+    pub length: u32,
+    pub checksum: Checksum,
+    /// When a host first stored it, in seconds since 1970.
+    pub stored: u32,
+    pub pins: Vec<Pin>,
+}
+wire_struct!(Move {
+    epoch,
+    tenant,
+    weights,
+    identity,
+    key,
+    placement_key,
+    length,
+    checksum,
+    stored,
+    pins
+});
+
+/// A pin that goes with its block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pin {
+    pub name: u64,
+    pub depth: u32,
+}
+wire_struct!(Pin { name, depth });
+
+impl Pin {
+    /// In one move.
+    pub const MOST: usize = 16;
 }
 
 /// Anything that a frame can carry.
@@ -248,7 +308,7 @@ pub enum Message<'a> {
     Region(Registration),
     /// Where the host has the blocks of the request that follows.
     SgList(SgList<'a>),
-    /// Asks for the table of the session's epoch.
+    /// Asks for the nodes of the shard's table. Only older hosts send it.
     RoutesQuery {
         id: u64,
     },
@@ -257,6 +317,18 @@ pub enum Message<'a> {
         id: u64,
         routes: Routes,
     },
+    /// Asks for the whole table.
+    TableQuery {
+        id: u64,
+    },
+    Table {
+        session: u64,
+        id: u64,
+        routes: Routes,
+    },
+    /// On a control connection, with the block's bytes as the text that follows.
+    Move(Box<Move>),
+    Moved(Status),
     /// A piece of a control connection's request or answer. An empty one ends it.
     Text(&'a [u8]),
     /// The host has read every reply below this id. A node does nothing about it.

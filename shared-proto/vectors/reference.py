@@ -90,12 +90,12 @@ def chain(tokens: list[int], extras: list[str]) -> Json:
     return {"tokens": tokens, "extras": extras, "keys": keys}
 
 
-def spans(blocks: int) -> list[Json]:
+def spans(blocks: int, starts: list[int]) -> list[Json]:
     """Where the spans of the tokens 0, 1, 2 and so on start."""
     found, parent = [], bytes(32)
     for depth in range(blocks):
         parent = block_key(parent, list(range(4 * depth, 4 * depth + 4)), [])
-        if 4 * depth in (0, 512, 2048, 8192):
+        if 4 * depth in starts:
             found.append({"depth": depth, "anchor": int.from_bytes(parent[16:24], "little")})
     return found
 
@@ -139,6 +139,10 @@ def frames(key: bytes, checksum: int) -> dict[str, bytes]:
         sized(name.encode()) + sized(f"{name}:7".encode()) + struct.pack("<I?", weight, is_down)
         for name, weight, is_down in NODES
     )
+    epoch = struct.pack("<Q", 2)
+    layout = struct.pack("<?I", False, 600) + sized(struct.pack("<4I", 1, 1, 0, 2))
+    moved = struct.pack("<QIQBI", 77, 5, checksum, 1, 1_800_000_000)
+    model = sized(TENANT.encode()) + sized(IDENTITY["weights"].encode()) + DIGEST
     return {
         "hello": hello,
         "challenge": challenge,
@@ -162,8 +166,12 @@ def frames(key: bytes, checksum: int) -> dict[str, bytes]:
         "routes": frame(18, struct.pack("<QQQ", 9, 24, 2) + routes),
         "text": frame(19, b"{}"),
         "model_name": frame(21, struct.pack("<H", 5) + sized(b"org/model")),
-        "defer": frame(22, encode_identity(IDENTITY) + sized(b"b") + key),
+        "defer": frame(22, encode_identity(IDENTITY) + sized(b"b") + struct.pack("<Q", 2) + key),
         "deferred": frame(23, b"\1\0"),
+        "table_query": frame(24, struct.pack("<Q", 24)),
+        "table": frame(25, struct.pack("<QQ?B", 9, 24, True, 1) + layout + epoch + routes),
+        "move": frame(26, epoch + model + key + moved + struct.pack("<QI", 8, 6)),
+        "moved": frame(27, b"\2"),
     }
 
 
@@ -187,7 +195,10 @@ def main() -> None:
         },
         "token": f"kvdock1:{TENANT}:{SECRET.hex()}\n",
         "derived_token": f"kvdock1:other:{derived.hex()}\n",
-        "spans": spans(2100),
+        "spans": spans(2100, [0, 512, 2048, 8192]),
+        "short_spans": spans(
+            10300, [512, *range(0, 16384, 2048), *range(16384, 32768, 4096), 32768, 40960]
+        ),
         "owners": "".join(map(owner, range(200))),
         "frames": {name: data.hex() for name, data in frames(key, checksum).items()},
     }

@@ -3,15 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use kvdock_proto::{BlockId, BlockKey, Placement, Route, Routes};
+use kvdock_cli::trace::chain;
+use kvdock_proto::{BlockId, BlockKey, CacheIdentity, KeySpace, Placement, Route, Routes, Spans};
 use serde_json::{Value, json};
 
 use crate::command::Verdict;
-use crate::replay::{read, rounded};
+use crate::replay::{read_after, rounded};
 use crate::{Map, Set};
 
 /// The fleet that the remapping starts from.
 const FIRST_NODES: u16 = 3;
+/// What a hash id stands for.
+const BLOCK_TOKENS: usize = 512;
+/// The prompts whose loss is measured, and how many there are of each length.
+const PROMPT_TOKENS: [usize; 5] = [2 << 10, 8 << 10, 32 << 10, 128 << 10, 512 << 10];
+const PROMPTS: i128 = 200;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -24,25 +30,45 @@ pub struct Arguments {
     /// Placement follows from the nodes' names, so it is measured with so many sets of them
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
     name_sets: u16,
+    /// How prompts are cut among the nodes
+    #[arg(long, default_value = "short", value_parser = ["short", "long"])]
+    spans: String,
+    /// Put so many tokens, in whole blocks of 512, in front of every prompt
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=1 << 20))]
+    shared_tokens: u32,
+}
+
+/// Nodes of equal weight.
+#[derive(Clone, Copy, Debug)]
+struct Fleet {
+    nodes: u16,
+    name_set: u16,
+    spans: Spans,
 }
 
 /// A block's key and its node.
 type Placed = (BlockKey, usize);
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
-    let prompts = read(&arguments.trace)?;
-    let sets: Vec<_> =
-        (0..arguments.name_sets).map(|set| measure(&prompts, arguments.nodes, set)).collect();
+    let prompts = read_after(arguments.shared_tokens as usize / BLOCK_TOKENS, &arguments.trace)?;
+    let spans = if arguments.spans == Spans::Long.name() { Spans::Long } else { Spans::Short };
+    let fleet = |name_set| Fleet { nodes: arguments.nodes, name_set, spans };
+    let sets: Vec<_> = (0..arguments.name_sets).map(|set| measure(&prompts, fleet(set))).collect();
     let mut fields =
         json!({"requests": prompts.len(), "nodes": arguments.nodes, "name_sets": sets.len()});
     for (at, (name, _)) in sets[0].iter().enumerate() {
         fields[name] = spread(sets.iter().map(|figures| figures[at].1).collect());
     }
+    for tokens in PROMPT_TOKENS {
+        let kept = kept_by_length(tokens, fleet(0))?;
+        fields["hits_kept_by_tokens"][tokens.to_string()] = json!(rounded(kept));
+    }
     Ok(Verdict { fields, failures: Vec::new() })
 }
 
-fn measure(prompts: &[Vec<BlockId>], nodes: u16, set: u16) -> [(&'static str, f64); 7] {
-    let (placed, before) = (place(prompts, nodes, set), place(prompts, FIRST_NODES, set));
+fn measure(prompts: &[Vec<BlockId>], fleet: Fleet) -> [(&'static str, f64); 7] {
+    let (nodes, first) = (fleet.nodes, Fleet { nodes: FIRST_NODES, ..fleet });
+    let (placed, before) = (place(prompts, fleet), place(prompts, first));
     let stored: Map<_, _> = placed.iter().flatten().copied().collect();
     let moved: Set<_> =
         before.iter().flatten().filter(|(key, node)| stored[key] != *node).collect();
@@ -60,15 +86,31 @@ fn measure(prompts: &[Vec<BlockId>], nodes: u16, set: u16) -> [(&'static str, f6
     ]
 }
 
-fn place(prompts: &[Vec<BlockId>], nodes: u16, set: u16) -> Vec<Vec<Placed>> {
+/// The share of a cached prompt of this length that still hits once a node is lost, over all
+/// choices of node.
+fn kept_by_length(tokens: usize, fleet: Fleet) -> anyhow::Result<f64> {
+    let keys = KeySpace::new(CacheIdentity::opaque("default", "lengths"))?;
+    let prompt = |name| chain(&keys, &vec![name; tokens / BLOCK_TOKENS]);
+    let placed = place(&Vec::from_iter((0..PROMPTS).map(prompt)), fleet);
+    Ok(hits_kept(&[placed.clone(), placed].concat(), fleet.nodes.into())[0])
+}
+
+fn place(prompts: &[Vec<BlockId>], Fleet { nodes, name_set, spans }: Fleet) -> Vec<Vec<Placed>> {
     let route = |node| {
-        let name = format!("fleet{set}-node{node}");
+        let name = format!("fleet{name_set}-node{node}");
         Route { address: name.clone(), name, weight: 1, is_down: false }
     };
-    let placement = Placement::new(&Routes { epoch: 1, nodes: (0..nodes).map(route).collect() });
-    let place =
-        |id: &BlockId| (id.key(), placement.owner(id.placement_key(), |_| true).unwrap_or(0));
-    prompts.iter().map(|prompt| prompt.iter().map(place).collect()).collect()
+    let nodes = (0..nodes).map(route).collect();
+    let (placement, mut owners) =
+        (Placement::new(&Routes { nodes, ..Routes::default() }), Map::default());
+    let mut place = |id: &BlockId| {
+        let key = id.placement_keys().under(spans);
+        (
+            id.key(),
+            *owners.entry(key).or_insert_with(|| placement.owner(key, |_| true).unwrap_or(0)),
+        )
+    };
+    prompts.iter().map(|prompt| prompt.iter().map(&mut place).collect()).collect()
 }
 
 /// A node is lost half-way. Gives the share of the second half's hits on the first half's blocks
@@ -114,9 +156,6 @@ fn spread(mut figures: Vec<f64>) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use kvdock_cli::trace::chain;
-    use kvdock_proto::{CacheIdentity, KeySpace};
-
     use super::*;
 
     #[test]
@@ -132,11 +171,27 @@ mod tests {
         let keys = KeySpace::new(CacheIdentity::opaque("default", "model")).unwrap();
         // Sixteen blocks are three spans.
         let prompt = |name: i128| chain(&keys, &[name % 2000; 16]);
-        let figures = measure(&Vec::from_iter((0..4000).map(prompt)), 10, 0);
+        let figures = measure(
+            &Vec::from_iter((0..4000).map(prompt)),
+            Fleet { nodes: 10, name_set: 0, spans: Spans::Long },
+        );
         let figure = |name| figures.iter().find(|figure| figure.0 == name).unwrap().1;
         let expected = (0.9 + 3.0 * 0.81 + 12.0 * 0.729) / 16.0;
         assert!((figure("hits_kept") - expected).abs() < 0.01, "{figures:?}");
         assert!(figure("busiest_over_mean") < 1.2, "{figures:?}");
         assert!((figure("remapped_over_minimum") - 1.0).abs() < 0.1, "{figures:?}");
+    }
+
+    #[test]
+    fn short_spans_keep_a_shared_prefix_from_loading_one_node() {
+        let keys = KeySpace::new(CacheIdentity::opaque("default", "model")).unwrap();
+        let prompt = |name: i128| chain(&keys, &[vec![-1; 29], vec![name; 99]].concat());
+        let prompts = Vec::from_iter((0..200).map(prompt));
+        let [long, short] = Spans::ALL.map(|spans| {
+            let figures = measure(&prompts, Fleet { nodes: 8, name_set: 0, spans });
+            [figures[3].1, figures[4].1]
+        });
+        assert!(long[0] > 3.0 && long[1] > 3.0, "{long:?}");
+        assert!(short[0] < 2.0 && short[1] < 1.5, "{short:?}");
     }
 }

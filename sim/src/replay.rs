@@ -134,11 +134,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
     Ok(Verdict { fields, failures: Vec::new() })
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Vec<Vec<BlockId>>> {
+fn read(path: &Path) -> anyhow::Result<Vec<Vec<BlockId>>> {
+    read_after(0, path)
+}
+
+/// The trace's prompts, each after the same `shared` blocks.
+pub fn read_after(shared: usize, path: &Path) -> anyhow::Result<Vec<Vec<BlockId>>> {
     let keys = KeySpace::new(CacheIdentity::opaque(TENANT, "replay"))?;
     let (mut trace, mut prompts) = (Trace::open(path)?, Vec::new());
     while let Some(names) = trace.next_request()? {
-        prompts.push(chain(&keys, &names));
+        prompts.push(chain(&keys, &[vec![i128::MIN; shared], names].concat()));
     }
     ensure!(!prompts.is_empty(), "trace {path:?} has no requests");
     Ok(prompts)

@@ -76,8 +76,8 @@ fn table(id: u64, epoch: u64, is_b_down: bool) -> Message<'static> {
         weight: (!is_down).into(),
         is_down,
     };
-    let routes = Routes { epoch, nodes: vec![route("a", false), route("b", is_b_down)] };
-    Message::Routes { session: 1, id, routes }
+    let nodes = vec![route("a", false), route("b", is_b_down)];
+    Message::Table { session: 1, id, routes: Routes { epoch, nodes, ..Routes::default() } }
 }
 
 #[test]
@@ -89,7 +89,9 @@ fn an_idle_connection_is_dropped_if_its_node_is_down_or_may_have_been() {
         host.receive(0, &a, &table(0, 1, false));
         let b = host.welcome("b", 1);
         host.receive(1, &b, &Message::Stats { session: 1, id: 0, counters: Vec::new() });
-        host.receive(0, &a, &table(1, next, is_down));
+        let Message::Table { routes, .. } = table(1, next, is_down) else { unreachable!() };
+        host.receive(0, &a, &Message::Routes { session: 1, id: 1, routes });
+        host.receive(0, &a, &table(2, next, is_down));
         assert_eq!((host.0.routes().epoch, a.is_open(), b.is_open()), (next, next == 2, is_kept));
     }
 }

@@ -28,6 +28,7 @@ pub use curve::{Curve, CurvePoint};
 pub use namespaces::Sighting;
 pub use sampler::Sampler;
 pub use server::in_flight::{ArenaRange, Cursor, InFlightId};
+pub use server::moves::{Departure, Membership, Ticket};
 pub use server::session::{LinkId, LinkMode, SessionHandle};
 pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};
 pub use server::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage, stream};

@@ -100,22 +100,36 @@ impl Namespaces {
         (tenant, config): (TenantId, &TenantConfig),
         identity: &CacheIdentity,
     ) -> NamespaceId {
-        let digest = identity.digest();
-        let filed = config.file_under(&identity.weights, digest);
-        let id = self.acquire(tenant, filed, ModelTag::of(&identity.weights));
         if identity.weights == CacheIdentity::ANY_WEIGHTS {
-            return id;
+            let filed = config.file_under(&identity.weights, identity.digest());
+            return self.acquire(tenant, filed, ModelTag::OF_ERASE);
         }
-        if self.table[id as usize].model.is_none() {
-            let model =
-                Model { weights: identity.weights.as_str().into(), digest, has_name: false };
-            self.table[id as usize].model = Some(model.into());
-            let is_first = identity.layers.first == 0 && identity.heads.first == 0;
-            self.table[id as usize].tokens = if is_first { identity.tokens_per_block } else { 0 };
-            self.sight(Sighting { tenant, weights: identity.weights.clone(), name: None });
-        }
+        let id = self.acquire_model((tenant, config), &identity.weights, identity.digest());
+        let is_first = identity.layers.first == 0 && identity.heads.first == 0;
+        self.table[id as usize].tokens = if is_first { identity.tokens_per_block } else { 0 };
         self.keep_whole(id, || identity.clone());
         id
+    }
+
+    /// The same, given the identity's weights and its plain digest.
+    pub fn acquire_model(
+        &mut self,
+        (tenant, config): (TenantId, &TenantConfig),
+        weights: &str,
+        digest: [u8; 32],
+    ) -> NamespaceId {
+        let id = self.acquire(tenant, config.file_under(weights, digest), ModelTag::of(weights));
+        if self.table[id as usize].model.is_none() {
+            let model = Model { weights: weights.into(), digest, has_name: false };
+            self.table[id as usize].model = Some(model.into());
+            self.sight(Sighting { tenant, weights: weights.into(), name: None });
+        }
+        id
+    }
+
+    /// Its identity's weights and plain digest, if they are known.
+    pub fn model(&self, id: NamespaceId) -> Option<(&str, [u8; 32])> {
+        self.table[id as usize].model.as_ref().map(|model| (&*model.weights, model.digest))
     }
 
     pub fn name_model(&mut self, id: NamespaceId, name: &str) {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
@@ -10,8 +11,10 @@ use reqwest::Url;
 
 use super::security::key_pair;
 use super::settings::{Settings, expand_home};
+use crate::common::wall_time;
 
 const MAX_NAME: usize = 128;
+const LOOK_BACK_S: u64 = 3600;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Fleet {
@@ -37,6 +40,7 @@ pub(crate) struct FleetSettings {
     pub fleet: Fleet,
     pub name: Option<String>,
     advertise: Option<String>,
+    look_back_s: u64,
 }
 
 impl FleetSettings {
@@ -65,7 +69,14 @@ impl FleetSettings {
             fleet,
             name,
             advertise: settings.advertise.as_deref().map(check_address).transpose()?,
+            look_back_s: settings.look_back.as_ref().map_or(LOOK_BACK_S, |time| time.0.as_secs()),
         })
+    }
+
+    /// From now until hosts stop looking where a table that ends now put the blocks.
+    pub fn look_back(&self) -> Range<u64> {
+        let now = wall_time();
+        now..now.saturating_add(self.look_back_s)
     }
 
     /// Where hosts find a node that listens on `bound`.

@@ -139,6 +139,9 @@ pub struct Settings {
     /// Its share of the blocks, with etcd [default: 1 for each 64MiB of memory and flash]
     #[arg(long, value_name = "N", help_heading = "Fleet")]
     pub weight: Option<NonZeroU32>,
+    /// How long after a change hosts also look where blocks were before [default: 1h]
+    #[arg(long, value_name = "TIME", help_heading = "Fleet")]
+    pub look_back: Option<Time>,
     #[arg(skip)]
     #[serde(rename = "tenant")]
     pub tenants: Vec<TenantSettings>,

@@ -168,8 +168,9 @@ impl Bootstrap {
         if salts.is_some() {
             clear_own_salts(&mut self.saved, &self.name);
         }
+        let (old, look_back) = (&self.saved.table, self.config.fleet.look_back());
         let table =
-            routes_file::succeed(path, &self.saved.table, listed, &self.name, salts.is_some())?;
+            routes_file::succeed(path, old, listed, &self.name, salts.is_some(), look_back)?;
         self.state = self.own_tenants(table)?;
         if self.saved.fleet == 0 {
             self.state.runs.clone_from(&self.saved.runs);

@@ -230,9 +230,12 @@ impl Member<'_> {
             if watch_cache.replace_state(etcd, next).await?.is_some() {
                 plane.audit.borrow_mut().record("join", None, serde_json::json!({"node": name}));
             }
-        } else if let Some(next) =
-            reconciler.review(state, &watch_cache.reports, milliseconds(self.started.elapsed()))
-        {
+        } else if let Some(next) = reconciler.review(
+            state,
+            &watch_cache.reports,
+            milliseconds(self.started.elapsed()),
+            plane.config.fleet.look_back(),
+        ) {
             watch_cache.replace_state(etcd, next).await?;
         } else if listed.is_some() && state.pending.is_none() {
             plane.announce(Ok(()));
@@ -326,7 +329,9 @@ impl Member<'_> {
             .as_ref()
             .is_none_or(|installed| !Rc::ptr_eq(installed, state) && installed != state)
         {
-            if let Err(error) = self.plane.adopt(state.clone()).await {
+            let plane = self.plane;
+            let _turn = plane.follow_turn.lock().await;
+            if let Err(error) = plane.adopt(state.clone()).await {
                 tracing::warn!("{error:#}");
             }
             self.apply_missed(state).await;

@@ -4,7 +4,8 @@
 //! reaches a shard only by sending it a job, and nothing on the data path waits for it.
 //!
 //! [`Bootstrap`] settles the state to start from. Then the tasks share one `Plane`: `member`
-//! follows etcd, or `routes_file` and `peers` follow a file; `sessions` and `http` answer requests.
+//! follows etcd, or `routes_file` and `peers` follow a file; `sessions` and `http` answer requests;
+//! `moves` carries blocks to other nodes.
 
 pub(crate) mod audit;
 mod bootstrap;
@@ -17,6 +18,7 @@ mod http;
 mod member;
 mod metrics;
 mod models;
+mod moves;
 mod own_run;
 mod peer_link;
 mod peer_status;
@@ -96,6 +98,7 @@ impl Control {
                 tokio::select! {
                     _ = stop.readable() => Ok(()),
                     failed = follow(&plane) => failed,
+                    () = moves::send(&plane) => Ok(()),
                     () = keep_house(&plane, certificates, &mut events) => Ok(()),
                 }
             });
@@ -118,10 +121,10 @@ async fn follow(plane: &Plane) -> anyhow::Result<()> {
     if let Some(etcd) = &plane.etcd {
         return member::attend(plane, etcd).await;
     }
-    plane.change_locally(|_| Ok(())).await?;
     if let Fleet::RoutesFile(path) = &plane.config.fleet.fleet {
         return routes_file::follow(plane, path).await;
     }
+    plane.change_locally(|_| Ok(())).await?;
     plane.announce(Ok(()));
     std::future::pending().await
 }

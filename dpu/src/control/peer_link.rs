@@ -1,4 +1,4 @@
-//! One request to another node's control plane.
+//! Connections to another node's control plane.
 
 use std::time::Duration;
 
@@ -16,6 +16,12 @@ use crate::config::Security;
 
 /// Hosts wait a second for a node that is behind.
 const TIMEOUT: Duration = Duration::from_millis(700);
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
+
+pub(super) type Link = Box<dyn Socket>;
 
 #[derive(Debug)]
 pub(super) enum Failure {
@@ -39,7 +45,7 @@ pub(super) async fn ask<T: DeserializeOwned>(
     address: &str,
     request: &Request,
 ) -> Result<T, Failure> {
-    let asked = tokio::time::timeout(TIMEOUT, dial(security, token, address, request)).await;
+    let asked = tokio::time::timeout(TIMEOUT, converse(security, token, address, request)).await;
     let answer = asked.unwrap_or_else(|_| Err(anyhow!("it did not answer in time")));
     let answer = answer
         .and_then(|text| serde_json::from_slice::<Answer<T>>(&text)?.map_err(|why| anyhow!(why)));
@@ -49,16 +55,24 @@ pub(super) async fn ask<T: DeserializeOwned>(
     })
 }
 
-async fn dial(
-    security: &Security,
-    token: Token,
-    address: &str,
-    request: &Request,
-) -> anyhow::Result<Vec<u8>> {
+/// A control connection whose handshake is over.
+pub(super) async fn open(security: &Security, token: Token, address: &str) -> anyhow::Result<Link> {
+    let (mut socket, mut nonce, mut out) = (dial(security, address).await?, [0; 32], Vec::new());
+    getrandom::fill(&mut nonce)?;
+    let mut handshake =
+        HostHandshake::start(token, CONTROL_SHARD, Limits::WIDEST, None, nonce, &mut out);
+    while !out.is_empty() {
+        socket.write_all(&std::mem::take(&mut out)).await?;
+        handshake.handle_frame(&receive(&mut socket).await?, &mut out)?;
+    }
+    Ok(socket)
+}
+
+async fn dial(security: &Security, address: &str) -> anyhow::Result<Link> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
     let Some(files) = security.tls.as_ref().filter(|_| !security.takes_plain()) else {
-        return converse(socket, token, request).await;
+        return Ok(Box::new(socket));
     };
     // As `kvdock tls init` lays them out.
     let ca =
@@ -68,22 +82,17 @@ async fn dial(
     let socket = TlsConnector::from(std::sync::Arc::new(config))
         .connect(host.to_owned().try_into()?, socket)
         .await?;
-    converse(socket, token, request).await
+    Ok(Box::new(socket))
 }
 
 async fn converse(
-    mut socket: impl AsyncRead + AsyncWrite + Unpin,
+    security: &Security,
     token: Token,
+    address: &str,
     request: &Request,
 ) -> anyhow::Result<Vec<u8>> {
-    let (mut nonce, mut out, mut answer) = ([0; 32], Vec::new(), Vec::new());
-    getrandom::fill(&mut nonce)?;
-    let mut handshake =
-        HostHandshake::start(token, CONTROL_SHARD, Limits::WIDEST, None, nonce, &mut out);
-    while !out.is_empty() {
-        socket.write_all(&std::mem::take(&mut out)).await?;
-        handshake.handle_frame(&receive(&mut socket).await?, &mut out)?;
-    }
+    let (mut socket, mut out, mut answer) =
+        (open(security, token, address).await?, Vec::new(), Vec::new());
     Message::encode_text(&serde_json::to_vec(request)?, &mut out);
     socket.write_all(&out).await?;
     loop {
@@ -96,7 +105,7 @@ async fn converse(
     }
 }
 
-async fn receive(socket: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> anyhow::Result<Vec<u8>> {
+pub(super) async fn receive(socket: &mut Link) -> anyhow::Result<Vec<u8>> {
     socket.flush().await?;
     let mut frame = Vec::new();
     while let (had, wanted) = (frame.len(), Header::bytes_wanted(&frame)?)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use futures_util::future::join_all;
-use kvdock_fleet::admin::{Peer, Request};
+use kvdock_fleet::admin::{Peer, Request, Status};
 use kvdock_fleet::{FleetState, Member, Run, Table};
 use kvdock_proto::Token;
 
@@ -31,6 +31,28 @@ pub(super) fn note_departures(state: &mut FleetState, next: &Table, own: &str) {
     let gone: Vec<_> = members.filter(|name| name != own && next.member(name).is_none()).collect();
     gone.iter()
         .for_each(|name| _ = state.record_run(name, Run { id: next.epoch, ..Run::default() }));
+}
+
+/// For a node that has seen no earlier table: the latest that a peer has, up to its own. Without it,
+/// the hosts that ask this node would not look back.
+pub(super) async fn known_table(plane: &Plane) -> Option<Table> {
+    let (state, name) = (plane.state(), plane.name());
+    let token =
+        own_token(&state).filter(|_| state.table.epoch > 1 && state.table.past.is_empty())?;
+    let ask = |peer: &Member| {
+        let (token, address) = (token.clone(), peer.address.clone());
+        async move {
+            peer_link::ask::<Status>(&plane.config.security, token, &address, &Request::Status)
+                .await
+        }
+    };
+    let answers =
+        join_all(state.table.members.iter().filter(|peer| peer.name != name).map(ask)).await;
+    let tables = answers.into_iter().flatten().map(|status| status.table);
+    let tables = tables.filter(|table| table.epoch <= state.table.epoch);
+    tables.max_by_key(|table| {
+        (table.epoch < state.table.epoch || !table.past.is_empty(), table.epoch)
+    })
 }
 
 fn is_confirmed(state: &FleetState, name: &str) -> bool {
@@ -187,7 +209,7 @@ fn obstacle(answers: &[Result<Peer, Failure>], table: &Table) -> Option<Obstacle
     }
 }
 
-fn own_token(state: &FleetState) -> Option<Token> {
+pub(super) fn own_token(state: &FleetState) -> Option<Token> {
     let mut credentials = state.tenants.get(DEFAULT_TENANT)?.credentials.iter();
     credentials.find(|credential| credential.is_filed).map(|credential| credential.token.clone())
 }

@@ -6,10 +6,11 @@ use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
+use kvdock_core::Membership;
 use kvdock_fleet::admin::{Source, Status};
 use kvdock_fleet::{FleetState, HANDOVER_MS, Report, Reports, Table, VERSION};
 use kvdock_links::tls::ServerConfig;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::audit::AuditLog;
 use super::by_model::ShownNames;
@@ -25,6 +26,9 @@ use crate::common::wall_time;
 use crate::config::{Config, Fleet};
 use crate::net::auth::AuthTable;
 use crate::storage::data_dir::DataDir;
+
+/// Each takes the memory of one block.
+const SENDERS_AT_ONCE: usize = 4;
 
 /// What the bootstrap has settled before any thread starts.
 #[derive(Debug)]
@@ -61,6 +65,11 @@ pub(super) struct Plane {
     pub peer_status: PeerStatus,
     /// Held while this node changes the state in etcd, so that it does not race itself.
     pub etcd_turn: Mutex<()>,
+    /// Held while the shards take a state from etcd, so that no block leaves before they have the
+    /// invalidations that it keeps for this node.
+    pub follow_turn: Mutex<()>,
+    /// How many other nodes are sending blocks.
+    pub senders: Semaphore,
     pub admin_tls: RefCell<Option<Arc<ServerConfig>>>,
     /// With etcd: what the nodes last said, and whether it still answers.
     pub reports: RefCell<Reports>,
@@ -103,6 +112,8 @@ impl Plane {
             has_lost_bucket: Cell::default(),
             obstacle: Cell::default(),
             etcd_turn: Mutex::default(),
+            follow_turn: Mutex::default(),
+            senders: Semaphore::new(SENDERS_AT_ONCE),
             admin_tls: RefCell::default(),
             reports: RefCell::default(),
             self_service_turns: RefCell::default(),
@@ -216,6 +227,7 @@ impl Plane {
             pending,
             reports,
             obstacle: self.obstacle.get().map(|obstacle| obstacle.to_string()),
+            handover: None,
         }
     }
 
@@ -283,12 +295,14 @@ impl Plane {
         if self.obstacle.get().is_some() {
             configs.iter_mut().for_each(|tenant| tenant.credentials.clear());
         }
-        let routes = (next.table.epoch > *epoch).then(|| Arc::new(next.table.routes()));
+        let routes = (next.table.epoch > *epoch).then(|| Arc::new(next.table.routes_at(now)));
+        let position = next.table.members.iter().position(|member| member.name == self.name());
+        let membership = position.map(|position| Membership { position, term: next.table.term });
         let is_new = routes.is_some();
         self.shards
             .ask(move |worker| {
                 if let Some(routes) = &routes {
-                    worker.server.with_shard(|shard| shard.adopt(routes.clone(), is_member));
+                    worker.server.with_shard(|shard| shard.adopt(routes.clone(), membership));
                 }
                 worker.server.with_shard(|shard| tenants::install(shard, &configs));
             })

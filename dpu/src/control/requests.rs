@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use kvdock_fleet::admin::{Answer, Fate, Identity, Request, Tenants, UNKNOWN};
+use kvdock_fleet::admin::{Answer, Fate, Identity, Request, Status, Tenants, UNKNOWN};
 use kvdock_fleet::{DEFAULT_TENANT, FleetState, Grant, Reports, Right, TenantChange};
 use kvdock_proto::{BlockKey, CacheIdentity, Token, size};
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::changes::change_state;
 use super::plane::Plane;
 use super::tenants::{guaranteed_in_all, tenant_id};
-use super::{by_model, erasures, peers};
+use super::{by_model, erasures, moves, peers};
 use crate::common::caller::Caller;
 use crate::common::{random, wall_time};
 
@@ -81,7 +81,7 @@ fn brief(value: Value) -> Value {
     if value.to_string().len() <= MAX_LOGGED_LEN { value } else { json!("(too long)") }
 }
 
-fn is_operator(token: &Token, grant: &Grant) -> bool {
+pub(super) fn is_operator(token: &Token, grant: &Grant) -> bool {
     token.tenant() == DEFAULT_TENANT && grant.rights.contains(&Right::Admin)
 }
 
@@ -143,6 +143,9 @@ async fn run(
         (plane.state(), token.tenant().to_owned(), is_operator(token, &grant));
     let visible = state.tenants.iter().filter(|(name, _)| sees_all || *name == token.tenant());
     Ok(match request {
+        Request::Status if sees_all => {
+            json!(Status { handover: moves::handover(plane).await, ..plane.status() })
+        }
         Request::Status => json!(plane.status()),
         Request::Erasing(mark) => json!(erasures::progress(plane, mark.clone()).await?),
         Request::Models { tenant } => {

@@ -1,11 +1,12 @@
 //! A route table that the operator keeps in a file.
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use kvdock_fleet::{HANDOVER_MS, Member, Table};
+use kvdock_fleet::{FleetState, HANDOVER_MS, Member, Table};
 use serde::Deserialize;
 use tokio::time::sleep;
 
@@ -24,8 +25,16 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 struct Listing {
     version: Option<u32>,
     epoch: NonZeroU32,
+    spans: Option<Spans>,
     #[serde(default)]
     node: Vec<Listed>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Spans {
+    Long,
+    Short,
 }
 
 #[derive(Deserialize)]
@@ -53,11 +62,13 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Table> {
         })
     };
     let read = || {
-        let Listing { version, epoch, node } = read_toml(path)?;
+        let Listing { version, epoch, spans, node } = read_toml(path)?;
         check_version(version.unwrap_or(VERSION), VERSION)?;
         let table = Table {
             epoch: epoch.get().into(),
             members: node.into_iter().map(member).collect::<Result<_, _>>()?,
+            has_short_spans: spans == Some(Spans::Short),
+            ..Table::default()
         };
         table.validate()?;
         anyhow::Ok(table)
@@ -74,6 +85,7 @@ pub(super) fn succeed(
     mut listed: Table,
     name: &str,
     is_heir: bool,
+    look_back: Range<u64>,
 ) -> anyhow::Result<Table> {
     let is_founder = listed.epoch == 1 || listed.members.len() == 1;
     if let Some(own) = listed.members.iter_mut().find(|member| member.name == name) {
@@ -83,6 +95,11 @@ pub(super) fn succeed(
                 None if old.epoch == 0 && (is_founder || is_heir) => 0,
                 None => random()? | 1,
             };
+    }
+    if listed.epoch > old.epoch {
+        listed.follow(old, look_back);
+    } else {
+        (listed.term, listed.past) = (old.term, old.past.clone());
     }
     ensure!(
         listed.epoch > old.epoch || listed == *old,
@@ -95,6 +112,12 @@ pub(super) fn succeed(
 /// Reads the file again and again, and moves to each new table. It returns only if the start fails.
 pub(super) async fn follow(plane: &Plane, path: &Path) -> anyhow::Result<()> {
     let (mut last_read, mut complaint, mut peers) = (None, String::new(), Peers::default());
+    let known = peers::known_table(plane).await;
+    let learn = |state: &mut FleetState| {
+        known.iter().for_each(|known| state.table.follow(known, plane.config.fleet.look_back()));
+        Ok(())
+    };
+    plane.change_locally(learn).await?;
     peers.consult(plane, &plane.state().table).await?;
     plane.announce(Ok(()));
     loop {
@@ -109,7 +132,8 @@ pub(super) async fn follow(plane: &Plane, path: &Path) -> anyhow::Result<()> {
         let failure = async {
             let listed = listed?;
             let name = plane.name_in(&listed);
-            let table = succeed(path, &plane.state().table, listed, &name, false)?;
+            let look_back = plane.config.fleet.look_back();
+            let table = succeed(path, &plane.state().table, listed, &name, false, look_back)?;
             plane.rename(name);
             move_to(plane, table, &mut peers).await?;
             peers.consult(plane, &plane.state().table).await

@@ -1,4 +1,4 @@
-//! Control connections: each carries one request, and its answer.
+//! Control connections: each carries one request and its answer, or blocks from another node.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,14 +8,17 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use kvdock_fleet::admin::MAX_REQUEST;
-use kvdock_proto::{Deferral, Header, Limits, Message, RefusalCode, Welcome};
+use kvdock_proto::{
+    Deferral, Header, Limits, MAX_BLOCK, Message, Move, RefusalCode, Token, Welcome,
+};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::plane::Plane;
-use super::{changes, requests};
+use super::{changes, moves, requests};
+use crate::common::wall_time;
 use crate::net::peer::{Arrival, Peer};
 
 /// The most control connections of one tenant, so that none can shut the operators out.
@@ -24,6 +27,8 @@ const AT_ONCE: usize = 16;
 const MAX_KEYS: usize = 65_536;
 /// For the request, and again for the answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// A node that sends blocks waits so long for its turn. It takes one of the operators' connections.
+const TIME_TO_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) async fn serve(plane: Rc<Plane>, mut arrivals: mpsc::Receiver<Arrival>) {
     let open = Rc::new(RefCell::new(BTreeMap::<String, usize>::new()));
@@ -66,11 +71,40 @@ async fn converse(plane: &Plane, Arrival { peer, host, .. }: Arrival) -> anyhow:
             Message::encode_text(&answer, &mut out);
         }
         Asked::Defer(deferral) => changes::defer(plane, &token, &deferral).await.encode(&mut out),
+        Asked::Move(head) => return take_blocks(plane, &token, link, head).await,
     }
     Ok(timeout(TIMEOUT, link.send(&out)).await??)
 }
 
+/// Answers each block, until the other node leaves.
+async fn take_blocks(
+    plane: &Plane,
+    token: &Token,
+    mut link: AdminConnection,
+    mut head: Box<Move>,
+) -> anyhow::Result<()> {
+    let _turn = timeout(TIME_TO_WAIT, plane.senders.acquire()).await??;
+    loop {
+        let state = plane.state();
+        let grant = state.credential(token, wall_time()).map(|own| &own.grant);
+        if !grant.is_some_and(|grant| requests::is_operator(token, grant)) {
+            let details = serde_json::json!({"cause": "denied", "request": "move"});
+            plane.audit.borrow_mut().refusal(&link.peer.caller, details);
+            bail!("only a node may move a block");
+        }
+        let bytes = timeout(TIMEOUT, link.receive_block(head.length)).await??;
+        let mut out = Vec::new();
+        Message::Moved(moves::receive(plane, *head, bytes).await).encode(&mut out);
+        timeout(TIMEOUT, link.send(&out)).await??;
+        let Asked::Move(next) = timeout(TIMEOUT, link.receive()).await?? else {
+            bail!("it is not a block");
+        };
+        head = next;
+    }
+}
+
 enum Asked {
+    Move(Box<Move>),
     Text(Vec<u8>),
     Defer(Box<Deferral>),
 }
@@ -113,10 +147,27 @@ impl AdminConnection {
                     return Ok(Asked::Defer(Box::new(Deferral { keys, ..*last })));
                 }
                 Message::Defer(piece) => keys.extend(piece.keys),
+                Message::Move(head) => return Ok(Asked::Move(head)),
                 _ => bail!("it is not a request"),
             }
         }
         bail!("the request is too long")
+    }
+
+    async fn receive_block(&mut self, length: u32) -> anyhow::Result<Vec<u8>> {
+        ensure!(length <= MAX_BLOCK, "the block is too long");
+        let mut bytes = Vec::with_capacity(length as usize);
+        loop {
+            match Message::decode(&self.receive_frame().await?, &mut Vec::new())? {
+                Message::Text([]) => return Ok(bytes),
+                Message::Text(piece) if bytes.len() + piece.len() <= length as usize => {
+                    bytes.extend_from_slice(piece);
+                }
+                _ => bail!("it is not the block's bytes"),
+            }
+            // A read that finds bytes does not yield, and this thread also renews the node's lease.
+            tokio::task::coop::consume_budget().await;
+        }
     }
 
     async fn receive_frame(&mut self) -> anyhow::Result<Vec<u8>> {

@@ -60,8 +60,24 @@ impl Shards {
         &self,
         job: impl Fn(&mut Worker) -> T + Send + Sync + 'static,
     ) -> Vec<T> {
+        Self::ask_some(&self.jobs, job).await
+    }
+
+    /// `None` if it is stopping.
+    pub(super) async fn ask_one<T: Send + 'static>(
+        &self,
+        shard: u16,
+        job: impl Fn(&mut Worker) -> T + Send + Sync + 'static,
+    ) -> Option<T> {
+        Self::ask_some(self.jobs.get(shard.into()..=shard.into())?, job).await.pop()
+    }
+
+    async fn ask_some<T: Send + 'static>(
+        shards: &[Jobs],
+        job: impl Fn(&mut Worker) -> T + Send + Sync + 'static,
+    ) -> Vec<T> {
         let (job, (sender, mut answers)) = (Arc::new(job), mpsc::unbounded_channel());
-        for (jobs, doorbell) in &self.jobs {
+        for (jobs, doorbell) in shards {
             let (job, sender) = (job.clone(), sender.clone());
             let mut job: Job = Box::new(move |worker| drop(sender.send(job(worker))));
             while let Err(TrySendError::Full(unsent)) = jobs.try_send(job) {

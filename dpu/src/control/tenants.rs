@@ -59,6 +59,7 @@ pub(super) fn configs(state: &FleetState, node: &str, room: Room, now: u64) -> V
             max_age: limits.max_age.map(|seconds| seconds.try_into().unwrap_or(u32::MAX)),
             salt: state.salt(node, name),
             model_salts: tenant.model_salts.clone(),
+            purge_salt: tenant.salt,
         }
     };
     state.tenants.iter().map(config).collect()
@@ -81,8 +82,11 @@ fn credential(own: &kvdock_fleet::Credential) -> Credential {
 /// Gives the shard exactly these tenants.
 pub(super) fn install(shard: &mut Shard, tenants: &[TenantConfig]) {
     let is_gone = |old: &&TenantConfig| tenants.iter().all(|new| new.name != old.name);
-    let retired =
-        |old: &TenantConfig| TenantConfig { salt: u64::MAX, ..TenantConfig::new(&old.name, []) };
+    let retired = |old: &TenantConfig| TenantConfig {
+        salt: u64::MAX,
+        purge_salt: u64::MAX,
+        ..TenantConfig::new(&old.name, [])
+    };
     let gone: Vec<_> = shard.tenants().iter().filter(is_gone).map(retired).collect();
     for tenant in gone.iter().chain(tenants) {
         match tenant_id(shard, &tenant.name) {

@@ -169,6 +169,10 @@ impl Worker {
         usage
     }
 
+    pub fn with_memory<T>(&mut self, act: impl FnOnce(&mut Shard, &mut Arena) -> T) -> T {
+        self.server.with_shard(|shard| act(shard, &mut self.arena))
+    }
+
     /// Waits for something to happen, and takes it in.
     fn wait(&mut self) -> io::Result<()> {
         let is_busy = self.tiers.needs_polling() || self.has_woken;

@@ -1,12 +1,16 @@
 //! `kvdock cluster`: the route table.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
 
-use kvdock_fleet::admin::{Changed, Request, Source, Status};
+use anyhow::Context;
+use kvdock_fleet::admin::{Changed, Handover, Request, Source, Status};
 use kvdock_fleet::{Reports, TableChange};
 
 use crate::control::Control;
 use crate::output::{Output, Row, Value};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -14,12 +18,24 @@ pub enum Command {
     Status,
     /// Give running or drained nodes their share of the blocks
     Add(Names),
-    /// Take nodes' share away. They stay in the table, and keep their blocks
-    Drain(Names),
+    /// Take nodes' share away. They stay in the table, and hand their blocks over
+    Drain {
+        #[command(flatten)]
+        names: Names,
+        /// Return only once it is safe to stop them
+        #[arg(long)]
+        wait: bool,
+    },
     /// Take nodes out of the table. If they are added again, they start empty
     Remove(Names),
     /// Undo the last add, drain, remove or rollback, under a new epoch
     Rollback,
+    /// Choose how prompts are cut among the nodes
+    Spans {
+        /// Short spans spread a shared prefix, and long ones lose fewer hits when a node dies
+        #[arg(value_parser = ["short", "long"], ignore_case = true)]
+        length: String,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -51,17 +67,68 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
     let change = match command {
         Command::Status => return Ok(describe(control)),
         Command::Add(names) => TableChange::Add(names.resolved(status)),
-        Command::Drain(names) => TableChange::Drain(names.resolved(status)),
+        Command::Drain { names, wait } => return drain(control, &names.resolved(status), *wait),
+        Command::Spans { length } => TableChange::ShortSpans(length.eq_ignore_ascii_case("short")),
         Command::Remove(names) => TableChange::Remove(names.resolved(status)),
         Command::Rollback => TableChange::Rollback(before),
     };
-    let Changed { epoch, behind } = control.ask(&Request::ChangeTable(change))?;
-    let sentence = match epoch == status.table.epoch {
+    let changed = control.ask(&Request::ChangeTable(change))?;
+    let sentence = sentence_of(status, &changed);
+    Ok(Output::table(fields_of(changed)).with_sentence(sentence))
+}
+
+fn sentence_of(before: &Status, Changed { epoch, behind }: &Changed) -> String {
+    match *epoch == before.table.epoch {
         true => format!("the table was so already, at epoch {epoch}"),
-        false => format!("the table is at epoch {epoch}{}", who_is_behind(&behind)),
+        false => format!("the table is at epoch {epoch}{}", who_is_behind(behind)),
+    }
+}
+
+fn fields_of(Changed { epoch, behind }: Changed) -> Row {
+    vec![("epoch", Value::Count(epoch)), ("behind", Value::List(behind))]
+}
+
+fn drain(control: &Control, names: &[String], waits: bool) -> anyhow::Result<Output> {
+    let status = &control.status;
+    let is_drained = |name: &String| status.table.member(name).is_some_and(|own| own.is_drained);
+    // With a routes file the operator has made the change, and this only follows it.
+    let changed = match status.source == Source::RoutesFile && names.iter().all(is_drained) {
+        true => Changed { epoch: status.table.epoch, behind: Vec::new() },
+        false => control.ask(&Request::ChangeTable(TableChange::Drain(names.into())))?,
     };
-    Ok(Output::table([("epoch", Value::Count(epoch)), ("behind", Value::List(behind))])
-        .with_sentence(sentence))
+    let mut progress = handovers(control, names);
+    let is_safe = |all: &[Handover]| all.iter().all(|one| one.is_over());
+    while waits && !progress.as_deref().is_ok_and(is_safe) {
+        progress.context("the nodes are drained, but how far they have come is not known")?;
+        std::thread::sleep(POLL_INTERVAL);
+        progress = handovers(control, names);
+    }
+    let is_safe = progress.as_deref().is_ok_and(is_safe);
+    let left = progress.ok().map(|all| all.iter().map(|one| one.blocks_left).sum());
+    let advice = match is_safe {
+        true => "it is safe to stop",
+        false => "repeat this with --wait to learn when it is safe to stop",
+    };
+    let sentence =
+        format!("{}; {advice} {}", sentence_of(status, &changed), names.join(", ").escape_debug());
+    let mut fields = fields_of(changed);
+    fields.push(("blocks_left", Value::or_unknown(left.map(Value::Count))));
+    fields.push(("safe_to_stop", Value::Flag(is_safe)));
+    Ok(Output::table(fields).with_sentence(sentence))
+}
+
+fn handovers(control: &Control, names: &[String]) -> anyhow::Result<Vec<Handover>> {
+    let mut control = control.reopen()?;
+    control.status.table.members.retain(|member| names.contains(&member.name));
+    let mut probes = control.probe_members();
+    let of_one = |name: &String| {
+        let probe =
+            probes.remove(name).with_context(|| format!("node {name:?} is down or removed"))?;
+        probe?.handover.with_context(|| {
+            format!("node {name:?} does not say that it is drained; see `kvdock cluster status`")
+        })
+    };
+    names.iter().collect::<BTreeSet<_>>().into_iter().map(of_one).collect()
 }
 
 /// The end of a sentence that tells of a change.
@@ -95,13 +162,28 @@ fn describe(control: &Control) -> Output {
     if status.source == Source::Etcd {
         fields.push(("etcd_is_up", Value::Flag(status.is_current)));
     }
+    if status.source != Source::Alone {
+        let routes =
+            status.table.routes_at(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        let look_back_s = routes.past.iter().map(|layout| layout.lasts_s).max().unwrap_or(0);
+        fields.push(("spans", Value::Text(routes.spans.name().into())));
+        fields.push(("look_back_s", Value::Count(look_back_s.into())));
+    }
+    let handover = |name: &str| probes.get(name)?.as_ref().ok()?.handover;
     let problem = |name: &str| Some(format!("{:#}", probes.get(name)?.as_ref().err()?));
-    let rows = names.into_iter().map(|name| row(status, &reports, name, problem(name)));
+    let rows =
+        names.into_iter().map(|name| row(status, &reports, name, handover(name), problem(name)));
     fields.push(("nodes", Value::Rows(rows.collect())));
     Output::table(fields)
 }
 
-fn row(status: &Status, reports: &Reports, name: &str, problem: Option<String>) -> Row {
+fn row(
+    status: &Status,
+    reports: &Reports,
+    name: &str,
+    handover: Option<Handover>,
+    problem: Option<String>,
+) -> Row {
     let (member, report) = (status.table.member(name), reports.get(name));
     let serving = status.table.members.iter().filter(|member| member.is_serving());
     let total: f64 = serving.map(|member| f64::from(member.weight)).sum();
@@ -126,6 +208,8 @@ fn row(status: &Status, reports: &Reports, name: &str, problem: Option<String>) 
         ("shards", Value::or_unknown(report.map(|report| Value::Count(report.shards.into())))),
         ("epoch", Value::or_unknown(report.map(|report| Value::Count(report.epoch)))),
         ("version", Value::or_unknown(report.map(|report| Value::Text(report.version.clone())))),
+        ("blocks_left", Value::or_unknown(handover.map(|own| Value::Count(own.blocks_left)))),
+        ("safe_to_stop", Value::or_unknown(handover.map(|own| Value::Flag(own.is_over())))),
         ("problem", Value::or_unknown(problem.map(Value::Text))),
     ]
 }

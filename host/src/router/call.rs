@@ -5,8 +5,9 @@ use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvdock_proto::{BlockId, Checksum, Checksummer, Item, KeySpace, Op, Routes};
+use kvdock_proto::{BlockId, Checksum, Checksummer, Item, KeySpace, Op, PlacementKeys, Routes};
 
+use super::search::Search;
 use crate::{Error, Outcome, Report, Stats};
 
 /// Names a call within its router. Ids rise, and are not reused.
@@ -61,7 +62,7 @@ pub struct Call<P> {
     /// `None` until a block is settled.
     pub outcomes: Vec<Option<Outcome>>,
     /// What picks each block's node.
-    pub placement_keys: Vec<u64>,
+    pub placement_keys: Vec<PlacementKeys>,
     pub pieces: Vec<P>,
     /// Where each block's pieces start.
     first_pieces: Vec<usize>,
@@ -75,6 +76,7 @@ pub struct Call<P> {
     pub(super) shard_stats: BTreeMap<(String, usize), Stats>,
     /// How many of its parts are unanswered. It counts as one itself until it has been routed.
     pub(super) parts: usize,
+    pub(super) search: Search,
 }
 
 impl<P: Piece> Call<P> {
@@ -93,6 +95,7 @@ impl<P: Piece> Call<P> {
             error: None,
             stats: Stats::default(),
             parts: 1,
+            search: Search::default(),
         }
     }
 
@@ -121,16 +124,16 @@ impl<P: Piece> Call<P> {
     }
 
     pub fn push_block(&mut self, id: &BlockId) {
-        self.push(Item { depth: id.depth(), ..Item::new(id.key()) }, id.placement_key());
+        self.push(Item { depth: id.depth(), ..Item::new(id.key()) }, id.placement_keys());
     }
 
     /// Adds a block that is a span of its own.
     pub fn push_item(&mut self, item: Item) {
-        self.push(item, item.key.placement_key());
+        self.push(item, item.key.placement_keys());
     }
 
-    pub(super) fn push(&mut self, item: Item, placement_key: u64) {
-        self.placement_keys.push(placement_key);
+    pub(super) fn push(&mut self, item: Item, placement_keys: PlacementKeys) {
+        self.placement_keys.push(placement_keys);
         self.items.push(item);
         self.outcomes.push(None);
         self.first_pieces.push(self.pieces.len());
@@ -200,6 +203,9 @@ impl<P> Call<P> {
 
     /// A node will not answer some of the call.
     pub(super) fn fail(&mut self, node: &str, error: &Error) {
+        if self.search.is_looking_back() {
+            return;
+        }
         if !self.ask.is_broadcast() {
             self.error.get_or_insert_with(|| error.clone());
         } else if self.silent.iter().all(|(other, _)| other != node) {

@@ -162,8 +162,12 @@ impl<S: Stream> Connection<S> {
             Message::Stats { session: named, id, counters } => {
                 Some(session.handle_stats((named, id), counters, link, calls)?)
             }
-            Message::Routes { session: named, id, routes } => {
+            Message::Routes { session: named, id, .. } => {
                 session.handle_routes((named, id), calls)?;
+                None
+            }
+            Message::Table { session: named, id, routes } => {
+                session.handle_table((named, id))?;
                 Some(Event::Routes(routes))
             }
             Message::Refusal(refusal) if refusal.code == RefusalCode::LinkFailed => {

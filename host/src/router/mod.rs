@@ -10,6 +10,7 @@ mod connection;
 mod handshake;
 mod node;
 mod payload;
+mod search;
 mod session;
 mod stream;
 mod table;
@@ -18,12 +19,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kvdock_proto::fault_point;
-use kvdock_proto::{Op, Resume, Routes, Welcome};
+use kvdock_proto::{LONGEST_REMOVAL, Op, Resume, Routes, Welcome};
 
 use self::call::Calls;
 pub use self::call::{Ask, Call, CallId, Piece};
 pub use self::handshake::{Handshake, Step};
 use self::node::Node;
+use self::search::Place;
 use self::session::{Event, Part};
 pub(crate) use self::stream::{FrameReader, written};
 pub use self::stream::{Stream, unexpected};
@@ -75,7 +77,10 @@ impl<S: Stream, P: Piece> Router<S, P> {
         self.table.routes()
     }
 
-    pub fn submit(&mut self, call: Call<P>) -> CallId {
+    pub fn submit(&mut self, mut call: Call<P>) -> CallId {
+        if call.ask.is_removal() {
+            call.deadline = call.deadline.min(self.now + LONGEST_REMOVAL);
+        }
         if self.table.may_start_over(self.now) && !self.has_usable_node() {
             let seeds = self.table.start_over(self.now);
             self.adopt(seeds);
@@ -97,6 +102,8 @@ impl<S: Stream, P: Piece> Router<S, P> {
     pub fn cancel(&mut self, id: CallId) {
         if self.calls.live.contains_key(&id) {
             self.abort(id, &Error::Cancelled);
+        } else if let Some((_, call)) = self.calls.finished.iter_mut().find(|own| own.0 == id) {
+            call.end_search(&Error::Cancelled);
         }
     }
 
@@ -178,7 +185,18 @@ impl<S: Stream, P: Piece> Router<S, P> {
 
     /// A finished call. Nothing will touch its pieces again.
     pub fn poll_finished(&mut self) -> Option<(CallId, Call<P>)> {
-        let (id, mut call) = self.calls.finished.pop_front()?;
+        let (id, mut call) = loop {
+            let (id, mut call) = self.calls.finished.pop_front()?;
+            if call.deadline <= self.now {
+                call.end_search(&Error::TimedOut);
+            }
+            let is_usable = |at: usize| self.nodes[at].outage().is_none();
+            let Some(blocks) = call.next_round(&self.table, &is_usable) else { break (id, call) };
+            (self.earliest, call.parts) = (self.earliest.min(call.deadline), 1);
+            self.calls.live.insert(id, call);
+            self.route(id, blocks);
+            self.calls.end_part(id);
+        };
         call.conclude(self.table.routes());
         self.recheck_corrupt_blocks(&call);
         Some((id, call))
@@ -221,10 +239,22 @@ impl<S: Stream, P: Piece> Router<S, P> {
     fn route(&mut self, id: CallId, blocks: impl IntoIterator<Item = usize>) {
         let (call, mut span) = (&mut self.calls[id], None);
         for block in blocks {
-            let key = call.placement_keys[block];
-            span.take_if(|&mut (known, _)| known != key);
+            let keys = call.placement_keys[block];
+            span.take_if(|&mut (known, _)| known != keys);
             let is_usable = |at: usize| self.nodes[at].outage().is_none();
-            let (_, at) = *span.get_or_insert_with(|| (key, self.table.owner(key, is_usable)));
+            let place = || (keys, call.place(block, &self.table, &is_usable));
+            let at = match span.get_or_insert_with(place).1 {
+                Place::Node(at) => at,
+                Place::Held => {
+                    call.search.hold(block);
+                    continue;
+                }
+                Place::Nowhere => continue,
+            };
+            if let Some(field) = call.ask.op().and_then(|op| call.items[block].placement_key_in(op))
+            {
+                *field = keys.under(self.table.routes().spans);
+            }
             match self.nodes[at].outage() {
                 Some(error) => _ = call.error.get_or_insert_with(|| error.clone()),
                 None => self.nodes[at].push_block(id, call, block),
@@ -274,6 +304,7 @@ impl<S: Stream, P: Piece> Router<S, P> {
                 self.calls[id].fail(&route.name, error);
             }
         }
+        self.calls[id].end_search(error);
         self.calls.finish(id);
     }
 
@@ -282,7 +313,8 @@ impl<S: Stream, P: Piece> Router<S, P> {
     fn adopt(&mut self, routes: Routes) {
         // A node may have died in an epoch that was skipped, and left sockets that would only hang.
         let has_skipped = self.table.epoch() > 0 && routes.epoch != self.table.epoch() + 1;
-        let addresses = self.table.replace(routes).nodes.into_iter().map(|route| route.address);
+        let addresses =
+            self.table.replace(routes, self.now).nodes.into_iter().map(|route| route.address);
         let mut old: BTreeMap<String, Node<S>> = addresses.zip(self.nodes.drain(..)).collect();
         let mut parts = Vec::new();
         for route in &self.table.routes().nodes {

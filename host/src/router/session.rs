@@ -177,7 +177,7 @@ impl Session {
         (self.routes_query == Some(RoutesQuery::Due) && self.requests.is_empty()).then(|| {
             let id = self.take_id();
             self.routes_query = Some(RoutesQuery::Sent { id, deadline: now + ROUTES_TIMEOUT });
-            Message::RoutesQuery { id }
+            Message::TableQuery { id }
         })
     }
 
@@ -388,15 +388,21 @@ impl Session {
         None
     }
 
-    /// A node sends its table when asked, and in place of stats that an older table has routed.
-    pub fn handle_routes<P>(&mut self, ids: (u64, u64), calls: &Calls<P>) -> Result<(), Error> {
-        let is_own = self.terms.is_some_and(|terms| terms.session == ids.0);
+    /// Accepts a table only if it was asked for.
+    pub fn handle_table(&mut self, (session, id): (u64, u64)) -> Result<(), Error> {
+        let is_own = self.terms.is_some_and(|terms| terms.session == session);
         let is_asked =
-            |query: &mut _| matches!(*query, RoutesQuery::Sent { id, .. } if id == ids.1);
-        if self.routes_query.take_if(|query| is_own && is_asked(query)).is_none() {
-            let (_, part) = self.take_stats_query(ids, calls)?;
-            self.queue.push_front(part);
-        }
+            |query: &mut _| matches!(*query, RoutesQuery::Sent { id: own, .. } if own == id);
+        let query = self.routes_query.take_if(|query| is_own && is_asked(query));
+        query.map(drop).ok_or_else(|| mismatch("request id"))
+    }
+
+    /// A node lists its nodes in place of stats that an older table has routed. That is not all of
+    /// its table, so the table is asked for.
+    pub fn handle_routes<P>(&mut self, ids: (u64, u64), calls: &Calls<P>) -> Result<(), Error> {
+        let (_, part) = self.take_stats_query(ids, calls)?;
+        self.queue.push_front(part);
+        self.ask_for_routes();
         Ok(())
     }
 

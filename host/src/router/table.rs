@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvdock_proto::fault_point;
-use kvdock_proto::{Placement, Route, Routes};
+use kvdock_proto::{Placement, PlacementKeys, Route, Routes, Spans};
 
 /// With every node out, the seeds are asked again at most this often.
 const START_OVER_TIME: Duration = Duration::from_secs(1);
@@ -17,6 +17,8 @@ pub(super) struct Table {
     /// Until a node shows an epoch, the seeds are the table.
     routes: Routes,
     placement: Placement,
+    /// Of earlier tables, each with when it is no longer looked at.
+    past: Vec<(Placement, Spans, Duration)>,
     starts_over_from: Duration,
     /// The epoch that was last given up, and until when that counts.
     remembered: Option<(u64, Duration)>,
@@ -26,7 +28,8 @@ impl Table {
     pub fn new(seeds: Vec<String>) -> Self {
         let routes = routes_of(seeds.clone());
         let placement = Placement::new(&routes);
-        Self { seeds, routes, placement, starts_over_from: START_OVER_TIME, remembered: None }
+        let (past, starts_over_from) = (Vec::new(), START_OVER_TIME);
+        Self { seeds, routes, placement, past, starts_over_from, remembered: None }
     }
 
     pub fn routes(&self) -> &Routes {
@@ -49,22 +52,44 @@ impl Table {
     }
 
     /// In place of a node that is not usable, it is the one that a table without that node would pick.
-    pub fn owner(&self, placement_key: u64, is_usable: impl Fn(usize) -> bool) -> usize {
+    pub fn owner(&self, keys: PlacementKeys, is_usable: impl Fn(usize) -> bool) -> usize {
         if self.routes.nodes.len() == 1 {
             return 0;
         }
+        let placement_key = keys.under(self.routes.spans);
         let usable = self.placement.owner(placement_key, is_usable);
         usable.or_else(|| self.placement.owner(placement_key, |_| true)).unwrap_or(0)
     }
 
+    pub fn looks_back(&self) -> bool {
+        !self.past.is_empty()
+    }
+
+    /// The running nodes, apart from its owner, that earlier tables gave a span. The latest first.
+    pub fn earlier_owners(&self, keys: PlacementKeys) -> Vec<usize> {
+        let mut owners = Vec::new();
+        for (placement, spans, _) in &self.past {
+            let is_other = |at: &usize| !owners.contains(at) && *at != self.owner(keys, |_| true);
+            let owner = placement.owner(keys.under(*spans), |_| true).filter(is_other);
+            owners.extend(owner.filter(|&at| !self.routes.nodes[at].is_down));
+        }
+        owners
+    }
+
     /// Gives the old routes.
-    pub fn replace(&mut self, routes: Routes) -> Routes {
+    pub fn replace(&mut self, routes: Routes, now: Duration) -> Routes {
         self.placement = Placement::new(&routes);
+        let past = routes.past.iter().map(|layout| {
+            let until = now + Duration::from_secs(layout.lasts_s.into());
+            (self.placement.under(layout), layout.spans, until)
+        });
+        self.past = past.collect();
         std::mem::replace(&mut self.routes, routes)
     }
 
     pub fn handle_time(&mut self, now: Duration) {
         self.remembered.take_if(|&mut (_, until)| until <= now);
+        self.past.retain(|&(.., until)| now < until || fault_point!(LookBackForEver));
     }
 
     pub fn may_start_over(&self, now: Duration) -> bool {
@@ -85,5 +110,5 @@ fn routes_of(mut addresses: Vec<String>) -> Routes {
     addresses.dedup();
     let route =
         |address: String| Route { name: address.clone(), address, weight: 1, is_down: false };
-    Routes { epoch: 0, nodes: addresses.into_iter().map(route).collect() }
+    Routes { nodes: addresses.into_iter().map(route).collect(), ..Routes::default() }
 }

@@ -89,6 +89,25 @@ pub struct Status {
     /// Why the node serves no blocks, though it is in the table.
     #[serde(default)]
     pub obstacle: Option<String>,
+    /// If the node is drained, and the asker is an operator.
+    #[serde(default)]
+    pub handover: Option<Handover>,
+}
+
+/// How far a drained node has come.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Handover {
+    /// In memory and on flash.
+    pub blocks_left: u64,
+    /// For how many more seconds hosts look for blocks there.
+    pub look_back_s: u64,
+}
+
+impl Handover {
+    /// Whether the node can stop without costing a hit.
+    pub fn is_over(self) -> bool {
+        self.blocks_left == 0 || self.look_back_s == 0
+    }
 }
 
 /// By content id: what people call it.

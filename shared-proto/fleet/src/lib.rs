@@ -8,6 +8,7 @@
 
 pub mod admin;
 mod missed;
+mod past;
 mod reconciler;
 mod runs;
 mod salts;
@@ -17,6 +18,7 @@ mod table;
 mod tenant;
 
 pub use missed::{MAX_MISSED_KEYS, Missed};
+pub use past::PastTable;
 pub use reconciler::{HANDOVER_MS, Reconciler, Report, Reports};
 pub use runs::Run;
 pub use salts::PurgeSalts;

@@ -33,13 +33,15 @@ impl FleetState {
     /// Gives that node and tenant.
     pub fn defer(
         &mut self,
-        Deferral { identity, node, keys }: &Deferral,
+        Deferral { identity, node, epoch, keys }: &Deferral,
         salt: u64,
     ) -> Result<Option<(String, String)>, Refused> {
         require!(
             self.table.member(node).or(self.next_table().member(node)).is_some(),
             "the table has no node {node:?}"
         );
+        // The node may since have moved the blocks to nodes that have forgotten the invalidation.
+        require!(*epoch >= self.table.term, "the table has changed since the invalidation");
         self.missed.push(Missed {
             serial: self.serial + 1,
             node: node.clone(),

@@ -1,6 +1,7 @@
 //! What any node does for the fleet unasked: it routes around the dead, and finishes changes.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use kvdock_proto::fault_point;
 use serde::{Deserialize, Serialize};
@@ -57,11 +58,13 @@ impl Reconciler {
     }
 
     /// The state that should replace this one, if any. Many nodes may try, and one wins.
+    /// `look_back` is as for [`Table::follow`](crate::Table::follow).
     pub fn review(
         &mut self,
         state: &FleetState,
         reports: &Reports,
         now: u64,
+        look_back: Range<u64>,
     ) -> Option<FleetState> {
         self.pending_since =
             state.pending.as_ref().filter(|_| !fault_point!(NeverPublish)).map(|pending| {
@@ -77,6 +80,7 @@ impl Reconciler {
             return is_due.then(|| {
                 let mut next =
                     FleetState { table: pending.clone(), pending: None, ..state.clone() };
+                next.table.follow(&state.table, look_back);
                 next.forget_removed_nodes();
                 next
             });
@@ -87,7 +91,7 @@ impl Reconciler {
         }
         let mut next = state.clone();
         // A table can be refused, as when no node is left to serve. It is then better to wait.
-        next.propose(members).ok().map(|()| next)
+        next.propose(members).is_ok().then_some(next)
     }
 
     fn observed(&mut self, members: &[Member], reports: &Reports, now: u64) -> Vec<Member> {

@@ -1,9 +1,9 @@
 //! The route table, and an operator's changes to it.
 
-use kvdock_proto::{Route, Routes};
+use kvdock_proto::{Route, Routes, Spans};
 use serde::{Deserialize, Serialize};
 
-use crate::{FleetState, Refused, Reports, require};
+use crate::{FleetState, PastTable, Refused, Reports, require};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Member {
@@ -38,6 +38,15 @@ impl Member {
 pub struct Table {
     pub epoch: u64,
     pub members: Vec<Member>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_short_spans: bool,
+    /// The last epoch that did more than mark nodes down, or zero if that is not known. A node
+    /// remembers the removals of a term, so that no moved block undoes one.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub term: u64,
+    /// The oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub past: Vec<PastTable>,
 }
 
 impl Table {
@@ -45,7 +54,7 @@ impl Table {
         self.members.iter().find(|member| member.name == name)
     }
 
-    /// What hosts are told.
+    /// Where blocks belong now.
     pub fn routes(&self) -> Routes {
         let route = |member: &Member| Route {
             name: member.name.clone(),
@@ -53,7 +62,8 @@ impl Table {
             weight: if member.is_serving() { member.weight } else { 0 },
             is_down: member.is_down,
         };
-        Routes { epoch: self.epoch, nodes: self.members.iter().map(route).collect() }
+        let nodes = self.members.iter().map(route).collect();
+        Routes { epoch: self.epoch, nodes, spans: spans(self.has_short_spans), past: Vec::new() }
     }
 
     pub fn validate(&self) -> Result<(), Refused> {
@@ -74,6 +84,8 @@ pub enum TableChange {
     Remove(Vec<String>),
     /// Undoes the operator's last change, if this is still the epoch.
     Rollback(u64),
+    /// Cuts chains into short spans, or else into long ones.
+    ShortSpans(bool),
 }
 
 impl FleetState {
@@ -142,6 +154,12 @@ impl FleetState {
                 };
                 members = previous.iter().map(restore).collect();
             }
+            &TableChange::ShortSpans(are_short) if are_short != old.has_short_spans => {
+                self.propose(members)?.has_short_spans = are_short;
+                self.previous = None;
+                return Ok(());
+            }
+            TableChange::ShortSpans(_) => {}
         }
         if members != old.members {
             let previous = Some(old.members.clone()).filter(|members| !members.is_empty());
@@ -153,23 +171,31 @@ impl FleetState {
 
     /// The first table needs no handover. One that replaces a pending table has an epoch of its own,
     /// so that an epoch names one table.
-    pub(crate) fn propose(&mut self, members: Vec<Member>) -> Result<(), Refused> {
+    pub(crate) fn propose(&mut self, members: Vec<Member>) -> Result<&mut Table, Refused> {
         let epoch = self
             .next_table()
             .epoch
             .checked_add(1)
             .ok_or(Refused("the epochs are used up".into()))?;
-        let table = Table { epoch, members };
+        let has_short_spans = epoch == 1 || self.next_table().has_short_spans;
+        let table = Table { epoch, members, has_short_spans, ..Table::default() };
         table.validate()?;
-        if epoch == 1 {
-            self.table = table
-        } else {
-            self.pending = Some(table)
+        if epoch > 1 {
+            return Ok(self.pending.insert(table));
         }
-        Ok(())
+        self.table = table;
+        Ok(&mut self.table)
     }
 }
 
 fn unknown(name: &str) -> Refused {
     Refused(format!("there is no such node as {name:?} to change; see `kvdock cluster status`"))
+}
+
+pub(crate) fn spans(are_short: bool) -> Spans {
+    if are_short { Spans::Short } else { Spans::Long }
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }

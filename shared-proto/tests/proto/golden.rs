@@ -21,7 +21,8 @@ fn routes() -> Routes {
         weight,
         is_down: weight == 0,
     };
-    Routes { epoch: 2, nodes: [("a", 1), ("b", 1), ("c", 3), ("d", 0)].map(route).into() }
+    let nodes = [("a", 1), ("b", 1), ("c", 3), ("d", 0)].map(route).into();
+    Routes { epoch: 2, nodes, ..Routes::default() }
 }
 
 #[test]
@@ -58,10 +59,15 @@ fn the_token_file_matches_the_published_vector() {
 
 #[test]
 fn spans_match_the_published_vectors() {
-    let chain = KeySpace::new(identity()).unwrap().chain(&Vec::from_iter(0..8400), &[]);
-    let spans = chain.chunk_by(|block, next| block.placement_key() == next.placement_key());
-    let start = |span: &[BlockId]| serde_json::json!({"depth": span[0].depth(), "anchor": span[0].placement_key()});
-    assert_eq!(serde_json::Value::from_iter(spans.map(start)), vectors()["spans"]);
+    for (spans, tokens, name) in
+        [(Spans::Long, 8400, "spans"), (Spans::Short, 41_200, "short_spans")]
+    {
+        let chain = KeySpace::new(identity()).unwrap().chain(&Vec::from_iter(0..tokens), &[]);
+        let key = |block: &BlockId| block.placement_keys().under(spans);
+        let start = |span: &[BlockId]| serde_json::json!({"depth": span[0].depth(), "anchor": key(&span[0])});
+        let found = chain.chunk_by(|block, next| key(block) == key(next)).map(start);
+        assert_eq!(serde_json::Value::from_iter(found), vectors()[name]);
+    }
 }
 
 #[test]
@@ -109,7 +115,22 @@ fn messages_match_the_published_bytes() {
     };
     let reply = ReplyHead { incarnation: 7, epoch: 2, session: 9, id: 22, op: Op::Get };
     let refusal = Refusal { code: RefusalCode::Stalled, detail: "slow".into() };
-    let deferral = Deferral { identity: identity(), node: "b".into(), keys: vec![greeting().0] };
+    let deferral = Deferral { identity: identity(), node: "b".into(), epoch: 2, keys: vec![key] };
+    let past = vec![Layout { spans: Spans::Long, lasts_s: 600, weights: vec![1, 1, 0, 2] }];
+    let table = Routes { spans: Spans::Short, past, ..routes() };
+    let CacheIdentity { tenant, weights, .. } = identity();
+    let head = Move {
+        epoch: 2,
+        tenant,
+        weights,
+        identity: identity().digest(),
+        key,
+        placement_key: 77,
+        length: 5,
+        checksum,
+        stored: 1_800_000_000,
+        pins: vec![Pin { name: 8, depth: 6 }],
+    };
     for (name, message) in [
         ("refusal", Message::Refusal(refusal)),
         ("goodbye", Message::Goodbye),
@@ -125,6 +146,10 @@ fn messages_match_the_published_bytes() {
         ("model_name", Message::ModelName(5, "org/model".into())),
         ("defer", Message::Defer(Box::new(deferral))),
         ("deferred", Message::Deferred { is_kept: true, has_stopped: false }),
+        ("table_query", Message::TableQuery { id: 24 }),
+        ("table", Message::Table { session: 9, id: 24, routes: table }),
+        ("move", Message::Move(Box::new(head))),
+        ("moved", Message::Moved(Status::Exists)),
     ] {
         let mut encoded = Vec::new();
         message.encode(&mut encoded);

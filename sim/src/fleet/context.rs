@@ -9,7 +9,7 @@ use super::oracle::Oracle;
 use super::plan::{FAULTS, Fault, Plan};
 
 /// Rare states, besides the faults.
-const MARKS: [&str; 19] = [
+const MARKS: [&str; 21] = [
     "host.hit",
     "host.invalidated",
     "host.unacknowledged",
@@ -28,6 +28,8 @@ const MARKS: [&str; 19] = [
     "bucket.emptied",
     "bucket.lost",
     "host.deferred",
+    "move.done",
+    "move.fenced",
     "refusal.over_limit",
 ];
 

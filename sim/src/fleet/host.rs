@@ -7,7 +7,7 @@ use std::time::Duration;
 use kvdock::router::{Ask, Call, CallId, Router};
 use kvdock::{Error, Outcome};
 use kvdock_fleet::FleetState;
-use kvdock_proto::{BlockId, CacheIdentity, Deferral, KeySpace, Op};
+use kvdock_proto::{BlockId, CacheIdentity, Deferral, Item, KeySpace, Op, SaltTag};
 
 use super::context::Context;
 use super::network::{End, Network};
@@ -25,11 +25,13 @@ const CALLS_PER_HOST: usize = 3;
 /// So few, that hosts meet on the same blocks.
 const PROMPTS: u8 = 3;
 const BLOCKS_PER_PROMPT: u8 = 8;
+/// That of the last prompt.
+const CACHE_SALT: &[u8] = b"user";
 
 #[derive(Debug)]
 pub struct Host {
     number: usize,
-    tenant: usize,
+    pub tenant: usize,
     router: Router<End, Vec<u8>>,
     dials: Dials<End>,
     /// By model.
@@ -46,7 +48,9 @@ impl Host {
         let keys = keys.map(|keys| Arc::new(keys.expect("it is valid")));
         let prompt = |prompt: u8| {
             let (model, mut ids) = (usize::from(prompt) % MODELS.len(), Vec::<BlockId>::new());
-            (0..BLOCKS_PER_PROMPT).for_each(|_| ids.push(keys[model].named(ids.last(), &[prompt])));
+            let keys =
+                keys[model].with_cache_salt(if prompt == PROMPTS - 1 { CACHE_SALT } else { b"" });
+            (0..BLOCKS_PER_PROMPT).for_each(|_| ids.push(keys.named(ids.last(), &[prompt])));
             (model, ids)
         };
         let prompts = (0..PROMPTS).map(prompt).collect();
@@ -84,6 +88,12 @@ impl Host {
             && context.strikes(Fault::CancelledCall)
         {
             self.router.cancel(id);
+        } else if context.strikes(Fault::Erase) {
+            let keys = KeySpace::new(CacheIdentity::of_erase(TENANTS[self.tenant]));
+            let ask = Ask::blocks(Op::Erase, Arc::new(keys.expect("it is valid")));
+            let mut call = Call::new(ask, Duration::from_millis(context.now + TIMEOUT_MS));
+            call.push_item(Item::new(SaltTag::of_salt(CACHE_SALT).key()));
+            self.start(call, 0, context);
         } else if self.open.len() < CALLS_PER_HOST && context.one_in(3) {
             let ops = [Op::Put, Op::Put, Op::Get, Op::Get, Op::Get, Op::Lookup, Op::Invalidate];
             let op = ops[context.below(ops.len())];
@@ -117,6 +127,10 @@ impl Host {
                 [bytes, rest].into_iter().for_each(|piece| call.push_piece(piece));
             }
         }
+        self.start(call, model, context);
+    }
+
+    fn start(&mut self, call: Call<Vec<u8>>, model: usize, context: &mut Context) {
         let asked = context.oracle.host_asks((self.tenant, model), &call, self.router.routes());
         self.router.handle_time(Duration::from_millis(context.now));
         self.open.insert(self.router.submit(call), asked);
@@ -142,7 +156,7 @@ impl Host {
         self.router.flush();
         self.show_table(context);
         while let Some((id, mut call)) = self.router.poll_finished() {
-            defer(&mut call, nodes, store, context);
+            defer(&mut call, self.router.routes().epoch, nodes, store, context);
             let asked = self.open.remove(&id).expect("a call finishes once");
             let Context { oracle, tally, plan, now, .. } = context;
             oracle.call_ends(&asked, &call, self.router.routes(), plan.is_calm, tally);
@@ -167,7 +181,13 @@ impl Host {
 }
 
 /// As the shim does: an invalidation succeeds once the fleet keeps it for nodes that do not run.
-fn defer(call: &mut Call<Vec<u8>>, nodes: &[Node], store: &mut Store, context: &mut Context) {
+fn defer(
+    call: &mut Call<Vec<u8>>,
+    epoch: u64,
+    nodes: &[Node],
+    store: &mut Store,
+    context: &mut Context,
+) {
     let (Ask::Blocks { keys, .. }, Some(Error::Unacknowledged { nodes: silent, .. })) =
         (&call.ask, &call.error)
     else {
@@ -185,7 +205,7 @@ fn defer(call: &mut Call<Vec<u8>>, nodes: &[Node], store: &mut Store, context: &
         let (identity, keys) =
             (keys.identity().clone(), call.items.iter().map(|own| own.key).collect());
         let (deferral, mut next) = (
-            Deferral { identity, node: (*node).clone(), keys },
+            Deferral { identity, node: (*node).clone(), epoch, keys },
             FleetState::clone(&store.view.state),
         );
         next.defer(&deferral, context.rng.u64(..)).is_ok()

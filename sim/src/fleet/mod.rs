@@ -3,6 +3,7 @@
 mod context;
 mod host;
 mod machine;
+mod moves;
 mod network;
 mod node;
 mod operator;

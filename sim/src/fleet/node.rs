@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kvdock::router::Stream;
 use kvdock_cold::ColdConfig;
 use kvdock_core::flash::{FlashConfig, INDEX_BYTES_PER_BLOCK, Missed};
-use kvdock_core::{Backing, MemoryPlan, Shard, ShardConfig, TenantConfig};
+use kvdock_core::{Backing, Membership, MemoryPlan, Shard, ShardConfig, TenantConfig};
 use kvdock_fleet::{FleetState, HANDOVER_MS, Reconciler, Report, Run, VERSION};
 use kvdock_history::{Bequest, Stamp};
 use kvdock_proto::handshake::NodeHandshake;
@@ -15,7 +15,7 @@ use kvdock_proto::{BlockKey, Header};
 use super::context::Context;
 use super::machine::{FLASH_PAGES, Machine};
 use super::network::End;
-use super::plan::{Fault, TENANTS, name, token};
+use super::plan::{Fault, LOOK_BACK_S, TENANTS, name, token};
 use super::shard::{ShardDriver, refuse};
 use super::store::{RESERVE_MS, Store, View};
 use crate::recorder::Recorder;
@@ -103,6 +103,10 @@ impl Node {
 
     pub fn shards(&self) -> impl Iterator<Item = &Shard> {
         self.process.iter().flat_map(|process| &process.shards).map(|driver| driver.server.shard())
+    }
+
+    pub fn drivers(&mut self) -> impl Iterator<Item = &mut ShardDriver> {
+        self.process.iter_mut().flat_map(|process| &mut process.shards)
     }
 
     pub fn turn(&mut self, store: &mut Store, context: &mut Context) {
@@ -247,7 +251,10 @@ impl Process {
         let reconciler = self.reconciler.get_or_insert_with(|| Reconciler::new(now, RESERVE_MS));
         if has_news || (reconciler.is_waiting() && self.next_review <= now) {
             self.next_review = now + REVIEW_MS;
-            if let Some(next) = reconciler.review(&self.view.state, &self.view.reports, now) {
+            let (View { state, reports, .. }, seconds) = (&self.view, now / 1000);
+            if let Some(next) =
+                reconciler.review(state, reports, now, seconds..seconds + LOOK_BACK_S)
+            {
                 store.swap(next, context);
             }
         }
@@ -259,17 +266,16 @@ impl Process {
         if state.serial == self.report.serial {
             return;
         }
-        let (routes, tenants) = (Arc::new(state.table.routes()), tenants(&name, state));
+        let (routes, tenants) =
+            (Arc::new(state.table.routes_at(context.now / 1000)), tenants(&name, state));
+        let position = state.table.members.iter().position(|member| member.name == name);
+        let membership = position.map(|position| Membership { position, term: state.table.term });
         for ShardDriver { server, .. } in &mut self.shards {
             server.handle_time(context.now);
-            for tenant in &tenants {
-                server.with_shard(|shard| shard.set_tenant(tenant.clone()));
-            }
-            if state.table.epoch > self.report.epoch {
-                server.with_shard(|shard| {
-                    shard.adopt(routes.clone(), state.table.member(&name).is_some())
-                });
-            }
+            server.with_shard(|shard| {
+                shard.adopt(routes.clone(), membership);
+                tenants.iter().for_each(|tenant| shard.set_tenant(tenant.clone()));
+            });
             if state.pending.is_some() {
                 server.with_shard(|shard| shard.begin_handover(HANDOVER_MS));
             }
@@ -280,12 +286,10 @@ impl Process {
                 tenants.iter().position(|own| own.name == missed.tenant).expect("it stays");
             self.applied.1.resize(self.shards.len(), 0);
             for key in missed.keys.iter().map(|key| BlockKey(key.0)) {
-                let (at, identity) = (
-                    usize::from(key.shard(context.plan.shards)),
-                    (&*missed.weights, missed.identity.0),
-                );
-                self.applied.1[at] =
-                    self.shards[at].server.with_shard(|own| own.invalidate(tenant, identity, key));
+                let identity = (&*missed.weights, missed.identity.0);
+                for (driver, last) in self.shards.iter_mut().zip(&mut self.applied.1) {
+                    *last = driver.server.with_shard(|own| own.invalidate(tenant, identity, key));
+                }
             }
             context.tally.mark("node.applied_deferred");
         }
@@ -389,6 +393,7 @@ fn tenants(node: &str, state: &FleetState) -> Vec<TenantConfig> {
         bytes_in_flight: tenant.limits.bytes_in_flight,
         salt: state.salt(node, name),
         model_salts: tenant.model_salts.clone(),
+        purge_salt: tenant.salt,
         ..TenantConfig::new(name, tenant.credentials.iter().map(|known| known.token.id()))
     });
     tenants.collect()

@@ -37,20 +37,16 @@ pub fn turn(store: &mut Store, context: &mut Context) {
             change_table(&change(names), store, context);
         }
     }
+    if context.strikes(Fault::Spans) {
+        change_table(&TableChange::ShortSpans(context.rng.bool()), store, context);
+    }
     if context.strikes(Fault::Rollback) {
         change_table(&TableChange::Rollback(store.view.state.next_table().epoch), store, context);
     }
     if context.strikes(Fault::Purge) {
         let tenant = context.below(TENANTS.len());
         let model = context.rng.bool().then(|| context.below(MODELS.len()));
-        let (name, salt) = (model.map(|model| MODELS[model].into()), context.rng.u64(..));
-        change_tenant(
-            tenant,
-            &TenantChange::Purge { model: name, ids: Vec::new(), salt },
-            store,
-            context,
-        );
-        context.oracle.operator_purges(tenant, model);
+        purge(tenant, model, store, context);
     }
     if context.strikes(Fault::Limit) {
         match context.rng.bool() {
@@ -58,6 +54,13 @@ pub fn turn(store: &mut Store, context: &mut Context) {
             false => lift_limits(store, context),
         }
     }
+}
+
+pub fn purge(tenant: usize, model: Option<usize>, store: &mut Store, context: &mut Context) {
+    let (name, salt) = (model.map(|model| MODELS[model].into()), context.rng.u64(..));
+    let change = TenantChange::Purge { model: name, ids: Vec::new(), salt };
+    change_tenant(tenant, &change, store, context);
+    context.oracle.operator_purges(tenant, model);
 }
 
 pub fn lift_limits(store: &mut Store, context: &mut Context) {

@@ -9,7 +9,7 @@ use kvdock::router::Call;
 use kvdock::{Error, Outcome};
 use kvdock_core::LinkId;
 use kvdock_fleet::{FleetState, HANDOVER_MS, Table};
-use kvdock_proto::{BlockKey, Checksum, Item, Op, ReplyHead, Routes, Status};
+use kvdock_proto::{BlockKey, Checksum, Item, Move, Op, ReplyHead, Routes, SaltTag, Spans, Status};
 
 use super::context::Tally;
 use super::network::End;
@@ -21,11 +21,11 @@ use crate::{Map, Set};
 type Scope = (usize, usize);
 
 /// A block as one node committed it.
-#[derive(Debug)]
-struct Commit {
+#[derive(Clone, Copy, Debug)]
+pub struct Commit {
     node: usize,
     checksum: Checksum,
-    /// Its place among all commits.
+    /// Its place among all commits. A block that has moved keeps it.
     order: u64,
     under: Applied,
     is_invalidated: bool,
@@ -43,6 +43,7 @@ struct Applied {
 #[derive(Debug)]
 pub struct Asked {
     pub deadline: Duration,
+    tenant: usize,
     keys: Vec<BlockKey>,
     /// So many commits came before it.
     order: u64,
@@ -65,12 +66,13 @@ pub struct Oracle {
     routed_by: Set<(usize, u64)>,
     /// The nodes' shards that have served a block.
     pub have_served: Set<(usize, u16)>,
+    pub items_answered: usize,
 }
 
 /// A block's bytes start with their version, and its length follows from its key.
 pub fn payload(key: &BlockKey, version: u64) -> Vec<u8> {
     let mut bytes = vec![0; 16 + usize::from(key.0[31]).pow(2) / 32];
-    Rng::with_seed(key.placement_key() ^ version).fill(&mut bytes);
+    Rng::with_seed(key.placement_keys().under(Spans::Long) ^ version).fill(&mut bytes);
     bytes[..8].copy_from_slice(&version.to_le_bytes());
     bytes
 }
@@ -137,6 +139,7 @@ impl Oracle {
         // A purge may come while a request that is older than it waits for flash.
         let serial = self.read_under[&(node, shard, link.0)];
         let asked = Applied { serial, epoch: head.epoch, ..under };
+        self.items_answered += items.len();
         for item in items {
             match (head.op, item.status) {
                 (Op::Put, Status::Ok) => self.commit(node, item, now),
@@ -144,10 +147,26 @@ impl Oracle {
                     self.check_hit((node, asked), &item.key, Some(item.checksum));
                     self.have_served.insert((node, shard));
                 }
-                (Op::Lookup, Status::Ok) => self.check_hit((node, asked), &item.key, None),
+                (Op::Lookup, Status::Ok) => _ = self.check_hit((node, asked), &item.key, None),
                 _ => {}
             }
         }
+    }
+
+    /// A node may send only what it could serve.
+    pub fn block_leaves(&self, node: usize, head: &Move) -> Commit {
+        self.check_hit((node, self.nodes[&node]), &head.key, Some(head.checksum))
+    }
+
+    /// Whatever has removed the original since it was committed has removed the copy too.
+    pub fn block_arrives(&mut self, node: usize, head: &Move, origin: Commit, tally: &mut Tally) {
+        let under = Applied { serial: origin.under.serial, ..self.nodes[&node] };
+        let Some((_, commits)) = self.blocks.get_mut(&head.key) else { return };
+        let is_invalidated =
+            commits.iter().any(|own| own.order == origin.order && own.is_invalidated);
+        commits.push(Commit { node, under, is_invalidated, ..origin });
+        self.check_hit((node, self.nodes[&node]), &head.key, Some(head.checksum));
+        tally.mark("move.done");
     }
 
     fn commit(&mut self, node: usize, item: &Item, now: u64) {
@@ -162,7 +181,13 @@ impl Oracle {
         commits.push(Commit { node, checksum, order, under, is_invalidated: false });
     }
 
-    fn check_hit(&self, (node, now): (usize, Applied), key: &BlockKey, checksum: Option<Checksum>) {
+    /// Gives the latest commit that justifies the hit.
+    fn check_hit(
+        &self,
+        (node, now): (usize, Applied),
+        key: &BlockKey,
+        checksum: Option<Checksum>,
+    ) -> Commit {
         let ((tenant, model), commits) = &self.blocks[key];
         let flaw = |&Commit { under, is_invalidated, .. }: &Commit| {
             let is_purged = self.purges.iter().any(|&(serial, whose, which)| {
@@ -178,10 +203,11 @@ impl Oracle {
         let is_it = |commit: &&Commit| {
             commit.node == node && checksum.is_none_or(|checksum| checksum == commit.checksum)
         };
-        let mut flaws = commits.iter().rev().filter(is_it).map(flaw);
-        let latest = flaws.next().unwrap_or(Some("never stored"));
-        let is_sound = latest.is_none() || flaws.any(|flaw| flaw.is_none());
-        promise!("whole_or_miss", is_sound, "node {node} has {key}, which is {latest:?}");
+        let own = || commits.iter().filter(is_it);
+        let sound = own().filter(|commit| flaw(commit).is_none()).max_by_key(|commit| commit.order);
+        let latest = own().next_back().map_or(Some("never stored"), flaw);
+        promise!("whole_or_miss", sound.is_some(), "node {node} has {key}, which is {latest:?}");
+        *sound.expect("it was just checked")
     }
 
     pub fn host_starts(&mut self, host: usize) {
@@ -195,7 +221,8 @@ impl Oracle {
             tally.mark("host.started_over");
         } else if routes.epoch != before {
             let published = self.tables.get(&routes.epoch).map(Table::routes);
-            let follows = routes.epoch > before && published.as_ref() == Some(routes);
+            let follows = routes.epoch > before
+                && published == Some(Routes { past: Vec::new(), ..routes.clone() });
             promise!("epoch_fence", follows, "host {host} went from epoch {before} to {routes:?}");
         }
     }
@@ -205,7 +232,13 @@ impl Oracle {
         for key in &keys {
             self.blocks.entry(*key).or_insert((scope, Vec::new()));
         }
-        Asked { deadline: call.deadline, keys, order: self.commits, epoch: routes.epoch }
+        Asked {
+            deadline: call.deadline,
+            tenant: scope.0,
+            keys,
+            order: self.commits,
+            epoch: routes.epoch,
+        }
     }
 
     /// `routes` is the host's table by now.
@@ -242,7 +275,9 @@ impl Oracle {
                 tally.mark("host.behind");
             }
             (_, Some(Error::Unacknowledged { .. })) => tally.mark("host.unacknowledged"),
-            (Some(Op::Invalidate), None) => self.invalidate(asked, call, routes, is_calm, tally),
+            (Some(Op::Invalidate | Op::Erase), None) => {
+                self.invalidate(asked, call, routes, is_calm, tally)
+            }
             _ => {}
         }
         for block in (0..items.len()).filter(|&block| outcomes[block] == Some(Outcome::Done)) {
@@ -277,14 +312,22 @@ impl Oracle {
             let is_known = routes.nodes.iter().any(|route| number(&route.address) == node);
             is_known && (is_calm || is_in(&self.tables[&asked.epoch], node))
         };
-        for (key, outcome) in asked.keys.iter().zip(&call.outcomes) {
-            let Some((_, commits)) = self.blocks.get_mut(key) else { continue };
+        let mut removed = Vec::from_iter(asked.keys.iter().copied().zip(&call.outcomes));
+        if call.ask.op() == Some(Op::Erase) {
+            let (tag, outcome) = (SaltTag::of_key(&asked.keys[0]), &call.outcomes[0]);
+            let own = self.blocks.iter().filter(|(_, ((tenant, _), _))| *tenant == asked.tenant);
+            let tagged = own.filter(|(key, _)| SaltTag::of_key(key) == tag);
+            removed = tagged.map(|(key, _)| (*key, outcome)).collect();
+        }
+        for (key, outcome) in removed {
+            let Some((_, commits)) = self.blocks.get_mut(&key) else { continue };
             if matches!(outcome, Some(Outcome::Done | Outcome::Absent)) {
                 tally.mark("host.invalidated");
-                let earlier = commits.iter_mut().filter(|c| c.order <= asked.order);
-                for commit in earlier.filter(|commit| !commit.is_invalidated) {
-                    commit.is_invalidated = is_covered(commit.node);
-                }
+                let earlier =
+                    commits.iter().filter(|c| c.order <= asked.order && !c.is_invalidated);
+                let gone: Set<_> =
+                    earlier.filter(|c| is_covered(c.node)).map(|c| c.order).collect();
+                commits.iter_mut().for_each(|c| c.is_invalidated |= gone.contains(&c.order));
             }
         }
     }

@@ -8,6 +8,7 @@ use super::Arguments;
 pub const HOSTS: usize = 3;
 pub const TENANTS: [&str; 2] = [kvdock_fleet::DEFAULT_TENANT, "limited"];
 pub const MODELS: [&str; 2] = ["small", "large"];
+pub const LOOK_BACK_S: u64 = 12;
 /// A drive takes far more memory than the rest of a shard.
 const MOST_SHARDS_WITH_FLASH: usize = 32;
 
@@ -17,8 +18,10 @@ pub enum Fault {
     Add,
     Drain,
     Remove,
+    Spans,
     Rollback,
     Purge,
+    Erase,
     /// The limited tenant's rate and connections are cut, or restored.
     Limit,
     Crash,
@@ -26,6 +29,8 @@ pub enum Fault {
     Partition,
     StoreOutage,
     DelayedWatch,
+    /// A block reaches its new node long after the sender has given up.
+    DelayedMove,
     /// The store or a node fails while a table is pending.
     InterruptedChange,
     CancelledCall,
@@ -46,17 +51,20 @@ pub enum Fault {
 }
 
 /// Each with its name. At its most frequent it strikes one in so many of its chances.
-pub const FAULTS: [(Fault, &str, u32); 20] = [
+pub const FAULTS: [(Fault, &str, u32); 23] = [
     (Fault::Add, "add", 80),
     (Fault::Drain, "drain", 200),
     (Fault::Remove, "remove", 200),
+    (Fault::Spans, "spans", 600),
     (Fault::Rollback, "rollback", 200),
     (Fault::Purge, "purge", 300),
+    (Fault::Erase, "erase", 200),
     (Fault::Limit, "limit", 300),
     (Fault::Crash, "crash", 300),
     (Fault::Partition, "partition", 300),
     (Fault::StoreOutage, "store_outage", 800),
     (Fault::DelayedWatch, "delayed_watch", 20),
+    (Fault::DelayedMove, "delayed_move", 2),
     (Fault::InterruptedChange, "interrupted_change", 60),
     (Fault::CancelledCall, "cancelled_call", 100),
     (Fault::HostRestart, "host_restart", 200),

@@ -7,9 +7,9 @@ use std::ops::ControlFlow;
 use kvdock::router::Stream;
 use kvdock_core::flash::IoKind;
 use kvdock_core::stream::{Flow, Segment, StreamServer};
-use kvdock_core::{LinkId, LinkMode, Memory, ShardConfig};
+use kvdock_core::{Departure, LinkId, LinkMode, Memory, ShardConfig};
 use kvdock_proto::handshake::Authenticated;
-use kvdock_proto::{Message, Refusal, RefusalCode};
+use kvdock_proto::{Message, Move, Refusal, RefusalCode, Status};
 
 use super::context::Context;
 use super::network::End;
@@ -50,6 +50,7 @@ impl ShardDriver {
 
     pub fn turn(&mut self, context: &mut Context) {
         self.server.handle_time(context.now);
+        self.server.with_shard(|shard| shard.work(&mut self.arena));
         while let Some(link) = self.server.poll_woken() {
             self.step(link, context, |server, arena| server.resume(link, arena));
         }
@@ -70,6 +71,14 @@ impl ShardDriver {
     pub fn pump(&mut self, recorder: &mut Recorder) {
         let Self { server, arena, place, .. } = self;
         server.with_shard(|shard| recorder.pump(place.1, shard, arena));
+    }
+
+    pub fn poll_departures(&mut self) -> Vec<Departure> {
+        self.server.with_shard(|shard| shard.poll_departures(&self.arena))
+    }
+
+    pub fn handle_move(&mut self, head: &Move, bytes: &[u8]) -> Status {
+        self.server.with_shard(|shard| shard.handle_move(head, bytes, &mut self.arena))
     }
 
     pub fn run_flash(&mut self, drive: &mut Drive) {

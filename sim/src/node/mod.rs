@@ -112,9 +112,11 @@ impl Node {
     fn publish_table(&mut self, context: &mut Context) {
         let route =
             Route { name: ADDRESS.into(), address: ADDRESS.into(), weight: 1, is_down: false };
-        let routes = Arc::new(Routes { epoch: self.epoch, nodes: vec![route] });
+        let routes =
+            Arc::new(Routes { epoch: self.epoch, nodes: vec![route], ..Routes::default() });
         self.for_each_shard(context, |_, shard, _| {
-            assert!(shard.adopt(routes.clone(), true) && !shard.adopt(routes.clone(), true));
+            let own = Some(kvdock_core::Membership::default());
+            assert!(shard.adopt(routes.clone(), own) && !shard.adopt(routes.clone(), own));
         });
     }
 

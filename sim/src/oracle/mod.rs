@@ -295,7 +295,7 @@ impl Oracle {
                     record.status(head.op, item.status);
                 }
             }
-            (Some(Message::Stats { .. } | Message::Routes { .. }), _) => {}
+            (Some(Message::Stats { .. } | Message::Routes { .. } | Message::Table { .. }), _) => {}
             (other, _) => promise!("reply_correlation", false, "the node sent {other:?} unasked"),
         }
     }

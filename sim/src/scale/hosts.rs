@@ -18,7 +18,7 @@ pub struct Hosts {
 /// What computing the block would give.
 pub fn contents(id: &BlockId, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
-    Rng::with_seed(id.key().placement_key()).fill(&mut bytes);
+    Rng::with_seed(id.key().placement_keys().under(kvdock_proto::Spans::Long)).fill(&mut bytes);
     bytes
 }
 

@@ -76,7 +76,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Verdict> {
 
 impl Run<'_> {
     fn stage(&mut self, count: usize) -> anyhow::Result<Value> {
-        let before = self.nodes.routes.nodes.len();
+        let (before, old) = (self.nodes.routes.nodes.len(), Placement::new(&self.nodes.routes));
         let mut shown = if before < count { self.grow(count)? } else { json!({}) };
         let witnesses: Vec<_> =
             (0..WITNESSES).map(|n| self.hosts.id(&format!("witness {n}"))).collect();
@@ -84,15 +84,19 @@ impl Run<'_> {
         let still_missing = self.hosts.serve(&witnesses, SMALL);
         self.check(still_missing == 0, "a recomputed block still missed");
         if before < count {
+            let (new, spans) = (Placement::new(&self.nodes.routes), self.nodes.routes.spans);
+            let keys = witnesses.iter().map(|id| id.placement_keys().under(spans));
+            let remapped = keys.filter(|&key| old.owner(key, |_| true) != new.owner(key, |_| true));
+            self.check(missed == 0, "a block missed after the change");
             let (remapped, least) =
-                (missed as f64 / WITNESSES as f64, 1.0 - before as f64 / count as f64);
+                (remapped.count() as f64 / WITNESSES as f64, 1.0 - before as f64 / count as f64);
             self.check(
                 remapped <= 1.1 * least,
                 "over 10% more blocks than the least were remapped",
             );
             (shown["remapped"], shown["least_remapped"]) =
                 (json!(remapped), json!((least * 1e4).round() / 1e4));
-            shown["recomputed"] = json!(missed.saturating_sub(still_missing));
+            shown["recomputed"] = json!(missed);
         }
         let round_trips = (0..count).map(|at| self.round_trip(at)).sum::<anyhow::Result<u64>>()?;
         let stats = self.client.stats()?;
@@ -174,7 +178,10 @@ impl Run<'_> {
         let (placement, epoch) = (Placement::new(&self.nodes.routes), self.nodes.routes.epoch);
         let mut ids = (0..100_000).map(|n| self.hosts.id(&format!("trip {n} in {epoch}")));
         let id = ids
-            .find(|id| placement.owner(id.placement_key(), |_| true) == Some(at))
+            .find(|id| {
+                placement.owner(id.placement_keys().under(self.nodes.routes.spans), |_| true)
+                    == Some(at)
+            })
             .context("a node gets no block")?;
         let misses = [(); 2].map(|()| self.hosts.serve(&[id], 1 << 20));
         let is_there = self.probe(&self.nodes.routes.nodes[at].address)?.look_up(&id)?

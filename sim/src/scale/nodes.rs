@@ -55,6 +55,7 @@ impl Nodes {
         self.routes = Routes {
             epoch: self.routes.epoch + 1,
             nodes: addresses.iter().enumerate().map(route).collect(),
+            ..Routes::default()
         };
         let entry = |route: &Route| {
             format!("[[node]]\nname = {:?}\naddress = {:?}\n", route.name, route.address)

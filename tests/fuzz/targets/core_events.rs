@@ -66,7 +66,8 @@ libfuzzer_sys::fuzz_target!(|events: Vec<Event>| {
             Event::TransferEnd(..) => {}
             Event::Time(reading) => shard.handle_time(reading),
             Event::Epoch(epoch) => {
-                drop(shard.adopt(Routes { epoch: epoch.into(), nodes: Vec::new() }.into(), true))
+                let routes = Routes { epoch: epoch.into(), ..Routes::default() };
+                shard.adopt(routes.into(), Some(Default::default()));
             }
             Event::Retire(tenant) => shard.retire_credential(token(tenant.into()).id()),
         }

@@ -5,19 +5,23 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::etcd::Etcd;
-use crate::support::fleet::{epoch, flags, members, states, under_load, wait_for_states};
+use crate::support::fleet::{
+    epoch, flags, long_prompts, members, states, under_load, wait_for_states,
+};
 use crate::support::node::{Node, Ran, free_address, kvdock};
 use crate::support::{
-    assert_contains, assert_stores, hits, ids, model_of, scattered, stored_in, wait_until,
+    assert_contains, assert_loads, assert_stores, hits, ids, model_of, scattered, stored_in,
+    wait_until,
 };
 
 const FLASH: &str = "--flash=flash --flash-size 64MiB";
 
 #[test]
 #[ignore = "needs etcd"]
-fn add_drain_remove_and_rollback_under_load() {
+fn add_drain_remove_and_rollback_under_load_with_no_looking_back() {
     let etcd = Etcd::start();
-    let nodes = ["a", "b", "c"].map(|name| Node::start(&(flags(&etcd, name) + " --admin 0")));
+    let nodes = ["a", "b", "c"]
+        .map(|name| Node::start(&(flags(&etcd, name) + " --admin 0 --look-back 0s")));
     let (a, cache) = (&nodes[0], nodes[1].cache());
     assert_eq!((&*states(a), nodes[1].page("/readyz").0), ("a:serving b:spare c:spare", 503));
     let change = |command: &str| under_load(&cache, || a.ask(&format!("cluster {command}")));
@@ -41,7 +45,7 @@ fn add_drain_remove_and_rollback_under_load() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn from_3_to_10_nodes_remaps_little_more_than_the_least() {
+fn from_3_to_10_nodes_no_hit_is_lost_and_little_more_than_the_least_moves() {
     let etcd = Etcd::start();
     let old = members(&etcd, 3, "");
     let _new = ["d", "e", "f", "g", "h", "i", "j"].map(|name| Node::start(&flags(&etcd, name)));
@@ -49,8 +53,43 @@ fn from_3_to_10_nodes_remaps_little_more_than_the_least() {
     let blocks = scattered(&cache, 0, 2000);
     assert_stores(&cache, &blocks);
     under_load(&cache, || old[0].ask("cluster add d e f g h i j"));
-    let remapped = 2000 - hits(&cache, &blocks);
-    assert!((1260..1540).contains(&remapped), "{remapped}");
+    wait_until("the blocks have moved", || {
+        assert_loads(&cache, &blocks);
+        let asked = old[0].stat("get.absent");
+        assert_loads(&cache, &blocks);
+        old[0].stat("get.absent") == asked
+    });
+    let moved = old[0].stat("moved_in");
+    assert!((1260..1600).contains(&moved), "{moved}");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_drain_hands_over_memory_at_once_and_flash_as_it_is_used() {
+    let etcd = Etcd::start();
+    let mut nodes = members(&etcd, 3, FLASH);
+    let cache = nodes[0].cache();
+    let blocks = long_prompts(&cache, 8, 4096);
+    assert_stores(&cache, &blocks);
+    // After a restart b has its blocks on flash alone.
+    nodes[1].stop();
+    nodes[1].restart(&format!("{} {FLASH}", flags(&etcd, "b")));
+    wait_until("b serves", || states(&nodes[0]).contains("b:serving"));
+    let drained = nodes[0].ask("cluster drain b");
+    assert!(drained["safe_to_stop"] == false && drained["blocks_left"].as_u64() > Some(0));
+    wait_until("it is safe to stop b", || {
+        assert_loads(&cache, &blocks);
+        nodes[0].ask("cluster status")["nodes"][1]["safe_to_stop"] == true
+    });
+    nodes[1].process.kill();
+    assert_loads(&nodes[0].cache(), &blocks);
+
+    nodes[0].ask("cluster spans long");
+    assert_loads(&cache, &blocks);
+    let drained = nodes[0].ask("cluster drain c --wait");
+    assert_eq!((&drained["safe_to_stop"], &drained["blocks_left"]), (&json!(true), &json!(0)));
+    nodes[2].process.kill();
+    assert_loads(&nodes[0].cache(), &blocks);
 }
 
 #[test]
@@ -183,7 +222,7 @@ fn without_etcd_the_last_table_serves_and_a_lost_state_is_restored() {
     etcd.restart();
     nodes.iter().for_each(|node| drop(node.process.logged("in touch with etcd again")));
     assert_eq!((hits(&cache, &blocks), epoch(a)), (50, before));
-    assert_eq!(a.ask("cluster drain b"), json!({"epoch": before + 1, "behind": []}));
+    assert_eq!(a.ask("cluster drain b")["epoch"], before + 1);
 }
 
 #[test]
@@ -268,5 +307,5 @@ fn etcd_is_reached_with_tls_and_a_password() {
     etcd.call("auth/enable", json!({}));
     std::fs::write(dir.path().join("user"), "\u{feff}root:not: secret\r\n").unwrap();
     let nodes = members(&etcd, 2, &format!("--etcd-user-file {certs}/user"));
-    assert_eq!(nodes[0].ask("cluster drain b"), json!({"epoch": 3, "behind": []}));
+    assert_eq!(nodes[0].ask("cluster drain b")["epoch"], 3);
 }

@@ -2,29 +2,38 @@
 
 use std::path::PathBuf;
 
-use kvdock::{Client, Error, Link};
+use kvdock::{Client, Error, Link, Outcome};
+use kvdock_proto::{CONTROL_SHARD, Message, Move, Token};
 
-use crate::support::fleet::{epoch, states, under_load};
+use crate::support::fleet::{epoch, long_prompts, states, under_load};
 use crate::support::node::{KVDOCKD, Node, free_address, program, sim};
+use crate::support::raw::{Raw, encode};
 use crate::support::{
-    assert_contains, assert_stores, cache_of, hits, ids, scattered, stored_in, wait_until,
+    assert_contains, assert_loads, assert_stores, cache_of, hits, ids, scattered, stored_in,
+    wait_until,
 };
 
 struct Fleet {
     nodes: Vec<Node>,
     addresses: [String; 3],
     file: PathBuf,
+    more_flags: &'static str,
     _dir: tempfile::TempDir,
 }
 
 impl Fleet {
     /// Nodes a, b and c run, and the table has those that are `listed`.
     fn start(listed: &str) -> Self {
+        Self::start_with(listed, "")
+    }
+
+    fn start_with(listed: &str, more_flags: &'static str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut fleet = Self {
             nodes: Vec::new(),
             addresses: [(); 3].map(|()| free_address()),
             file: dir.path().join("routes.toml"),
+            more_flags,
             _dir: dir,
         };
         fleet.write(1, listed);
@@ -37,16 +46,17 @@ impl Fleet {
     }
 
     fn flags(&self, name: &str) -> String {
-        format!("--routes {} --name {name}", self.file.display())
+        format!("--routes {} --name {name} {}", self.file.display(), self.more_flags)
     }
 
-    /// As an editor on Windows would.
+    /// As an editor on Windows would. A node in upper case is drained.
     fn write(&self, epoch: u64, listed: &str) {
         let entry = |name: u8| {
             format!(
-                "\r\n[[node]]\r\nname = '{}'\r\naddress = '{}'\r\n",
+                "\r\n[[node]]\r\nname = '{}'\r\naddress = '{}'\r\ndrained = {}\r\n",
                 char::from(name).to_uppercase(),
-                self.addresses[usize::from(name - b'a')]
+                self.addresses[usize::from(name.to_ascii_lowercase() - b'a')],
+                name.is_ascii_uppercase()
             )
         };
         std::fs::write(
@@ -84,11 +94,99 @@ fn it_grows_from_1_to_10_nodes_under_load() {
             [[0, 1, 3], [0, 1, 3], [0, 4, 13], [0, 1, 3]]
         );
         assert!(
-            of_each("recomputed")[2] > 1000
+            of_each("recomputed") == [0; 3]
                 && shown["wrong_blocks"] == 0
                 && shown["host_errors"] == 0
         );
     }
+}
+
+#[test]
+fn keeps_hits_through_changes_in_a_row_and_gives_no_key_a_second_value() {
+    let mut fleet = Fleet::start("a");
+    let cache = fleet.nodes[0].cache();
+    let blocks = long_prompts(&cache, 8, 1000);
+    assert_stores(&cache, &blocks);
+    fleet.move_to(2, "ab");
+    // A new c has seen no earlier table.
+    fleet.nodes[2].stop();
+    fleet.write(3, "abc");
+    let dir = fleet.nodes[0].sibling_dir();
+    fleet.nodes[2] = Node::start_at(program(KVDOCKD), dir, &fleet.addresses[2], &fleet.flags("c"));
+    fleet.wait_until_all_serve();
+    assert_eq!(fleet.nodes[2].cache().lookup(&ids(&blocks)).prefix(), blocks.len());
+    let others: Vec<_> = blocks.iter().map(|(id, _)| (*id, vec![9; 10])).collect();
+    assert!(cache.store(&others).outcomes().iter().all(|&outcome| outcome == Outcome::Exists));
+
+    fleet.move_to(4, "Abc");
+    assert_eq!(fleet.nodes[1].ask("cluster drain a --wait")["blocks_left"], 0);
+    fleet.nodes[0].process.kill();
+    assert_loads(&fleet.nodes[1].cache(), &blocks);
+}
+
+#[test]
+fn hints_and_an_erase_reach_a_blocks_old_node() {
+    let mut fleet = Fleet::start("a");
+    let flags = fleet.flags("a") + " --flash=flash --flash-size 16MiB";
+    fleet.nodes[0].restart(&flags);
+    let (a, marker) = (&fleet.nodes[0], b"a user's secret.");
+    let cache = a.cache().with_cache_salt(b"user");
+    let ids = ids(&scattered(&cache, 0, 20));
+    let blocks: Vec<_> = ids.iter().map(|&id| (id, marker.repeat(100))).collect();
+    assert_stores(&cache, &blocks);
+    let is_on_flash = || {
+        let flash = std::fs::read(a.path("flash")).unwrap();
+        flash.chunks(4096).any(|page| page.starts_with(marker))
+    };
+    wait_until("flash has the blocks", is_on_flash);
+
+    fleet.move_to(2, "ab");
+    assert_eq!((cache.prefetch(&ids).prefix(), cache.pin(&ids, "chat").prefix()), (20, 20));
+    assert!(a.stat("retained_blocks") > 20);
+    fleet.move_to(3, "Ab");
+    a.ask("cluster drain a --wait");
+    assert_eq!(hits(&cache, &blocks), 20);
+    a.ask("erase --cache-salt user --wait");
+    assert_eq!((hits(&cache, &blocks), is_on_flash()), (0, false));
+}
+
+#[test]
+fn looking_back_ends_by_itself() {
+    let fleet = Fleet::start_with("a", "--look-back 1s");
+    fleet.move_to(2, "ab");
+    let cache = fleet.nodes[0].cache();
+    let absent = ids(&scattered(&cache, 0, 40));
+    wait_until("each block is asked for once", || {
+        let before = fleet.nodes[0].stat("lookup.absent");
+        cache.lookup(&absent);
+        fleet.nodes[0].stat("lookup.absent") == before + 40
+    });
+}
+
+#[test]
+fn only_an_operators_token_can_move_a_block_in() {
+    let fleet = Fleet::start("a");
+    fleet.nodes[0].ask("tenant add search -o search");
+    let token = std::fs::read_to_string(fleet.nodes[0].path("search")).unwrap();
+    let mut raw = Raw::dial(&fleet.nodes[0]);
+    raw.handshake(Token::parse(token.as_bytes()).unwrap(), CONTROL_SHARD).unwrap();
+    let head = Move {
+        epoch: 1,
+        tenant: "default".into(),
+        weights: String::new(),
+        identity: [0; 32],
+        key: Default::default(),
+        placement_key: 1,
+        length: 0,
+        checksum: Default::default(),
+        stored: 0,
+        pins: Vec::new(),
+    };
+    raw.write(&encode(&Message::Move(head.into())));
+    wait_until("the audit log has the refusal", || {
+        let log = std::fs::read_to_string(fleet.nodes[0].path("audit.log")).unwrap_or_default();
+        log.contains(r#""request":"move""#)
+    });
 }
 
 #[test]
@@ -253,7 +351,7 @@ fn a_whole_fleet_restarts_with_its_blocks() {
 
 #[test]
 fn explain_finds_a_block_that_was_remapped_or_whose_node_is_down() {
-    let mut fleet = Fleet::start("a");
+    let mut fleet = Fleet::start_with("a", "--look-back 0s");
     let causes = |node: &Node| -> std::collections::BTreeSet<String> {
         let cause = |name| {
             serde_json::from_str::<serde_json::Value>(

@@ -6,7 +6,7 @@ use kvdock::Namespace;
 
 use super::etcd::Etcd;
 use super::node::Node;
-use super::{blanks, scattered, wait_until};
+use super::{Blocks, blanks, scattered, wait_until};
 
 pub fn flags(etcd: &Etcd, name: &str) -> String {
     format!("--etcd {} --name {name}", etcd.address)
@@ -38,6 +38,16 @@ pub fn wait_for_states(node: &Node, wanted: &str) {
 
 pub fn epoch(node: &Node) -> u64 {
     node.ask("cluster status")["epoch"].as_u64().unwrap()
+}
+
+/// Prompts of 32,768 tokens, in blocks of 512.
+pub fn long_prompts(cache: &Namespace, count: u8, length: usize) -> Blocks {
+    let mut blocks = Blocks::new();
+    for (prompt, depth) in (0..count).flat_map(|prompt| (0..64).map(move |depth| (prompt, depth))) {
+        let parent = blocks.last().filter(|_| depth > 0).map(|(id, _)| id);
+        blocks.push((cache.keys().named(parent, &[prompt]), [prompt, depth].repeat(length / 2)));
+    }
+    blocks
 }
 
 /// Stores and loads while `change` runs. No call may fail, and no hit be wrong.

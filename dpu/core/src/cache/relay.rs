@@ -1,12 +1,12 @@
-//! Copies blocks out for the cold tier, and takes in those that it gives back.
+//! Copies blocks out for the cold tier or another node, and takes in those that they give.
 
 use kvdock_proto::counters::Counter;
-use kvdock_proto::{Checksum, Item};
+use kvdock_proto::{Checksum, Item, Status};
 
 use super::cold::Address;
-use super::dram::BlockState;
+use super::dram::{BlockState, Slot};
 use super::selector::Provenance;
-use super::{Cache, Position};
+use super::{Cache, Position, name_in};
 use crate::Memory;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -51,24 +51,38 @@ impl Cache {
         &mut self,
         address: &Address,
         generation: Option<u64>,
-        (checksum, provenance, mut bytes): (Checksum, Provenance, &[u8]),
+        block: (Checksum, Provenance, &[u8]),
         memory: &mut impl Memory,
     ) {
         self.cold.note_answer();
-        let is_absent = self.slot_of(address).is_none() && self.find_address(address).is_none();
-        let Some(generation) = generation
-            .filter(|_| is_absent && !self.erasures.is_expired(address.tenant, provenance))
-        else {
-            return;
-        };
+        if generation.is_some_and(|own| self.insert(address, own, block, memory).is_ok()) {
+            self.counters[address.tenant][Counter::ColdRestored] += 1;
+        }
+    }
+
+    /// Commits a copy of a block, unless its key is taken or it has expired.
+    pub fn insert(
+        &mut self,
+        address: &Address,
+        generation: u64,
+        (checksum, provenance, mut bytes): (Checksum, Provenance, &[u8]),
+        memory: &mut impl Memory,
+    ) -> Result<Slot, Status> {
+        if self.find_address(address).is_some() {
+            return Err(Status::Exists);
+        } else if self.slot_of(address).is_some() {
+            return Err(Status::Busy);
+        } else if self.erasures.is_expired(address.tenant, provenance) {
+            return Err(Status::Cancelled);
+        }
         let namespace =
             self.dram.namespaces.acquire(address.tenant, address.identity, provenance.model);
         let item =
             Item { length: bytes.len().try_into().unwrap_or(u32::MAX), ..Item::new(address.key) };
         let mut budget = self.memory_budget(true);
-        if let Ok(slot) =
-            self.dram.reserve(namespace, &item, (generation, provenance.stored), &mut budget)
-        {
+        let reserved =
+            self.dram.reserve(namespace, &item, (generation, provenance.stored), &mut budget);
+        if let Ok(slot) = reserved {
             self.dram.start_write(slot, checksum);
             for range in self.dram.ranges(slot) {
                 let piece = memory.bytes_mut(range);
@@ -79,8 +93,22 @@ impl Cache {
             self.dram.finish_write(slot);
             self.commit(slot, Position::default());
             self.dram.unpin(slot);
-            self.counters[address.tenant][Counter::ColdRestored] += 1;
         }
         self.dram.namespaces.release(namespace);
+        reserved
+    }
+
+    /// Drops this generation of a block that another node has taken. False if it has gone already.
+    pub fn remove(&mut self, address: &Address, generation: u64) -> bool {
+        let is_here = self.find_address(address).is_some_and(|own| own.generation == generation);
+        if is_here {
+            self.slot_of(address).into_iter().for_each(|slot| self.dram.discard(slot));
+            self.with_flash(|flash| flash.kill(name_in(flash, address)));
+        }
+        is_here
+    }
+
+    pub fn forget_placement(&mut self, address: &Address) {
+        self.slot_of(address).into_iter().for_each(|slot| self.dram.forget_placement(slot));
     }
 }

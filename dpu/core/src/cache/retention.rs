@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use kvdock_proto::{BlockKey, Item, Status, fault_point};
+use kvdock_proto::{BlockKey, Item, Pin, Status, fault_point};
 
 use super::cold::Address;
 use super::dram::ghost_key;
@@ -94,6 +94,15 @@ impl Cache {
         own.blocks += usize::from(is_new);
         self.retentions.size += own.size();
         Ok(())
+    }
+
+    /// The pins that hold a block, the latest first.
+    pub fn pins_of(&self, address: &Address) -> impl Iterator<Item = Pin> {
+        let own = &self.retentions.tenants[address.tenant];
+        let pins = own.order.iter().rev().take_while(|(keep, ..)| *keep == Keep::Pinned);
+        pins.filter(|(.., id)| id.identity == address.identity).filter_map(|(.., id)| {
+            Some(Pin { name: id.name, depth: *own.by_id.get(id)?.depths.get(&address.key)? })
+        })
     }
 
     /// Ends the tenant's retentions and pins of this name, and releases their blocks.

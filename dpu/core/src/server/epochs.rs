@@ -6,9 +6,9 @@ use kvdock_proto::fault_point;
 use kvdock_proto::{Message, Op, Routes, Status};
 
 use super::Shard;
-use crate::SessionHandle;
 use crate::cache::dram::BlockState;
 use crate::server::in_flight::{InFlight, Phase};
+use crate::{Membership, SessionHandle};
 
 impl Shard {
     /// Stops the writes in progress, and holds new requests back until [`Self::adopt`], or for
@@ -32,21 +32,36 @@ impl Shard {
 
     /// Moves to the table's epoch, and tells whether that is higher than the present one. If not,
     /// nothing changes. A node that is not in the table only hands it out.
-    pub fn adopt(&mut self, routes: Arc<Routes>, is_member: bool) -> bool {
+    pub fn adopt(&mut self, routes: Arc<Routes>, membership: Option<Membership>) -> bool {
         let is_higher = routes.epoch > self.config.epoch;
         if is_higher {
             self.stop_writes();
-            self.config.epoch = routes.epoch;
-            (self.routes, self.is_member, self.handover_ends) = (Some(routes), is_member, None);
+            self.plan_moves(&routes, membership);
+            (self.config.epoch, self.is_member) = (routes.epoch, membership.is_some());
+            (self.routes, self.handover_ends) = (Some(routes), None);
         }
         is_higher
     }
 
     /// `None` if there is no table, or the session has left that link.
-    pub fn routes_reply(&mut self, handle: SessionHandle, id: u64) -> Option<Message<'static>> {
-        let (session, routes) = (self.session(handle)?.0.id, Routes::clone(self.routes.as_ref()?));
+    pub fn routes_reply(
+        &mut self,
+        handle: SessionHandle,
+        id: u64,
+        is_whole: bool,
+    ) -> Option<Message<'static>> {
+        let (session, mut routes) =
+            (self.session(handle)?.0.id, Routes::clone(self.routes.as_ref()?));
         self.sessions[handle.position].known_epoch = routes.epoch;
-        Some(Message::Routes { session, id, routes })
+        let age_s = u32::try_from((self.now - self.moves.adopted_at) / 1000).unwrap_or(u32::MAX);
+        routes.past.retain_mut(|layout| {
+            layout.lasts_s = layout.lasts_s.saturating_sub(age_s);
+            layout.lasts_s > 0
+        });
+        Some(match is_whole {
+            true => Message::Table { session, id, routes },
+            false => Message::Routes { session, id, routes },
+        })
     }
 
     /// Whether the session's host has been shown the present epoch.

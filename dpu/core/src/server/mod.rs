@@ -8,6 +8,7 @@ mod epochs;
 pub(crate) mod in_flight;
 pub(crate) mod meter;
 pub(crate) mod models;
+pub(crate) mod moves;
 mod operations;
 mod requests;
 mod reservations;
@@ -37,6 +38,7 @@ pub use self::transfers::TransferEnd;
 use crate::cache::Cache;
 use crate::counters::Counters;
 use crate::server::in_flight::{InFlightRequests, Phase};
+use crate::server::moves::Moves;
 use crate::server::reservations::Reservations;
 use crate::server::session::Session;
 use crate::{InFlightId, LinkId, Memory, ShardConfig};
@@ -95,6 +97,7 @@ pub struct Shard {
     is_member: bool,
     /// Set during a handover.
     handover_ends: Option<u64>,
+    moves: Moves,
     denials: Vec<Denial>,
     cache: Cache,
     reservations: Reservations,
@@ -125,6 +128,7 @@ impl Shard {
             routes: None,
             is_member: true,
             handover_ends: None,
+            moves: Moves::default(),
             denials: Vec::new(),
             waiting: Vec::new(),
             held_back: Vec::new(),
@@ -206,6 +210,7 @@ impl Shard {
         });
         self.end_sessions(None, |session| session.link.is_none() && session.lapses_at < now);
         self.cache.tick();
+        self.moves.handle_time(now);
         self.review_waits();
     }
 

@@ -8,6 +8,7 @@ use crate::cache::dram::{BlockState, Slot};
 use crate::cache::{Cache, Chain, Located, Miss};
 use crate::namespaces::NamespaceId;
 use crate::server::in_flight::Origin;
+use crate::server::moves::{Moves, Removal};
 use crate::server::reservations::{Reservation, Reservations};
 
 /// One request being run.
@@ -15,6 +16,9 @@ pub(super) struct Operation<'a> {
     pub cache: &'a mut Cache,
     pub chain: &'a mut Chain,
     pub reservations: &'a mut Reservations,
+    pub moves: &'a mut Moves,
+    /// Only a writer is believed about where a block belongs.
+    pub may_write: bool,
     pub origin: Origin,
     pub namespace: NamespaceId,
     /// When the reservations that it takes lapse.
@@ -33,6 +37,19 @@ impl Operation<'_> {
     /// Turns a request's item into the reply's. `generation` is a fresh one, for a new block.
     /// Returns the block that was pinned for a transfer, if any.
     pub fn apply(&mut self, item: &mut Item, generation: u64) -> Result<Option<Slot>, Status> {
+        let head = self.origin.head;
+        let placement_key = item.placement_key_in(head.op).map(std::mem::take);
+        let outcome = self.run(item, generation);
+        if let Some(given) = placement_key.filter(|_| head.op != Op::Lookup || head.refreshes())
+            && matches!(outcome, Ok(_) | Err(Status::Exists))
+        {
+            let given = if self.may_write { given } else { 0 };
+            self.moves.note_use(self.cache, (self.namespace, &item.key), given);
+        }
+        outcome
+    }
+
+    fn run(&mut self, item: &mut Item, generation: u64) -> Result<Option<Slot>, Status> {
         match self.origin.head.op {
             Op::Put => self.put(item, generation).map(Some),
             Op::Get | Op::Recheck => self.read(item).map(Some),
@@ -65,8 +82,11 @@ impl Operation<'_> {
     }
 
     fn erase(&mut self, item: &Item) -> Result<(), Status> {
-        let selector = Selector::CacheSalt(SaltTag::of_key(&item.key));
-        self.cache.erase(self.origin.tenant, selector, self.next_generation);
+        let (tenant, tag) = (self.origin.tenant, SaltTag::of_key(&item.key));
+        if !fault_point!(MoveOverErase) {
+            self.moves.fence.add(tenant, Removal::CacheSalt(tag));
+        }
+        self.cache.erase(tenant, Selector::CacheSalt(tag), self.next_generation);
         Ok(())
     }
 
@@ -127,6 +147,9 @@ impl Operation<'_> {
     /// Also stops a write in progress, which may carry the very bytes being withdrawn.
     fn invalidate(&mut self, item: &Item) -> Result<(), Status> {
         let address = self.cache.address(self.namespace, item.key);
+        if !fault_point!(MoveOverInvalidation) {
+            self.moves.fence.add(address.tenant, Removal::Block(&item.key));
+        }
         let is_named = self.cache.has(&address, |generation| names(item, generation));
         // A slower tier may have what this one knows nothing of.
         if is_named || item.generation == 0 {

@@ -194,6 +194,8 @@ impl Shard {
             cache: &mut self.cache,
             chain: &mut session.chain,
             reservations: &mut self.reservations,
+            moves: &mut self.moves,
+            may_write: session.rights.write,
             origin: in_flight.origin,
             namespace,
             lapses_at,

@@ -59,6 +59,8 @@ pub struct TenantConfig {
     /// so no tier can give back one from before, whatever it was doing at the time.
     pub salt: u64,
     pub model_salts: BTreeMap<String, u64>,
+    /// The part of `salt` that a purge replaces. The rest belongs to this node.
+    pub purge_salt: u64,
 }
 
 impl TenantConfig {
@@ -75,6 +77,7 @@ impl TenantConfig {
             max_age: None,
             salt: 0,
             model_salts: BTreeMap::new(),
+            purge_salt: 0,
         }
     }
 

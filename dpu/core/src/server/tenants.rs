@@ -3,6 +3,7 @@
 use kvdock_proto::{BlockKey, CacheIdentity, CredentialId, Op, SaltTag};
 
 use super::Shard;
+use super::moves::Removal;
 use crate::{Address, Selector, Sighting, TenantConfig, TenantId};
 
 /// Past so many that the driver has not taken, denials go untold.
@@ -50,6 +51,7 @@ impl Shard {
             true => Selector::of_purged_models(&old.model_salts, &new.model_salts).collect(),
             false => vec![Selector::All],
         };
+        self.moves.fence.add_purges(id, &old, &new);
         self.config.tenants[id] = new;
         if !purged.is_empty() {
             self.purge(id, &purged);
@@ -75,9 +77,11 @@ impl Shard {
     ) -> u64 {
         let before = self.config.generations.start;
         if weights == CacheIdentity::ANY_WEIGHTS {
+            self.moves.fence.add(tenant, Removal::CacheSalt(SaltTag::of_key(&key)));
             self.cache.erase(tenant, Selector::CacheSalt(SaltTag::of_key(&key)), before);
         } else if key.shard(self.config.shards) == self.config.shard {
             let identity = self.config.tenants[tenant].file_under(weights, identity);
+            self.moves.fence.add(tenant, Removal::Block(&key));
             self.cache.invalidate(Address { tenant, identity, key }, before);
         }
         self.cache.cold.invalidations()

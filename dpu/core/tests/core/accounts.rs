@@ -9,7 +9,7 @@ use crate::rig::{PAGE, Rig, blank, block, block_version, config, statuses};
 fn a_plan_leaves_its_tables_their_share() {
     let arena = |memory| MemoryPlan::within(memory).map(MemoryPlan::arena_bytes);
     assert_eq!(arena(1 << 20), Some(241 * 4096));
-    assert_eq!(arena(512 << 30), Some((512 << 30) / (4096 + 237) * 4096));
+    assert_eq!(arena(512 << 30), Some((512 << 30) / (4096 + 245) * 4096));
     assert_eq!([arena((1 << 20) - 1), arena((512 << 30) + 1)], [None, None]);
     let limits = |pages| MemoryPlan::of_pages(pages).limits();
     assert_eq!((limits(3).max_block, limits(3).max_payload), (6144, 6144));

@@ -7,6 +7,7 @@ mod flash;
 mod memory;
 mod migration;
 mod model;
+mod moves;
 mod operations;
 mod policy;
 mod promises;

@@ -90,7 +90,7 @@ fn monotonic_ids() {
     rig.shard.handle_goodbye(host.handle);
     assert!(rig.connect(0).welcome.session > host.welcome.session);
     assert_eq!(rig.try_connect(0, None).unwrap_err().code, RefusalCode::Exhausted);
-    assert!(!rig.shard.adopt(table(host.welcome.epoch), true));
+    assert!(!rig.shard.adopt(table(host.welcome.epoch), Some(Default::default())));
 }
 
 #[test]
@@ -243,7 +243,7 @@ fn credentials_retire() {
 fn epoch_fence() {
     let (mut rig, mut host) = Rig::with_host(config(8));
     let pending = rig.begin(&mut host, Op::Put, &[block(1)]);
-    assert!(rig.shard.adopt(table(2), true));
+    assert!(rig.shard.adopt(table(2), Some(Default::default())));
     assert_eq!(statuses(&rig.finish(pending)), [Status::Aborted]);
 
     let stale = rig.begin(&mut host, Op::Put, &[block(1)]);

@@ -32,7 +32,7 @@ pub fn config(pages: u16) -> ShardConfig {
 
 pub fn table(epoch: u64) -> Arc<Routes> {
     let route = Route { name: "a".into(), address: "a:1".into(), weight: 1, is_down: false };
-    Arc::new(Routes { epoch, nodes: vec![route] })
+    Arc::new(Routes { epoch, nodes: vec![route], ..Routes::default() })
 }
 
 pub fn key(name: u64) -> BlockKey {

@@ -147,8 +147,9 @@ fn by_fate(
 fn home<'a>(table: &'a Table, block: &BlockId) -> Option<&'a String> {
     let mut healthy = table.clone();
     healthy.members.iter_mut().for_each(|member| member.is_down = false);
-    Placement::new(&healthy.routes())
-        .owner(block.placement_key(), |_| true)
+    let routes = healthy.routes();
+    Placement::new(&routes)
+        .owner(block.placement_keys().under(routes.spans), |_| true)
         .map(|at| &table.members[at].name)
 }
 

@@ -121,6 +121,7 @@ fn with_new_token(
 /// Gives the nodes that will apply it later. Without etcd none would, so there each is an error.
 fn apply(control: &Control, tenant: &str, change: TenantChange) -> anyhow::Result<Vec<String>> {
     let is_retirement = matches!(change, TenantChange::Retire { .. });
+    let is_purge = matches!(change, TenantChange::Purge { .. });
     let request = Request::ChangeTenant { tenant: tenant.into(), change };
     let is_one = control.status.source == Source::Alone && control.options.seeds().len() == 1;
     if is_one || control.status.source == Source::Etcd {
@@ -132,6 +133,12 @@ fn apply(control: &Control, tenant: &str, change: TenantChange) -> anyhow::Resul
         answers
             .retain(|(_, answer)| !answer.as_ref().is_err_and(|e| e.to_string().contains(UNKNOWN)));
     }
+    // Under a later table, a node that it had not reached could have moved blocks to one that it had.
+    let mut epochs = answers.iter().filter_map(|(_, answer)| Some(answer.as_ref().ok()?.epoch));
+    anyhow::ensure!(
+        !is_purge || epochs.all(|epoch| epoch == control.status.table.epoch),
+        "the nodes do not all have the same route table, so repeat the purge once they do"
+    );
     let asked = answers.len();
     let (names, mut errors): (Vec<_>, Vec<_>) =
         answers.into_iter().filter_map(|(name, answer)| Some((name, answer.err()?))).unzip();

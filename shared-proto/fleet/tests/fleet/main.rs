@@ -1,3 +1,4 @@
+mod past;
 mod reconciler;
 mod stored;
 mod table;

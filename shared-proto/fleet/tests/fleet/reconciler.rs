@@ -10,7 +10,7 @@ const RESERVE_MS: u64 = 5000;
 fn first_change(state: &FleetState, reports: &Reports, start: u64) -> Option<(u64, FleetState)> {
     let mut reconciler = Reconciler::new(0, RESERVE_MS);
     let mut times = (start..start + 3 * RESERVE_MS).step_by(100);
-    times.find_map(|now| Some((now, reconciler.review(state, reports, now)?)))
+    times.find_map(|now| Some((now, reconciler.review(state, reports, now, 0..1)?)))
 }
 
 #[test]
@@ -23,7 +23,9 @@ fn a_table_is_published_once_all_have_stopped_or_before_any_serves_again() {
         reports.get_mut(name).unwrap().stopped_for = 2;
     }
     let (at, next) = first_change(&state, &reports, 0).unwrap();
-    assert_eq!((at, Some(next.table), next.pending), (0, state.pending, None));
+    let mut published = state.pending.unwrap();
+    published.follow(&state.table, 0..1);
+    assert_eq!((at, next.table, next.pending), (0, published, None));
 }
 
 #[test]

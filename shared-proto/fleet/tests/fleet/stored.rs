@@ -11,6 +11,7 @@ const V1: &str = include_str!("state-v1.json");
 fn the_state_matches_its_published_form() {
     let mut state = FleetState { fleet: 9, serial: 3, ..fleet("ab") };
     state.table.members.iter_mut().for_each(|member| member.salt = 10);
+    state.table.has_short_spans = false;
     state.change_table(&TableChange::Drain(names("b")), &reports("ab"), 0).unwrap();
     let limits = Limits { cap: Some(4096), ..Limits::default() };
     state.change_tenant(DEFAULT_TENANT, &TenantChange::Set { limits }, &operator(), 0).unwrap();
@@ -33,7 +34,7 @@ fn with_a_run_and_a_deferral() -> FleetState {
     let run = Run { history: 1, id: 2, position: 3, start: 4, has_stopped: true, ..Run::default() };
     state.record_run("a", run).tenant_salts.insert("acme".into(), 5);
     let (identity, keys) = (CacheIdentity::opaque("acme", "m"), vec![BlockKey([7; 32])]);
-    state.defer(&Deferral { identity, node: "b".into(), keys }, 0).unwrap();
+    state.defer(&Deferral { identity, node: "b".into(), epoch: 9, keys }, 0).unwrap();
     state
 }
 
@@ -73,7 +74,7 @@ fn too_many_deferrals_cost_only_the_tenant_with_the_most_on_that_node() {
     let before = salts(&state);
     let (identity, keys) =
         (CacheIdentity::opaque(DEFAULT_TENANT, "m"), vec![BlockKey([1; 32]); 1020]);
-    let deferral = Deferral { identity, node: "b".into(), keys };
+    let deferral = Deferral { identity, node: "b".into(), epoch: 9, keys };
     let losers: Vec<_> = (0..128).map(|_| state.defer(&deferral, 77).unwrap()).collect();
     assert_eq!(losers.iter().position(Option::is_some), Some(127));
     assert_eq!(losers[127], Some(("b".into(), DEFAULT_TENANT.into())));

@@ -59,6 +59,8 @@ pub(crate) struct Block {
     pub key: BlockKey,
     pub generation: u64,
     pub checksum: Checksum,
+    /// What picks its node, or zero if no host has said. Flash does not keep it.
+    pub placement_key: u64,
     pub length: u32,
     pub extents: ExtentId,
     pub namespace: NamespaceId,
@@ -277,6 +279,7 @@ impl Dram {
             key: item.key,
             generation,
             checksum: Checksum::default(),
+            placement_key: 0,
             length: item.length,
             extents,
             namespace,
@@ -294,6 +297,21 @@ impl Dram {
             self.pin_for_scrub(slot);
         }
         Ok(slot)
+    }
+
+    /// Gives a block a placement key unless it has one, and tells which it has.
+    pub fn place(&mut self, slot: Slot, placement_key: u64) -> u64 {
+        let known = &mut self.blocks[slot].placement_key;
+        *known = if *known == 0 { placement_key } else { *known };
+        *known
+    }
+
+    pub(super) fn forget_placement(&mut self, slot: Slot) {
+        self.blocks[slot].placement_key = 0;
+    }
+
+    pub fn forget_placements(&mut self) {
+        self.blocks.iter_mut().for_each(|(_, block)| block.placement_key = 0);
     }
 
     pub(super) fn start_fetch(&mut self, slot: Slot) {

@@ -75,8 +75,14 @@ impl StreamServer {
                 connection.start_writing(&reply, now);
             }
             // A stats query has no epoch, so this is how its host learns of a new table.
-            (Message::RoutesQuery { id } | Message::StatsQuery { id }, _) => {
-                let reply = self.shard.routes_reply(session, id);
+            (
+                query @ (Message::TableQuery { id }
+                | Message::RoutesQuery { id }
+                | Message::StatsQuery { id }),
+                _,
+            ) => {
+                let is_whole = matches!(query, Message::TableQuery { .. });
+                let reply = self.shard.routes_reply(session, id, is_whole);
                 let reply = reply.ok_or(FrameError::Invalid("the node has no route table"))?;
                 connection.start_writing(&reply, now);
             }

@@ -12,7 +12,10 @@ impl Wire {
     }
 
     fn adopt(&mut self, epoch: u64, is_member: bool) {
-        assert!(self.server.with_shard(|shard| shard.adopt(table(epoch), is_member)));
+        assert!(
+            self.server
+                .with_shard(|shard| shard.adopt(table(epoch), is_member.then(Default::default)))
+        );
         self.go_on();
     }
 

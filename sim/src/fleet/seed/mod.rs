@@ -1,6 +1,8 @@
 //! One seed's run: traffic under route faults, then the proof that the fleet comes together again
 //! and has leaked nothing.
 
+mod changes;
+
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
@@ -12,6 +14,7 @@ use kvdock_proto::{BlockId, Op, Placement};
 use super::context::{Context, Tally};
 use super::host::{Host, TIMEOUT_MS};
 use super::machine::Shelf;
+use super::moves::Moves;
 use super::network::Network;
 use super::node::Node;
 use super::oracle::Oracle;
@@ -31,6 +34,7 @@ struct Run {
     nodes: Vec<Node>,
     hosts: Vec<Host>,
     shelf: Shelf,
+    moves: Moves,
 }
 
 /// Adds the run to `tally`, however it ends.
@@ -49,12 +53,15 @@ pub fn run(seed: u64, arguments: &Arguments, tally: &mut Tally) -> Result<(), Vi
         nodes,
         hosts: Vec::new(),
         shelf: Shelf::default(),
+        moves: Moves::default(),
     };
     let ended = judge(|| {
         run.begin();
         run.suffer();
         run.come_together();
         run.visit_every_shard();
+        run.keep_hits();
+        run.settle();
         run.rest();
     });
     *tally = run.context.tally;
@@ -63,12 +70,13 @@ pub fn run(seed: u64, arguments: &Arguments, tally: &mut Tally) -> Result<(), Vi
 
 impl Run {
     fn tick(&mut self, ms: u64) {
-        let Self { context, store, network, nodes, hosts, .. } = self;
+        let Self { context, store, network, nodes, hosts, moves, .. } = self;
         context.now += ms;
         hosts.iter_mut().for_each(|host| host.turn(network, nodes, store, context));
         network.carry(context);
         store.end_leases(context.now);
         nodes.iter_mut().for_each(|node| node.turn(store, context));
+        moves.turn(nodes, context);
         network.carry(context);
     }
 
@@ -161,11 +169,13 @@ impl Run {
     }
 
     fn block_for_each_shard(&self, host: usize) -> Vec<BlockId> {
-        let placement = Placement::new(&self.store.view.state.table.routes());
+        let routes = self.store.view.state.table.routes();
+        let placement = Placement::new(&routes);
         let (shards, mut ids) = (self.context.plan.shards, BTreeMap::new());
         for name in 0..1u64 << 20 {
             let id = self.hosts[host].keys[0].named(None, format!("{host} {name}").as_bytes());
-            ids.insert((placement.owner(id.placement_key(), |_| true), id.key().shard(shards)), id);
+            let owner = placement.owner(id.placement_keys().under(routes.spans), |_| true);
+            ids.insert((owner, id.key().shard(shards)), id);
             if ids.len() == self.nodes.len() * usize::from(shards) {
                 break;
             }

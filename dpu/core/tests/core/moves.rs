@@ -1,0 +1,137 @@
+//! Blocks that go from one node's shard to another's.
+
+use std::sync::Arc;
+
+use kvdock_core::{Departure, Membership, Rights, TenantConfig};
+use kvdock_proto::{
+    CacheIdentity, Item, LONGEST_REMOVAL, Layout, Op, RequestHead, Route, Routes, Spans, Status,
+};
+
+use crate::rig::{Block, Host, Rig, block, config};
+
+const LOOK_BACK_S: u32 = 600;
+
+/// The node at `position` takes a table in which `owner` has every block, and the other had them.
+fn adopt(rig: &mut Rig, position: usize, epoch: u64, owner: usize) {
+    let route = |at: usize| {
+        let name = format!("node{at}");
+        Route { address: name.clone(), name, weight: (at == owner).into(), is_down: false }
+    };
+    let weights = [0, 1].map(|at| u32::from(at != owner)).into();
+    let past = vec![Layout { spans: Spans::Long, lasts_s: LOOK_BACK_S, weights }];
+    let routes = Routes { epoch, nodes: [0, 1].map(route).into(), spans: Spans::Long, past };
+    assert!(rig.shard.adopt(Arc::new(routes), Some(Membership { position, term: epoch })));
+}
+
+/// Two nodes at epoch 3. The first is drained, and has been given `stored`.
+fn drained_with(stored: &Block) -> [(Rig, Host); 2] {
+    [0, 1].map(|position| {
+        let mut rig = Rig::new(config(16));
+        rig.shard.handle_wall_time(1000);
+        adopt(&mut rig, position, 2, 0);
+        if position == 0 {
+            let mut host = rig.connect(0);
+            assert_eq!(rig.status(&mut host, Op::Put, stored), Status::Ok);
+        }
+        adopt(&mut rig, position, 3, 1);
+        let host = rig.connect(0);
+        (rig, host)
+    })
+}
+
+/// As a put that gives a placement key.
+fn placed(name: u64) -> Block {
+    block(name).with_generation(77)
+}
+
+fn departures(rig: &mut Rig) -> Vec<Departure> {
+    rig.shard.poll_departures(&rig.arena)
+}
+
+fn arrive(rig: &mut Rig, departure: &Departure) -> Status {
+    rig.shard.handle_move(&departure.head, &departure.bytes, &mut rig.arena)
+}
+
+#[test]
+fn a_drained_node_gives_up_a_block_only_once_its_owner_has_it() {
+    let [(mut old, mut at_old), (mut new, mut at_new)] = drained_with(&placed(1));
+    let departure = departures(&mut old).remove(0);
+    old.shard.handle_moved(departure.ticket, Status::Full);
+    assert_eq!((&*departure.to, old.shard.blocks_held()), ("node1", 1));
+    assert_eq!([(); 2].map(|()| arrive(&mut new, &departure)), [Status::Ok, Status::Exists]);
+    old.shard.handle_moved(departure.ticket, Status::Ok);
+    assert_eq!(old.load(&mut at_old, &block(1)), Err(Status::Absent));
+    assert_eq!(new.load(&mut at_new, &block(1)), Ok(block(1).bytes));
+    assert_eq!((old.stat(0, "moved_out"), new.stat(0, "moved_in")), (1, 1));
+}
+
+#[test]
+fn a_moved_block_keeps_its_age_and_its_pins() {
+    let [(mut old, mut at_old), (mut new, mut at_new)] = drained_with(&placed(1));
+    let pin = RequestHead { flag: true, ..at_old.head(Op::Retain) };
+    old.send(&at_old, pin, &[block(1).with_generation(5)]);
+    new.shard.handle_wall_time(1050);
+    new.shard.set_tenant(TenantConfig { max_age: Some(100), ..new.shard.tenants()[0].clone() });
+    assert_eq!(arrive(&mut new, &departures(&mut old)[0]), Status::Ok);
+    assert_eq!(new.stat(0, "retained_blocks"), 1);
+    for (now, status) in [(1099, Status::Ok), (1100, Status::Absent)] {
+        new.shard.handle_wall_time(now);
+        assert_eq!(new.status(&mut at_new, Op::Lookup, &block(1)), status);
+    }
+}
+
+#[test]
+fn a_removal_that_has_passed_the_new_node_keeps_the_block_out() {
+    let weights = CacheIdentity::opaque("a", "model").weights;
+    let tenant = config(16).tenants.remove(0);
+    let purges = [
+        None,
+        Some(TenantConfig { salt: 1, purge_salt: 1, ..tenant.clone() }),
+        Some(TenantConfig { model_salts: [(weights, 1)].into(), ..tenant }),
+    ];
+    for purge in purges {
+        let [(mut old, _), (mut new, mut host)] = drained_with(&placed(1));
+        match purge {
+            None => assert_eq!(new.status(&mut host, Op::Invalidate, &block(1)), Status::Absent),
+            Some(purged) => new.shard.set_tenant(purged),
+        }
+        let departure = departures(&mut old).remove(0);
+        assert_eq!(arrive(&mut new, &departure), Status::Cancelled);
+        old.shard.handle_moved(departure.ticket, Status::Cancelled);
+        assert!(departures(&mut old).is_empty());
+        adopt(&mut new, 1, 4, 1);
+        assert_eq!(arrive(&mut new, &departure), Status::WrongEpoch);
+    }
+}
+
+#[test]
+fn after_a_start_a_node_takes_no_block_until_any_forgotten_removal_has_ended() {
+    let [(mut old, _), _] = drained_with(&placed(1));
+    let (departure, mut new) = (departures(&mut old).remove(0), Rig::new(config(16)));
+    adopt(&mut new, 1, 3, 1);
+    new.pass(1000 * LONGEST_REMOVAL.as_secs());
+    assert_eq!(arrive(&mut new, &departure), Status::Busy);
+    new.pass(1000 * LONGEST_REMOVAL.as_secs());
+    assert_eq!(arrive(&mut new, &departure), Status::Ok);
+}
+
+#[test]
+fn a_block_with_no_placement_key_moves_once_a_writer_has_used_it() {
+    let [(mut old, mut writer), _] = drained_with(&block(1));
+    let mut tenant = old.shard.tenants()[0].clone();
+    let mut used = block(1);
+    used.item = Item { length: used.item.length, ..Item::new(used.item.key) };
+    *used.item.placement_key_in(Op::Get).unwrap() = 77;
+    assert!(departures(&mut old).is_empty());
+    assert!(old.load(&mut writer, &used).is_ok());
+    assert_eq!(departures(&mut old).len(), 1);
+    old.pass(1000 * u64::from(LOOK_BACK_S));
+    assert!(departures(&mut old).is_empty());
+
+    let [(mut old, _), _] = drained_with(&block(1));
+    tenant.credentials[0].rights = Rights { read: true, write: false, invalidate: false };
+    old.shard.set_tenant(tenant);
+    let mut reader = old.connect(0);
+    assert!(old.load(&mut reader, &used).is_ok());
+    assert!(departures(&mut old).is_empty());
+}
