@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .. import BlockId, Namespace, Transfer
+from .. import BlockId, CacheIdentity, Namespace, Transfer
 from ._adapters import AdapterCatalog
+from ._chain import Chain, by_block, in_calls
 from ._insides.request import Request
 from ._layout import Group, Layout
 from ._messages import AdapterFiles, Part, Scope
@@ -19,6 +20,7 @@ _MAX_BLOCKS = 65_536
 # A save is announced at its end, and at every so many boundaries. A lookup asks after as many.
 _NOTICE_STRIDE = 8
 _NOTICE_MILLISECONDS = 2000
+_ON_ITS_WAY = "on its way"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Finder:
     connection: Connection
     adapters: AdapterCatalog
     threads: ThreadPoolExecutor
+
+    def parts_of(self, group: Group) -> list[Part]:
+        return [part for part in self.parts if part.group == group.number]
 
 
 class Found:
@@ -71,7 +76,7 @@ class Search:
     def __init__(self, finder: Finder, scope: Scope, request: Request, may_load: bool) -> None:
         self._finder, self._request, self.base_scope = finder, request, scope
         self._names = BlockNames(request, finder.layout.lookahead)
-        self._chains: dict[Part, list[BlockId]] = {}
+        self._chains: dict[CacheIdentity, Chain] = {}
         limit = finder.layout.longest_hit(request.length) if may_load else 0
         most = min(group.tokens_per_block for group in finder.layout.groups) * _MAX_BLOCKS
         self._limit = min(limit, finder.layout.boundary(most))
@@ -100,9 +105,9 @@ class Search:
         step = self._finder.layout.alignment
         stride = _NOTICE_STRIDE * step
         boundaries = [*range(start // stride * stride + stride, end, stride), end]
-        if not (cache := self._cache(self._finder.parts[0])):
+        if not (notices := self._notices(boundaries)):
             return None
-        return cache._start_reserve(self._notices(cache, boundaries), _NOTICE_MILLISECONDS)
+        return notices[0]._start_reserve(notices[1], _NOTICE_MILLISECONDS)
 
     def refresh(self, tokens: int) -> None:
         """Counts the prefix that vLLM has itself as used, or the node would evict it first."""
@@ -128,22 +133,18 @@ class Search:
         layout, lookups = self._finder.layout, []
         for group, cached in zip(layout.groups, self._cached, strict=True):
             missing = [at for at in layout.useful(group, 0, self._limit) if not cached[at]]
-            transfers = []
-            for part in (part for part in self._finder.parts if part.group == group.number):
-                if not (cache := self._cache(part)):
+            asked = []
+            for part in self._finder.parts_of(group):
+                if (chain := self._chain(part, len(cached))) is None:
                     return
-                chain = self._chain(part, cache, len(cached))
-                transfers.append(cache.start_lookup([chain[at] for at in missing]))
-            lookups.append((cached, missing, transfers))
+                asked.append(_Lookup(chain, part, missing))
+            lookups.append((cached, missing, asked))
         coming = [cached.copy() for cached in self._cached]
-        for (cached, missing, transfers), expected in zip(lookups, coming, strict=True):
-            reports = [transfer.wait() for transfer in transfers]
-            for report in reports:
-                self._finder.connection.warn(report.error)
-            flags = (zip(report.ok, report.on_its_way, strict=True) for report in reports)
-            for at, *parts in zip(missing, *flags, strict=True):
-                cached[at] = all(is_cached for is_cached, _ in parts)
-                expected[at] = all(map(any, parts))
+        for (cached, missing, asked), expected in zip(lookups, coming, strict=True):
+            answers = (one.wait(self._finder.connection) for one in asked)
+            for at, *parts in zip(missing, *answers, strict=True):
+                outcomes = set().union(*parts)
+                cached[at], expected[at] = outcomes == {"ok"}, outcomes <= {"ok", _ON_ITS_WAY}
         found = Found(layout, self._cached)
         hit = found.longest_hit(0, self._limit)
         if coming != self._cached:
@@ -158,34 +159,55 @@ class Search:
         layout = self._finder.layout
         for group in layout.groups:
             needed = group.needed(0, layout.boundary(tokens))[:_MAX_BLOCKS]
-            for part in self._finder.parts:
-                if needed and part.group == group.number and (cache := self._cache(part)):
-                    chain = self._chain(part, cache, needed.stop)
-                    cache.start_refresh(chain[needed.start : needed.stop])
+            for part in self._finder.parts_of(group):
+                if needed and (chain := self._chain(part, needed.stop)):
+                    for ids in in_calls(chain.held(needed, part.heads)):
+                        chain.cache.start_refresh(ids)
 
     def _ask_for_notices(self, hit: int, frontier: int) -> int:
         step = self._finder.layout.alignment
         near = {at + n * step for at in (hit, frontier) for n in range(_NOTICE_STRIDE + 1)}
         boundaries = sorted(at for at in near if hit < at <= self._limit)
-        if not boundaries or not (cache := self._cache(self._finder.parts[0])):
+        if not boundaries or not (notices := self._notices(boundaries)):
             return 0
-        outcomes = cache.lookup(self._notices(cache, boundaries)).outcomes
-        pairs = zip(boundaries, outcomes, strict=True)
+        pairs = zip(boundaries, notices[0].lookup(notices[1]).outcomes, strict=True)
         return max((at for at, outcome in pairs if outcome == "busy"), default=0)
 
-    def _notices(self, cache: Namespace, boundaries: list[int]) -> list[BlockId]:
+    def _notices(self, boundaries: list[int]) -> tuple[Namespace, list[BlockId]] | None:
         """A notice is a reservation of a key that follows the boundary's last block."""
         part = self._finder.parts[0]
-        chain = self._chain(part, cache, boundaries[-1] // part.tokens_per_block)
-        parents = (chain[at // part.tokens_per_block - 1] for at in boundaries)
-        return [cache.named_chain([b"notice"], parent)[0] for parent in parents]
+        counts = [at // part.tokens_per_block for at in boundaries]
+        chain = self._chain(part, counts[-1])
+        return (chain.cache, [chain.notice(count) for count in counts]) if chain else None
 
-    def _cache(self, part: Part) -> Namespace | None:
-        return self._finder.connection.namespace(part.identity(self.scope)) if self.scope else None
-
-    def _chain(self, part: Part, cache: Namespace, count: int) -> list[BlockId]:
-        chain = self._chains.get(part, [])
+    def _chain(self, part: Part, count: int) -> Chain | None:
+        """Of at least so many blocks, unless there is no client yet."""
+        if not self.scope:
+            return None
+        identity = part.identity(self.scope)
+        if (chain := self._chains.get(identity)) is None:
+            if not (cache := self._finder.connection.namespace(identity)):
+                return None
+            chain = Chain(cache, part.heads.total)
         if len(chain) < count:
-            names = self.names(part, count)[len(chain) :]
-            chain = self._chains[part] = chain + cache.named_chain(names, *chain[-1:])
+            chain = self._chains[identity] = chain.extended(self.names(part, count))
         return chain
+
+
+class _Lookup:
+    """Asks after one part of some blocks."""
+
+    def __init__(self, chain: Chain, part: Part, positions: Iterable[int]) -> None:
+        self._heads = part.heads
+        ids = chain.held(positions, part.heads)
+        self._transfers = [chain.cache.start_lookup(some) for some in in_calls(ids)]
+
+    def wait(self, connection: Connection) -> list[set[str]]:
+        """The outcomes of each block's pieces."""
+        outcomes = []
+        for transfer in self._transfers:
+            report = transfer.wait()
+            connection.warn(report.error)
+            pairs = zip(report.outcomes, report.on_its_way, strict=True)
+            outcomes += [_ON_ITS_WAY if is_coming else outcome for outcome, is_coming in pairs]
+        return by_block(outcomes, self._heads)

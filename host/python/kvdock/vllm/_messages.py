@@ -28,6 +28,7 @@ class Part:
     dtype: str
     layout: str
     layers: Share
+    # The pieces that it holds of each block. The node stores each piece as a block of its own.
     heads: Share
 
     def identity(self, scope: Scope) -> CacheIdentity:
@@ -38,7 +39,8 @@ class Part:
             dtype=self.dtype,
             layout=self.layout,
             layers=self.layers,
-            heads=self.heads,
+            # All pieces are in one chain, so they have one identity, whoever holds them.
+            heads=Share(0, 1, self.heads.total),
         )
 
 

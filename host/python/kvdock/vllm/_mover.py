@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import BlockId, Namespace, Report, Transfer
+from ._chain import Chain, by_block, in_calls
 from ._messages import Job
 from ._metrics import Tally
 from ._pages import Pages
@@ -31,9 +32,14 @@ class Moved:
 @dataclass
 class _Batch:
     cache: Namespace
-    pages: Pages
+    holding: Holding
+    # One for each piece of each block.
     ids: list[BlockId]
     block_ids: list[int]
+
+    @property
+    def pages(self) -> Pages:
+        return self.holding.pages
 
 
 class _Mover:
@@ -107,24 +113,22 @@ class _Mover:
     def _batches(self, job: Job) -> Iterator[_Batch]:
         for run in job.runs:
             if holding := self._groups.get(run.group):
-                pages = holding.pages
+                heads = holding.part.heads
                 if not (cache := self._connection.namespace(holding.part.identity(job.scope))):
                     return
-                chain = cache.named_chain(run.names)
-                positions = self._select(holding, cache, chain, list(run.blocks))
-                capacity = self._staging.capacity(pages)
+                chain = Chain(cache, heads.total).extended(run.names)
+                positions = self._select(holding, chain, list(run.blocks))
+                capacity = self._staging.capacity(holding.pages)
                 for first in range(0, len(positions), capacity):
                     some = positions[first : first + capacity]
                     yield _Batch(
-                        cache, pages, [chain[at] for at in some], [run.blocks[at] for at in some]
+                        cache, holding, chain.held(some, heads), [run.blocks[at] for at in some]
                     )
 
     def _drops_stale_jobs(self) -> bool:
         return True
 
-    def _select(
-        self, holding: Holding, cache: Namespace, chain: list[BlockId], positions: list[int]
-    ) -> list[int]:
+    def _select(self, holding: Holding, chain: Chain, positions: list[int]) -> list[int]:
         return positions
 
     def _await(self, transfer: Transfer, deadline: float) -> Report:
@@ -143,7 +147,7 @@ class Loader(_Mover):
         return self._has_overrun
 
     def _start(self, batch: _Batch, slot: int) -> Transfer:
-        buffers = self._staging.buffers(batch.pages, slot, len(batch.ids))
+        buffers = self._staging.buffers(batch.pages, slot, len(batch.block_ids))
         return batch.cache.start_load(batch.ids, buffers)
 
     def _await(self, transfer: Transfer, deadline: float) -> Report:
@@ -155,7 +159,7 @@ class Loader(_Mover):
 
     def _accept(self, batch: _Batch, slot: int, report: Report) -> list[int]:
         # Only verified bytes reach the engine's tensors.
-        block_ids = batch.block_ids[: report.prefix]
+        block_ids = batch.block_ids[: report.prefix // batch.pages.pieces]
         if block_ids:
             self._staging.copy_in(batch.pages, block_ids, slot)
         return block_ids
@@ -178,25 +182,28 @@ class Saver(_Mover):
             for first in range(0, len(block_ids), most)
         )
 
-    def _select(
-        self, holding: Holding, cache: Namespace, chain: list[BlockId], positions: list[int]
-    ) -> list[int]:
+    def _select(self, holding: Holding, chain: Chain, positions: list[int]) -> list[int]:
         # Ranks with the same bytes take turns.
         turn, replicas = holding.replica
         own = [at for at in positions if at % replicas == turn]
-        report = cache.lookup([chain[at] for at in own])
-        self._connection.warn(report.error)
-        self._tally.add(unsaved_blocks=report.outcomes.count("failed"))
-        return [at for at, outcome in zip(own, report.outcomes, strict=True) if outcome == "absent"]
+        heads, outcomes = holding.part.heads, []
+        for ids in in_calls(chain.held(own, heads)):
+            report = chain.cache.lookup(ids)
+            self._connection.warn(report.error)
+            outcomes += report.outcomes
+        found = dict(zip(own, by_block(outcomes, heads), strict=True))
+        self._tally.add(unsaved_blocks=sum("failed" in each for each in found.values()))
+        return [at for at, each in found.items() if "absent" in each and "failed" not in each]
 
     def _start(self, batch: _Batch, slot: int) -> Transfer:
         self._staging.copy_out(batch.pages, batch.block_ids, slot)
-        buffers = self._staging.buffers(batch.pages, slot, len(batch.ids))
+        buffers = self._staging.buffers(batch.pages, slot, len(batch.block_ids))
         return batch.cache.start_store(batch.ids, buffers)
 
     def _accept(self, batch: _Batch, slot: int, report: Report) -> list[int]:
         # A block that another engine is storing is as good as stored.
-        pairs = zip(batch.block_ids, report.outcomes, strict=True)
-        stored = [block_id for block_id, outcome in pairs if outcome in ("ok", "exists", "busy")]
-        self._tally.add(saved_blocks=len(stored), unsaved_blocks=len(batch.ids) - len(stored))
+        outcomes = by_block(report.outcomes, batch.holding.part.heads)
+        pairs = zip(batch.block_ids, outcomes, strict=True)
+        stored = [block_id for block_id, each in pairs if each <= {"ok", "exists", "busy"}]
+        self._tally.add(saved_blocks=len(stored), unsaved_blocks=len(outcomes) - len(stored))
         return stored

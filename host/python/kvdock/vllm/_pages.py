@@ -28,7 +28,7 @@ class _Stack:
     def view(self) -> Any:
         shape, strides = self.first.shape, self.first.stride()
         view = self.first.as_strided(
-            (shape[0], self.count, *shape[1:]), (strides[0], self.spacing, *strides[1:])
+            (*shape[:2], self.count, *shape[2:]), (*strides[:2], self.spacing, *strides[2:])
         )
         sizes = (view.shape[-1], view.storage_offset(), *view.stride()[:-1])
         # Kernels copy wide elements much faster than bytes.
@@ -36,19 +36,24 @@ class _Stack:
 
 
 class Pages:
-    """One cache group's tensors. A block is its page of each layer, in the order of memory."""
+    """One cache group's tensors, whose blocks are cut by head into `pieces`.
 
-    def __init__(self, layers: list[Any], blocks: int) -> None:
+    A piece is its heads of each layer's page, in the order of memory.
+    """
+
+    def __init__(self, layers: list[Any], blocks: int, pieces: int = 1) -> None:
         stacks: list[_Stack] = []
-        # What decides the bytes of a block; how many blocks there are does not.
+        # What decides the bytes of a piece; how many blocks and pieces there are does not.
         self.layout: list[Any] = []
         for tensor in layers:
             # A kernel may cut each of the scheduler's blocks into several of its own.
             layer = tensor.view(torch.uint8).unflatten(0, (blocks, -1))
-            inner = range(1, layer.dim() - 1)
+            layer = layer.unflatten(2, (pieces, -1)).movedim(2, 1)
+            inner = range(2, layer.dim() - 1)
             order = sorted(inner, key=lambda dim: (layer.shape[dim] > 1, -layer.stride(dim)))
-            layer = layer.permute(0, *order, layer.dim() - 1)
-            self.layout.append([str(tensor.dtype), order, list(layer.shape[1:])])
+            axes = [[dim, layer.shape[dim]] for dim in order if layer.shape[dim] > 1]
+            self.layout.append([str(tensor.dtype), axes, layer.shape[-1]])
+            layer = layer.permute(0, 1, *order, layer.dim() - 1)
             if stacks and stacks[-1].takes(layer):
                 stack = stacks[-1]
                 stack.spacing = (
@@ -58,10 +63,11 @@ class Pages:
             else:
                 stacks.append(_Stack(layer))
         self._views = [stack.view() for stack in stacks]
-        self.device = layers[0].device
+        self.device, self.pieces = layers[0].device, pieces
         self.block_bytes: int = sum(view[0].nbytes for view in self._views)
-        # Each row of a staging buffer starts on a boundary that wide elements can use.
-        self.row_bytes = -(-self.block_bytes // 8) * 8
+        self.piece_bytes = self.block_bytes // pieces
+        # Each piece in a staging buffer starts on a boundary that wide elements can use.
+        self.row_bytes = -(-self.piece_bytes // 8) * 8 * pieces
         self._views.sort(key=lambda view: -view.itemsize)
 
     def gather(self, block_ids: list[int], rows: Any) -> None:
@@ -79,9 +85,9 @@ class Pages:
                     view[block_id].copy_(block)
 
     def _columns(self, rows: Any) -> list[tuple[Any, Any]]:
-        sizes = [view[0].nbytes for view in self._views]
-        cuts = rows[:, : self.block_bytes].split(sizes, dim=1)
+        sizes = [view[0, 0].nbytes for view in self._views]
+        cuts = rows.unflatten(1, (self.pieces, -1))[..., : self.piece_bytes].split(sizes, dim=2)
         return [
-            (view, cut.view(view.dtype).unflatten(1, view.shape[1:]))
+            (view, cut.view(view.dtype).unflatten(2, view.shape[2:]))
             for view, cut in zip(self._views, cuts, strict=True)
         ]

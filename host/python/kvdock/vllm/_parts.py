@@ -1,12 +1,17 @@
 """Describes the KV that one worker holds, from its real tensors and kernels."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from .. import content_id
+from .. import Share, content_id
 from ._insides.worker import Layers
 from ._messages import Part
 from ._pages import Pages
+from ._settings import logger
+
+# Smaller pieces cost the node more index and more operations than sharing them is worth.
+_LEAST_PIECE_BYTES = 320 << 10
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,16 @@ class Holding:
     replica: tuple[int, int]
 
     @classmethod
-    def of(cls, group: int, tokens_per_block: int, lookahead: int, layers: Layers) -> "Holding":
-        pages, last = Pages(layers.tensors, layers.blocks), layers.last_plain
+    def of(
+        cls,
+        group: int,
+        tokens_per_block: int,
+        lookahead: int,
+        layers: Layers,
+        store_tp_size: int | None,
+    ) -> "Holding":
+        pieces, last = _pieces(layers, store_tp_size), layers.last_plain
+        pages = Pages(layers.tensors, layers.blocks, pieces.length)
         # `kvdock explain` reads the lookahead from here, to name a prompt's blocks.
         naming = f"vllm+{lookahead}" if lookahead else "vllm"
         part = Part(
@@ -30,9 +43,26 @@ class Holding:
             block_bytes=pages.block_bytes,
             dtype=str(layers.tensors[0].dtype),
             layout=f"{naming} {content_id([pages.layout, layers.packing])}",
-            # In stages and ranks; the layout names the layers and counts the heads.
+            # In stages and pieces; the layout names the layers and counts the heads.
             layers=layers.stage,
-            heads=layers.heads,
+            heads=pieces,
         )
         rows = None if last is None else last.unflatten(0, (layers.blocks, -1))
-        return cls(part, pages, rows, layers.replica)
+        return cls(part, pages, rows, layers.heads.replica)
+
+
+def _pieces(layers: Layers, store_tp_size: int | None) -> Share:
+    """The rank's pieces of a block. Engines of any size cut it alike, if their ranks allow."""
+    first, held, runs = layers.heads.share
+    shards = runs // held
+    size = sum(tensor.nbytes for tensor in layers.tensors) // layers.blocks * shards
+    default = next((n for n in (8, 4) if size // n >= _LEAST_PIECE_BYTES), 2)
+    usual = math.gcd(runs, store_tp_size or default)
+    total = math.lcm(usual, shards)
+    if total != usual and layers.heads.is_portable and first == layers.heads.replica[0] == 0:
+        logger.warning(
+            "kvdock cuts this model's blocks in %d, and this engine needs %d pieces. To share "
+            "them with other tensor-parallel sizes, set 'store_tp_size' to %d on every engine",
+            *(usual, total, total),
+        )
+    return Share(first * total // runs, total // shards, total)

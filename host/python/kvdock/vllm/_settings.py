@@ -20,6 +20,7 @@ class Settings:
     link: str | None = None
     trust_domain: str = "default"
     weights: str | None = None
+    store_tp_size: int | None = None
     timeout: float = 5.0
     lookup_timeout: float = 0.5
     skip_slow_loads: bool = True
@@ -34,6 +35,8 @@ class Settings:
             kind: Any = kinds[name]
             if kind is float and not (type(value) in (int, float) and value > 0):
                 raise ValueError(f"kvdock's setting {name!r} must be seconds, above zero")
+            if kind == int | None and not (value is None or (type(value) is int and value > 0)):
+                raise ValueError(f"kvdock's setting {name!r} must be a whole number, above zero")
             if kind is not float and not isinstance(value, kind):
                 wanted = "true or false" if kind is bool else "a string"
                 raise ValueError(f"kvdock's setting {name!r} must be {wanted}")

@@ -53,7 +53,9 @@ class Staging:
         return self._size // pages.row_bytes
 
     def buffers(self, pages: Pages, slot: int, count: int) -> Any:
-        return _rows(self._slot(slot), pages, count).numpy()[:, : pages.block_bytes]
+        """One for each piece of so many blocks."""
+        rows = _rows(self._slot(slot), pages, count)
+        return rows.view(count * pages.pieces, -1).numpy()[:, : pages.piece_bytes]
 
     def copy_out(self, pages: Pages, block_ids: list[int], slot: int) -> None:
         host, near = self._rows(pages, slot, len(block_ids))

@@ -74,9 +74,13 @@ class Worker:
         self._can_keep_a_prefix = can_keep_a_prefix
         runner = Runner(worker)
         self._watch, self._adapters = watch_of(worker), LoadedAdapters(runner)
-        layers = layers_of(self._config, self._kv_cache_config, self._tensors, list(block_sizes))
+        layers = layers_of(
+            runner, self._config, self._kv_cache_config, self._tensors, list(block_sizes)
+        )
         self._groups = {
-            group: Holding.of(group, block_sizes[group], lookahead, own)
+            group: Holding.of(
+                group, block_sizes[group], lookahead, own, self._settings.store_tp_size
+            )
             for group, own in layers.items()
         }
         # NaNs do not show in packed pages or in recurrent state.

@@ -16,6 +16,7 @@ import vllm
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
@@ -55,7 +56,8 @@ class Reads(NamedTuple):
     ring: int | None = None
     is_recurrent: bool = False
     is_draft: bool = False
-    is_sharded: bool = False
+    # The first of the rank's heads, which each hold hashes of their own.
+    first_head: int = 0
 
 
 class Recurrent(torch.nn.Module, MambaBase):
@@ -72,11 +74,22 @@ class Recurrent(torch.nn.Module, MambaBase):
         return (torch.bfloat16,)
 
 
-def attention(config, name, window=None, is_draft=False):
-    cache = config.cache_config
-    layer = Attention(2, 32, 1.0, cache_config=cache, per_layer_sliding_window=window, prefix=name)
+def adjust(layer):
+    """A test can put here what a checkpoint would do to an attention layer."""
+
+
+def attention(config, name, window=None, is_draft=False, heads=2, projection=QKVParallelLinear):
+    cache, qkv = config.cache_config, projection(8, 32, 4, heads, bias=False)
+    qkv.weight.data.zero_()
+    own = qkv.num_kv_heads
+    layer = Attention(
+        own, 32, 1.0, cache_config=cache, per_layer_sliding_window=window, prefix=name
+    )
     layer.is_draft_layer = is_draft
-    return layer, Reads(window, is_draft=is_draft, is_sharded=True)
+    adjust(layer)
+    vars(layer)["parent"] = torch.nn.ModuleList([qkv, layer])
+    first = get_tp_group().rank_in_group // qkv.num_kv_head_replicas * own
+    return layer, Reads(window, is_draft=is_draft, first_head=first)
 
 
 def latent(config, name, size=576, dtype=torch.bfloat16):
@@ -86,6 +99,20 @@ def latent(config, name, size=576, dtype=torch.bfloat16):
 
 def full(config, name):
     return [attention(config, name)]
+
+
+def four_heads(config, name):
+    return [attention(config, name, heads=4)]
+
+
+def one_head(config, name):
+    return [attention(config, name, heads=1)]
+
+
+def own_order(config, name):
+    """A model with a projection of its own, which gives the first heads to the last rank."""
+    layer, reads = attention(config, name, projection=type("Own", (QKVParallelLinear,), {}))
+    return [(layer, reads._replace(first_head=2 - layer.num_kv_heads - reads.first_head))]
 
 
 def sliding(config, name):
@@ -135,7 +162,10 @@ def ring(config, name):
 def latent_and_recurrent(config, name):
     """As Kimi Linear."""
     state = Recurrent(f"{name}.linear", config)
-    return [latent(config, name), (state, Reads(is_recurrent=True, is_sharded=True))]
+    return [
+        latent(config, name),
+        (state, Reads(is_recurrent=True, first_head=get_tp_group().rank_in_group)),
+    ]
 
 
 def cross(config, name):
@@ -154,6 +184,7 @@ class Model(torch.nn.Module):
             layers.append(attention(config, "model.layers.2.attn", is_draft=True))
         names = {id(one): name for name, one in _layers(config).items()}
         self.reads = {names[id(layer)]: reads for layer, reads in layers if reads}
+        self.layers = torch.nn.ModuleList(vars(one).get("parent", one) for one, _ in layers)
         self.weights = torch.nn.ParameterList(torch.zeros(4096) for _ in range(5))
         self.experts = torch.nn.Parameter(torch.arange(4.0).repeat_interleave(512).view(4, -1))
 
@@ -188,10 +219,11 @@ class Sequence:
 class Cache:
     """One layer's tensor, as rows of bytes."""
 
-    def __init__(self, name, tensor, group, block_size, reads, rank):
+    def __init__(self, name, tensor, group, block_size, reads):
         self.group, self.block_size, self.reads = group, block_size, reads
         self._slots = tensor.view(torch.uint8).transpose(1, 2)
-        self._seed = zlib.crc32(f"{name} {rank if reads.is_sharded else 0}".encode())
+        heads = range(reads.first_head, reads.first_head + tensor.shape[1])
+        self._seeds = torch.tensor([[zlib.crc32(f"{name} {head}".encode())] for head in heads])
 
     def needs(self, sequence, start):
         """The positions before `start` whose slots are read."""
@@ -222,9 +254,8 @@ class Cache:
 
     def _rows(self, sequence, positions, weights):
         hashes = [sequence.hashes[at + self.reads.is_draft] for at in positions]
-        shape = self._slots.shape[2:]
-        steps = torch.arange(1, 1 + shape.numel()).view(shape) * 2654435761
-        values = (torch.tensor(hashes)[:, None, None] ^ self._seed) + weights
+        steps = torch.arange(1, 1 + self._slots.shape[-1]) * 2654435761
+        values = (torch.tensor(hashes)[:, None, None] ^ self._seeds) + weights
         # Six bits of a byte are never a NaN.
         return ((values * steps >> 24) & 63).to(torch.uint8)
 
@@ -266,12 +297,12 @@ class Runner:
         pass
 
     def initialize_kv_cache(self, kv_cache_config, **_):
-        config, rank = self._config, get_tp_group().rank_in_group
+        config = self._config
         layout = config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(kv_cache_config, torch.device("cpu"), layout)
         self.kv_caches = list(tensors.values())
         self._caches = [
-            Cache(name, tensors[name], number, _block_size(group), self.model.reads[name], rank)
+            Cache(name, tensors[name], number, _block_size(group), self.model.reads[name])
             for number, group in enumerate(kv_cache_config.kv_cache_groups)
             for name in group.layer_names
             if name in self.model.reads

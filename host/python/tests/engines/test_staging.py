@@ -15,9 +15,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU)]
 BLOCKS = 6
 
 
-def layers(order, device, blocks=BLOCKS, width=8, dtype=torch.bfloat16):
+def layers(order, device, blocks=BLOCKS, width=8, dtype=torch.bfloat16, heads=2):
     """Three layers of [block, head, token, width], laid out in memory in `order`."""
-    sizes = {"L": 3, "B": blocks, "H": 2, "N": 4}
+    sizes = {"L": 3, "B": blocks, "H": heads, "N": 4}
     memory = torch.randn(*(sizes[dim] for dim in order), width, device=device).to(dtype)
     return list(memory.permute(*(order.index(dim) for dim in "LBHN"), 4))
 
@@ -60,6 +60,27 @@ def test_unlike_layers_and_blocks_that_the_kernel_cuts_up(device):
         same_bits(target[8:10], source[4:6])
         for source, target in zip(sources[1:], targets[1:], strict=True)
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("order", ["LBHN", "LBNH", "BLNH", "LHBN"])
+@pytest.mark.parametrize("width", [3, 8])
+def test_a_piece_is_what_a_rank_with_only_its_heads_holds(device, order, width):
+    sources, targets = (layers(order, device, width=width, heads=4) for _ in range(2))
+    ranks = [layers(order, device, width=width, heads=2) for _ in range(2)]
+    whole, back = Pages(sources, BLOCKS, 2), Pages(targets, BLOCKS, 2)
+    out, other = Staging([whole]), Staging([whole])
+    out.mark().synchronize()
+    out.copy_out(whole, [5, 1], 0)
+    for number, own in enumerate(ranks):
+        half = Pages(own, BLOCKS)
+        assert half.layout == whole.layout
+        other.buffers(half, 0, 2)[:] = out.buffers(whole, 0, 2)[number::2]
+        other.copy_in(half, [0, 3], 0)
+    out.copy_in(back, [2, 4], 0)
+    for source, target, *halves in zip(sources, targets, *ranks, strict=True):
+        assert same_bits(torch.cat(halves, 1)[[0, 3]], source[[5, 1]])
+        assert same_bits(target[[2, 4]], source[[5, 1]])
 
 
 def test_another_packing_is_another_layout_and_another_pool_size_is_not():

@@ -66,6 +66,7 @@ def test_what_leaves_the_kv_alone_shares_it(model):
         {"max_model_len": 1024, "max_num_seqs": 3, "max_num_batched_tokens": 512, "seed": 5},
         {"served_model_name": "other", "enable_prefix_caching": False},
         {"enable_lora": True},
+        {"tensor_parallel_size": 2},
         {"enforce_eager": False},
         {"gpu_memory_utilization": 0.3, "async_scheduling": False},
     ]
@@ -189,6 +190,7 @@ def test_what_cannot_be_cached_is_named(model, part, field, value, cause):
         ({"sever": "x"}, "no setting 'sever'"),
         ({"timeout": "5s"}, "seconds"),
         ({"server": 1}, "a string"),
+        ({"store_tp_size": 0}, "a whole number"),
     ],
 )
 def test_a_mistaken_setting_is_named(given, cause):

@@ -133,7 +133,7 @@ def test_an_engine_in_its_callers_process_saves_with_no_further_step(model, node
     with DryEngine(model, patient(node), core=EngineCore) as engine:
         engine.submit(tokens(1, 120), 20)
         engine.finish()
-        assert engine.core.reset_prefix_cache() and node.stat("blocks") == 4
+        assert engine.core.reset_prefix_cache() and node.stat("blocks") == 4 * 2, "two pieces each"
 
 
 def test_a_request_that_may_use_no_cache_is_no_miss(model, node):
@@ -223,7 +223,8 @@ def test_a_request_waits_for_the_cold_tier_but_not_for_ever(model, node, early_l
     def restoring(cache, keys):
         if next(lookups) >= early_lookups:
             return look_up(cache, keys)
-        report = SimpleNamespace(ok=[False] * len(keys), on_its_way=[True] * len(keys), error=None)
+        absent = ["absent"] * len(keys)
+        report = SimpleNamespace(outcomes=absent, on_its_way=[True] * len(keys), error=None)
         return SimpleNamespace(wait=lambda: report)
 
     with DryEngine(model, patient(node, lookup_timeout=30 if hit else 0.2)) as engine:

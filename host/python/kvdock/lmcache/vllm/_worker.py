@@ -43,8 +43,9 @@ class ChunkWorker(Worker):
         _WORKERS[self._settings] = self
 
     def connect(self, target: Target) -> None:
-        layers, (turn, replicas) = self._layers, self._layers.replica
-        rank = (layers.stage.first * layers.heads.total + layers.heads.first) * replicas + turn
+        layers = self._layers
+        (first, held, runs), (turn, replicas) = layers.heads.share, layers.heads.replica
+        rank = (layers.stage.first * runs + first) // held * replicas + turn
         self._copies = Copies(target, rank, self._config, layers.tensors)
         self._loader = ChunkLoader(self._holding, self._copies, self._tally)
         self._saver = ChunkSaver(self._holding, self._copies, self._tally)

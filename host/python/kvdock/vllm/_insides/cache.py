@@ -1,6 +1,5 @@
 """vLLM's cache groups and its pool of blocks."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,17 +31,6 @@ def specs_of(group: Any) -> dict[str, Any]:
     spec = group.kv_cache_spec
     is_mixed = type(spec).__name__ == "UniformTypeKVCacheSpecs"
     return {name: spec.kv_cache_specs[name] if is_mixed else spec for name in group.layer_names}
-
-
-def replicas_of(specs: Iterable[Any], ranks: int) -> int:
-    """How many tensor-parallel ranks in a row hold the same bytes of all these layers."""
-
-    def replicas(spec: Any) -> int:
-        if type(spec).__name__ == "MambaSpec":
-            return ranks if spec.tp_replicated else 1
-        return max(1, ranks // spec.max_tp_shards) if spec.max_tp_shards else 1
-
-    return math.gcd(ranks, *map(replicas, specs))
 
 
 def layout_of(config: Any, kv_cache_config: Any, manager: Any) -> Layout:

@@ -37,7 +37,9 @@ INERT: dict[str, str] = {
         kv_cache_size_tokens kv_cache_max_concurrency kv_cache_memory_bytes kv_offloading_*
         simple_cpu_offload_num_blocks enable_extensible_kv_cache _extensible_kv_cache_resolved
     """,
+    # Each worker says which heads it holds, or else how many ranks there are.
     "ParallelConfig": """
+        tensor_parallel_size
         data_parallel_* _data_parallel_* dp_sync_interval disable_nccl_for_dp_synchronization
         rank world_size node_rank nnodes master_addr master_port _coord_store_port _api_process_*
         distributed_executor_backend worker_cls worker_extension_cls placement_group ray_*
@@ -79,6 +81,6 @@ INERT: dict[str, str] = {
         draft_temperature_scale use_local_argmax_reduction draft_lm_head_quantization
         disable_padded_drafter_batch disable_eagle_block_drop disable_lookahead_block_hashes
         prompt_lookup_* suffix_decoding_* fly_* draft_enable_eplb
-        resolved_draft_num_redundant_experts
+        resolved_draft_num_redundant_experts draft_tensor_parallel_size
     """,
 }

@@ -15,7 +15,8 @@ from ... import Share
 from ..._model.config import plain
 from .._support import cannot_cache
 from . import release
-from .cache import replicas_of, specs_of
+from .cache import specs_of
+from .heads import Heads, Layer, heads_of
 from .hooks import wrap
 from .request import Lora
 
@@ -99,13 +100,11 @@ class Layers:
     # The last layer whose pages are plain floats. A NaN in any layer reaches it.
     last_plain: Any | None
     stage: Share
-    heads: Share
-    # Which of how many ranks with these very bytes this is.
-    replica: tuple[int, int]
+    heads: Heads
 
 
 def layers_of(
-    config: Any, kv_cache_config: Any, tensors: dict[str, Any], groups: list[int]
+    runner: Runner, config: Any, kv_cache_config: Any, tensors: dict[str, Any], groups: list[int]
 ) -> dict[int, Layers]:
     from vllm.distributed import get_pp_group, get_tp_group
 
@@ -119,12 +118,19 @@ def layers_of(
             raise cannot_cache(f"the state of layer {name}, which is in no cache group")
     if any(type(module).__name__ == "PrefillPrefixLMAttention" for module in modules.values()):
         raise cannot_cache("non-causal attention, whose KV depends on later tokens")
+    families = [list(module.children()) for module in runner.modules()]
+    siblings = {id(child): family for family in families for child in family}
     found = {}
     for number in groups:
         specs = all_specs[number]
         owners = {id(tensors[name]): name for name in reversed(specs)}
         if own := list(reversed(owners.values())):
-            replicas = replicas_of(specs.values(), ranks.world_size)
+            layers = [
+                Layer(one, specs[one], tensors[one], module, siblings.get(id(module), []))
+                for one in own
+                for module in [modules[one]]
+            ]
+            heads = heads_of(layers, ranks.rank_in_group, ranks.world_size)
             views = (_as_floats(config, specs[name], tensors[name]) for name in own)
             floats = [view for view in views if view is not None]
             found[number] = Layers(
@@ -133,18 +139,13 @@ def layers_of(
                 packing=[
                     _device_kind(tensors[own[0]].device),
                     _policy(kv_cache_config.kv_cache_groups[number]),
-                    [[name, _kernel(modules[name]), plain(specs[name])] for name in own],
+                    heads.packing,
                 ],
                 last_plain=floats[-1] if floats else None,
                 stage=stage,
-                heads=Share(ranks.rank_in_group // replicas, 1, ranks.world_size // replicas),
-                replica=(ranks.rank_in_group % replicas, replicas),
+                heads=heads,
             )
     return found
-
-
-def _kernel(module: Any) -> str:
-    return str(module.get_attn_backend().get_name())
 
 
 def _policy(group: Any) -> Any:
