@@ -7,10 +7,10 @@ counts as right only once vLLM has accepted the output that it led to. What is n
 taken out of vLLM's own cache, where a later request would find it and save it.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from ._hints import Hints
 from ._insides.cache import Pool
 from ._insides.request import Request
 from ._lookup import Search
@@ -22,9 +22,11 @@ class Attempt:
 
     request: Request
     preemptions: int
+    hints: Hints
     # `None` while the request may not use the cache.
     search: Search | None = None
-    give_up_at: float = math.inf
+    # When vLLM first asked what there is to load.
+    asked_at: float | None = None
     is_too_slow: bool = False
     # What vLLM's own cache had when this last waited for another request's load.
     waited_at: int = -1
@@ -69,8 +71,10 @@ class Attempts:
     def get(self, request_id: str) -> Attempt | None:
         return self._live.get(request_id)
 
-    def open(self, request: Request) -> Attempt:
-        attempt = self._live[request.id] = Attempt(request, request.preemptions)
+    def open(self, request: Request, hints: Hints) -> Attempt:
+        attempt = self._live[request.id] = Attempt(request, request.preemptions, hints)
+        if request.is_shifted:
+            self._spoil(attempt)
         return attempt
 
     def note_blocks(self, attempt: Attempt) -> None:

@@ -126,20 +126,18 @@ class KvdockConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler:
             self._scheduler.end_step(connector_output)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
+    ) -> tuple[bool, Any]:
         # A save holds its own references to its blocks, so the request need not wait.
-        if self._scheduler:
-            self._scheduler.finish(request, block_ids)
-        return False, None
+        return False, self._scheduler.finish(request, block_ids) if self._scheduler else None
 
     def has_pending_push_work(self) -> bool:
         # A cache that is off asks for one step, which carries the reason to the metric.
-        return self._scheduler.has_pending_saves() if self._scheduler else not self._has_stepped
+        return self._scheduler.has_pending_work() if self._scheduler else not self._has_stepped
 
     def has_pending_block_frees(self) -> bool:
         return bool(self._scheduler and self._scheduler.will_free_blocks())

@@ -19,7 +19,7 @@ class Group:
     def needed(self, start: int, end: int) -> range:
         """The blocks that take a request from `start` computed tokens to `end`."""
         first = max(start, self.skipped_tokens(end))
-        return range(first // self.tokens_per_block, end // self.tokens_per_block)
+        return range(first // self.tokens_per_block, -(-end // self.tokens_per_block))
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Layout:
     alignment: int
     # A draft's KV at a position depends on this many of the tokens after it.
     lookahead: int
+    # The first tokens of a block are of use without the rest, so a handoff can end anywhere.
+    has_partial_blocks: bool
 
     def boundary(self, tokens: int) -> int:
         """The last one within `tokens`."""
@@ -37,6 +39,14 @@ class Layout:
     def longest_hit(self, length: int) -> int:
         """One token is always left, since vLLM needs its logits."""
         return self.boundary(length - max(self.lookahead, 1))
+
+    def longest_handoff(self, length: int) -> int:
+        tokens = max(length - max(self.lookahead, 1), 0)
+        return tokens if self.has_partial_blocks else self.boundary(tokens)
+
+    def tail(self, group: Group, tokens: int) -> range:
+        """The blocks that take a request from its last boundary to `tokens`."""
+        return group.needed(self.boundary(tokens), tokens)
 
     def useful(self, group: Group, start: int, end: int) -> list[int]:
         """The blocks between two boundaries that some hit needs. A short window needs few."""

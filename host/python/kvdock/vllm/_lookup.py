@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .. import BlockId, CacheIdentity, Namespace, Transfer
+from .. import BlockId, CacheIdentity, Namespace, Transfer, content_id
 from ._adapters import AdapterCatalog
 from ._chain import Chain, by_block, in_calls
+from ._hints import Handoff
 from ._insides.request import Request
 from ._layout import Group, Layout
 from ._messages import AdapterFiles, Part, Scope
@@ -54,6 +55,9 @@ class Found:
         self.announced = 0
         # The hit that there will be once the cold tier has brought back what it has.
         self.restoring = 0
+        # The node has a handoff's blocks beyond its last boundary.
+        self.has_tail = False
+        self.has_failed = False
         self.longest_hit = functools.lru_cache(4)(self._longest_hit)
 
     def _longest_hit(self, start: int, limit: int) -> int:
@@ -73,7 +77,14 @@ class Found:
 class Search:
     """One request's blocks: their names, their adapter, and which of them are cached."""
 
-    def __init__(self, finder: Finder, scope: Scope, request: Request, may_load: bool) -> None:
+    def __init__(
+        self,
+        finder: Finder,
+        scope: Scope,
+        request: Request,
+        may_load: bool,
+        handoff: Handoff | None = None,
+    ) -> None:
         self._finder, self._request, self.base_scope = finder, request, scope
         self._names = BlockNames(request, finder.layout.lookahead)
         self._chains: dict[CacheIdentity, Chain] = {}
@@ -87,6 +98,12 @@ class Search:
         self.found: Found | None = None
         # The hit that the first lookup found.
         self.first_hit = 0
+        self.handoff = handoff if may_load else None
+        # The handoff is for other tokens, or from an engine whose blocks this one cannot use.
+        self.is_mismatched = False
+        if not request.lora:
+            # A save needs the scope, and must not wait for a thread behind slow lookups.
+            self._name_adapter()
         self.start()
 
     def start(self) -> None:
@@ -99,6 +116,41 @@ class Search:
 
     def names(self, group: Group | Part, count: int) -> list[bytes]:
         return self._names.first(count, group.tokens_per_block)
+
+    def names_up_to(self, group: Group | Part, tokens: int) -> list[bytes]:
+        return self._names.up_to(tokens, group.tokens_per_block)
+
+    def handoff_of(self, tokens: int) -> Handoff:
+        """Two engines make the same one just if they have the same ids for these tokens."""
+        assert self.scope
+        identities = sorted({repr(part.identity(self.scope)) for part in self._finder.parts})
+        names = content_id(b"".join(self.names_up_to(self._finder.parts[0], tokens)))
+        return Handoff(tokens, content_id([identities, self._request.salt, names]))
+
+    def has_handoff(self, start: int) -> bool:
+        """Whether loads can bring the request from `start` tokens to the end of its handoff."""
+        if not self.handoff or self.is_mismatched or not (found := self.found):
+            return False
+        boundary = self._finder.layout.boundary(self.handoff.tokens)
+        is_whole = found.has_tail and found.longest_hit(start, boundary) >= boundary
+        return is_whole or start >= self.handoff.tokens
+
+    def ids(self, tokens: int, has_tail: bool) -> list[tuple[Namespace, list[BlockId]]]:
+        """All that a hit within so many tokens can need. Naming an adapter may take long."""
+        layout, found = self._finder.layout, []
+        end = min(layout.boundary(tokens), layout.longest_hit(self._request.length))
+        if not (self.scope or self._name_adapter()):
+            return []
+        for group in layout.groups:
+            for part in self._finder.parts_of(group):
+                if (chain := self._chain(part, end // part.tokens_per_block)) is None:
+                    return []
+                ids = chain.held(layout.useful(group, 0, end), part.heads)
+                if has_tail:
+                    tail = self._with_tail(chain, part, tokens)
+                    ids += tail.held(layout.tail(group, tokens), part.heads)
+                found.append((chain.cache, ids))
+        return found
 
     def announce(self, start: int, end: int) -> Transfer | None:
         """Tells other engines that the blocks between two boundaries are on their way."""
@@ -130,7 +182,8 @@ class Search:
         return self.scope is not None
 
     def _look_up(self) -> None:
-        layout, lookups = self._finder.layout, []
+        layout, lookups, tails = self._finder.layout, [], []
+        handed = self._handed_tokens()
         for group, cached in zip(layout.groups, self._cached, strict=True):
             missing = [at for at in layout.useful(group, 0, self._limit) if not cached[at]]
             asked = []
@@ -138,14 +191,20 @@ class Search:
                 if (chain := self._chain(part, len(cached))) is None:
                     return
                 asked.append(_Lookup(chain, part, missing))
+                if handed:
+                    tail = self._with_tail(chain, part, handed)
+                    tails.append(_Lookup(tail, part, layout.tail(group, handed)))
             lookups.append((cached, missing, asked))
-        coming = [cached.copy() for cached in self._cached]
+        coming, seen = [cached.copy() for cached in self._cached], set[str]()
         for (cached, missing, asked), expected in zip(lookups, coming, strict=True):
             answers = (one.wait(self._finder.connection) for one in asked)
             for at, *parts in zip(missing, *answers, strict=True):
                 outcomes = set().union(*parts)
                 cached[at], expected[at] = outcomes == {"ok"}, outcomes <= {"ok", _ON_ITS_WAY}
+                seen |= outcomes
+        ends = set().union(*(each for one in tails for each in one.wait(self._finder.connection)))
         found = Found(layout, self._cached)
+        found.has_tail, found.has_failed = ends <= {"ok"}, "failed" in seen | ends
         hit = found.longest_hit(0, self._limit)
         if coming != self._cached:
             found.restoring = Found(layout, coming).longest_hit(0, self._limit)
@@ -153,7 +212,23 @@ class Search:
             self.first_hit = hit
         # The hit so far is good even if the node now falls silent.
         self.found = found
-        found.announced = self._ask_for_notices(hit, max(found.frontiers))
+        if not handed:
+            found.announced = self._ask_for_notices(hit, max(found.frontiers))
+
+    def _handed_tokens(self) -> int:
+        """The caller can say anything, so ids come only from the request's own tokens."""
+        if self.handoff and not self.found:
+            layout, tokens = self._finder.layout, self.handoff.tokens
+            self.is_mismatched = not (
+                tokens <= layout.longest_handoff(self._request.prompt_length)
+                and (layout.has_partial_blocks or tokens == layout.boundary(tokens))
+                and layout.boundary(tokens) <= self._limit
+                and self.handoff == self.handoff_of(tokens)
+            )
+        return self.handoff.tokens if self.handoff and not self.is_mismatched else 0
+
+    def _with_tail(self, chain: Chain, part: Part, tokens: int) -> Chain:
+        return chain.first(tokens // part.tokens_per_block).extended(self.names_up_to(part, tokens))
 
     def _refresh(self, tokens: int) -> None:
         layout = self._finder.layout

@@ -72,6 +72,8 @@ class Job:
     runs: list[Run]
     # How long it may take before it is not worth finishing.
     seconds: float
+    # Another engine waits for this save. It is tried again for `seconds`, and never cut short.
+    is_handoff: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Step:
     timing: Timing
     loads: list[Job]
     saves: list[Job]
+    # The group and id of blocks to zero before the step first writes to them.
+    to_clear: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass

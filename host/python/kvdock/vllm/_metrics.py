@@ -1,5 +1,6 @@
 """The connector's figures in vLLM's log and on its /metrics page."""
 
+import itertools
 import statistics
 import threading
 from dataclasses import dataclass
@@ -17,6 +18,18 @@ _COUNTERS = {
     "saved_blocks": "Blocks that were stored, on each rank.",
     "unsaved_blocks": "Blocks that the node did not take, on each rank.",
 }
+HINTS = ("skip_save", "skip_load", "retain", "pin", "release", "prefetch", "handoff")
+# Each has its text, and the values of each label. No caller's text becomes a label.
+_LABELLED: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
+    "hints": (
+        "Hints of requests, by what became of them.",
+        {"hint": (*HINTS, "unknown"), "outcome": ("applied", "ignored", "failed")},
+    ),
+    "handoffs": (
+        "Prompts that were handed from prefill to decode, by what became of them.",
+        {"outcome": ("sent", "unsent", "received", "missed", "mismatched")},
+    ),
+}
 _LOAD_SECONDS = "load_seconds"
 _OFF = "off"
 _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10]
@@ -26,6 +39,7 @@ _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 class Stats(KVConnectorStats):
     """`data` has a number for each counter that has moved, and a list of load times.
 
+    A counter with labels has their values after its name, with spaces between.
     Whenever the cache goes off or on, a list gets the reason, or an empty one.
     """
 
@@ -59,6 +73,9 @@ class Tally:
     def add(self, **counts: int) -> None:
         with self._lock:
             self._stats.aggregate(Stats({name: int(n) for name, n in counts.items() if n}))
+
+    def count(self, name: str, *labels: str) -> None:
+        self.add(**{" ".join([name, *labels]): 1})
 
     def add_load_time(self, seconds: float) -> None:
         with self._lock:
@@ -103,11 +120,18 @@ class PrometheusMetrics(KVConnectorPromMetrics):
             engine: {name: metric.labels(*values) for name, metric in metrics.items()}
             for engine, values in labelvalues.items()
         }
+        for name, (text, labels) in _LABELLED.items():
+            counter = self._counter_cls(
+                name=f"vllm:kvdock_{name}", documentation=text, labelnames=[*labelnames, *labels]
+            )
+            for engine, values in labelvalues.items():
+                for own in itertools.product(*labels.values()):
+                    self._by_engine[engine][" ".join([name, *own])] = counter.labels(*values, *own)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         metrics = self._by_engine[engine_idx]
-        for name in _COUNTERS:
-            metrics[name].inc(transfer_stats_data.get(name, 0))
+        for name in transfer_stats_data.keys() - {_LOAD_SECONDS, _OFF}:
+            metrics[name].inc(transfer_stats_data[name])
         for seconds in transfer_stats_data.get(_LOAD_SECONDS, []):
             metrics[_LOAD_SECONDS].observe(seconds)
         for latest in transfer_stats_data.get(_OFF, [])[-1:]:

@@ -1,5 +1,6 @@
 """A worker's threads that move blocks between the engine and the node."""
 
+import dataclasses
 import math
 import time
 from collections import deque
@@ -18,6 +19,8 @@ from ._pages import Pages
 from ._parts import Holding
 from ._settings import Connection, logger
 from ._staging import Staging
+
+_RETRY_SECONDS = 0.02
 
 
 @dataclass
@@ -166,6 +169,29 @@ class Loader(_Mover):
 
 
 class Saver(_Mover):
+    # The last try left a block that the node may yet take.
+    _is_owing = False
+    # The last handoff's save was given up.
+    _is_failing = False
+
+    def _run(self, job: Job, is_allowed: Callable[[], bool], mark: Any, queued: float) -> Moved:
+        if not job.is_handoff:
+            return super()._run(job, is_allowed, mark, queued)
+        started = time.monotonic()
+        # Saves hold the engine's blocks, so a node that takes none must not make them pile up.
+        if self._is_failing and started - queued > job.seconds:
+            own = (run for run in job.runs if run.group in self._groups)
+            self._tally.add(unsaved_blocks=sum(len(run.blocks) for run in own))
+            return Moved(set())
+        endless = dataclasses.replace(job, seconds=math.inf)
+        while True:
+            self._is_owing = False
+            moved = super()._run(endless, is_allowed, mark, queued)
+            if not self._is_owing or self._is_failing or time.monotonic() - started > job.seconds:
+                self._is_failing = self._is_owing
+                return moved
+            time.sleep(_RETRY_SECONDS)
+
     def _batches(self, job: Job) -> Iterator[_Batch]:
         # vLLM looks for NaNs only if it is asked to.
         own = [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
@@ -191,6 +217,7 @@ class Saver(_Mover):
             report = chain.cache.lookup(ids)
             self._connection.warn(report.error)
             outcomes += report.outcomes
+        self._is_owing |= not set(outcomes) <= {"ok", "absent"}
         found = dict(zip(own, by_block(outcomes, heads), strict=True))
         self._tally.add(unsaved_blocks=sum("failed" in each for each in found.values()))
         return [at for at, each in found.items() if "absent" in each and "failed" not in each]
@@ -201,6 +228,7 @@ class Saver(_Mover):
         return batch.cache.start_store(batch.ids, buffers)
 
     def _accept(self, batch: _Batch, slot: int, report: Report) -> list[int]:
+        self._is_owing |= not report
         # A block that another engine is storing is as good as stored.
         outcomes = by_block(report.outcomes, batch.holding.part.heads)
         pairs = zip(batch.block_ids, outcomes, strict=True)

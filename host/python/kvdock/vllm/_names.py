@@ -31,9 +31,16 @@ class BlockNames:
             self._by_size[tokens_per_block] = names
         return names[:count]
 
-    def _name(self, start: int, end: int) -> bytes:
-        request = self._request
-        extras: list[Any] = []
+    def up_to(self, tokens: int, tokens_per_block: int) -> list[bytes]:
+        """With a partial last block, whose name is no full block's."""
+        count, rest = divmod(tokens, tokens_per_block)
+        names = self.first(count, tokens_per_block)
+        if rest:
+            names.append(self._name(tokens - rest, tokens + self._lookahead, ["partial", rest]))
+        return names
+
+    def _name(self, start: int, end: int, *marks: Any) -> bytes:
+        request, extras = self._request, list(marks)
         if start == 0 and request.salt:
             extras.append(["salt", request.salt])
         extras += [one for one in request.media if start - one.length < one.offset < end]

@@ -84,6 +84,10 @@ class Pages:
                 for block_id, block in zip(block_ids, columns, strict=True):
                     view[block_id].copy_(block)
 
+    def clear(self, block_id: int) -> None:
+        for view in self._views:
+            view[block_id].zero_()
+
     def _columns(self, rows: Any) -> list[tuple[Any, Any]]:
         sizes = [view[0, 0].nbytes for view in self._views]
         cuts = rows.unflatten(1, (self.pieces, -1))[..., : self.piece_bytes].split(sizes, dim=2)

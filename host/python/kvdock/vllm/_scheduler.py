@@ -10,6 +10,7 @@ from .. import Transfer
 from . import _worker
 from ._adapters import AdapterCatalog
 from ._attempts import Attempt, Attempts
+from ._hints import HintReader
 from ._insides import config as configs
 from ._insides.cache import Pool, layout_of
 from ._insides.engine import Engine
@@ -19,6 +20,7 @@ from ._loads import Loads
 from ._lookup import Finder, Search
 from ._messages import Part, Scope, Step, StepResult, Timing
 from ._metrics import Tally
+from ._retention import Retention
 from ._saves import Saves
 from ._scope import scope_of
 from ._settings import Connection, Settings, logger
@@ -31,6 +33,9 @@ _NOTICE_SECONDS = 0.001
 
 class Scheduler:
     """Making one raises if the engine cannot be cached for. After that an error turns it off."""
+
+    # The engine reaches the node itself, which handoffs and most hints need.
+    _HAS_A_NODE = True
 
     def __init__(
         self,
@@ -54,7 +59,10 @@ class Scheduler:
         self._layout = self._finder.layout
         self._weights, self._attempts = Weights(engine, scope), Attempts(pool)
         self._loads = Loads(self._finder, pool, settings, tally)
-        self._saves = Saves(pool, self._layout, len(workers), settings.timeout)
+        self._saves = Saves(pool, self._layout, len(workers), settings)
+        has_handoffs = self._HAS_A_NODE and engine.claim_handoffs()
+        self._hints = HintReader(tally, has_a_node=self._HAS_A_NODE, has_handoffs=has_handoffs)
+        self._retention = Retention(tally)
         self._error: UnsupportedError | None = None
         pool.on_reset(self._let_go_of_blocks, self._weights.note_reset)
         logger.info(
@@ -70,8 +78,9 @@ class Scheduler:
         connection = Connection(self._settings, self._settings.lookup_timeout, self._model.name)
         return Finder(layout, parts, connection, adapters, ThreadPoolExecutor(2, "kvdock-lookup"))
 
-    def _start_search(self, scope: Scope, request: Request) -> Search:
-        return Search(self._finder, scope, request, self._may_load(request))
+    def _start_search(self, scope: Scope, attempt: Attempt) -> Search:
+        may_load = self._may_load(attempt)
+        return Search(self._finder, scope, attempt.request, may_load, attempt.hints.handoff)
 
     def _end_search(self, search: Search) -> None:
         search.lookup.cancel()
@@ -99,7 +108,10 @@ class Scheduler:
         attempt = self._attempts.get(id_of(request))
         if attempt and attempt.is_preempted:
             self._close(attempt)
-        return self._attempts.get(id_of(request)) or self._attempts.open(Request(request))
+        if attempt := self._attempts.get(id_of(request)):
+            return attempt
+        view = Request(request)
+        return self._attempts.open(view, self._hints.read(view))
 
     def _search(self, attempt: Attempt) -> Search | None:
         """Starts one unless the request is under way. It ends with the weights that it is for."""
@@ -109,13 +121,16 @@ class Scheduler:
             attempt.search = None
             self._saves.drop(attempt)
         are_media_named = self._model.are_media_hashed and not self._weights.are_media_stale
-        is_nameable = not request.is_session and (are_media_named or not request.media)
+        is_plain = not (request.is_session or request.is_shifted)
+        is_nameable = is_plain and (are_media_named or not request.media)
         if scope and is_nameable and not attempt.search and not attempt.is_admitted:
-            attempt.search = self._start_search(scope, request)
+            attempt.search = self._start_search(scope, attempt)
+            if not attempt.preemptions:
+                self._retention.begin(attempt)
         return attempt.search
 
-    def _may_load(self, request: Request) -> bool:
-        return self._is_consumer and request.may_load
+    def _may_load(self, attempt: Attempt) -> bool:
+        return self._is_consumer and attempt.request.may_load and not attempt.hints.skip_load
 
     def loadable_tokens(self, request: Any, local_tokens: int) -> int | None:
         with self._guard():
@@ -123,7 +138,7 @@ class Scheduler:
             attempt.local_tokens = local_tokens
             self._check_weights()
             search = self._search(attempt)
-            if search and not attempt.is_admitted and self._may_load(attempt.request):
+            if search and not attempt.is_admitted and self._may_load(attempt):
                 return self._loads.loadable_tokens(attempt, search)
         return 0
 
@@ -149,8 +164,10 @@ class Scheduler:
             schedule = Schedule.of(output)
             tokens = sum(schedule.tokens.values())
             self._follow(schedule)
+        self._retention.collect()
         timing = Timing(tokens, time.monotonic())
-        return Step(timing, self._loads.take_unstarted(), self._saves.take_unstarted())
+        loads, saves = self._loads.take_unstarted(), self._saves.take_unstarted()
+        return Step(timing, loads, saves, self._saves.take_blocks_to_clear())
 
     def _follow(self, schedule: Schedule) -> None:
         for request_id in schedule.preempted:
@@ -166,24 +183,37 @@ class Scheduler:
                 self._attempts.note_step(attempt, schedule.tokens[request_id])
                 if search and is_first:
                     self._count_misses(attempt, search)
-            if search and self._is_producer and attempt.start is not None:
+            may_save = self._is_producer and attempt.hints.is_worth_saving
+            if search and may_save and attempt.start is not None:
                 self._saves.hold_step(attempt, search, schedule.checkpoints.get(request_id, []))
 
     def _count_misses(self, attempt: Attempt, search: Search) -> None:
         request = attempt.request
-        if self._may_load(request) and not search.is_refused:
+        if self._may_load(attempt) and not search.is_refused:
             missed = self._layout.longest_hit(request.length) - request.scheduled
             self._tally.add(missed_tokens=max(missed, 0))
 
-    def finish(self, request: Any, tables: tuple[list[int], ...]) -> None:
+    def finish(self, request: Any, tables: tuple[list[int], ...]) -> dict[str, Any] | None:
+        """Gives the reply's `kv_transfer_params`."""
         with self._guard():
             if not (attempt := self._attempts.get(id_of(request))):
-                return
+                return None
             if attempt.request.has_stopped and not attempt.is_preempted:
                 self._saves.hold_last_states(attempt, tables)
                 self._attempts.stop(attempt)
-            else:
-                self._close(attempt)
+                return self._hand_off(attempt) if attempt.hints.hands_off else None
+            attempt.is_finished = True
+            self._close(attempt)
+        return None
+
+    def _hand_off(self, attempt: Attempt) -> dict[str, Any] | None:
+        search, tokens = self._search(attempt), self._saves.handed_tokens(attempt)
+        if not (search and search.scope and tokens):
+            self._tally.count("handoffs", "unsent")
+            return None
+        self._tally.count("handoffs", "sent")
+        self._retention.keep_handoff(attempt, tokens)
+        return search.handoff_of(tokens).reply(self._engine.has_one_connector)
 
     def end_step(self, output: Any) -> None:
         """vLLM has read a step's output, and has not yet passed its tokens on."""
@@ -214,6 +244,8 @@ class Scheduler:
         notice = None
         if attempt.is_admitted and self._search(attempt):
             notice = self._saves.send(attempt, is_last=True)
+        if attempt.is_finished:
+            self._retention.end(attempt)
         if attempt.search:
             self._end_search(attempt.search)
         self._saves.drop(attempt)
@@ -236,8 +268,8 @@ class Scheduler:
                 _worker.save(self._engine, self._settings, self._saves.take_unstarted(), waits=True)
                 self._saves.record_all()
 
-    def has_pending_saves(self) -> bool:
-        return self._saves.are_pending()
+    def has_pending_work(self) -> bool:
+        return self._saves.are_pending() or self._retention.is_pending()
 
     def will_free_blocks(self) -> bool:
         return self._saves.will_free_blocks()
@@ -248,4 +280,5 @@ class Scheduler:
         return None if self._weights.scope else "changed_weights"
 
     def shutdown(self) -> None:
+        self._retention.shutdown()
         self._finder.threads.shutdown(wait=False, cancel_futures=True)

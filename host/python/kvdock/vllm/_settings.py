@@ -23,6 +23,7 @@ class Settings:
     store_tp_size: int | None = None
     timeout: float = 5.0
     lookup_timeout: float = 0.5
+    handoff_timeout: float = 5.0
     skip_slow_loads: bool = True
     require_cache: bool = False
 
@@ -43,10 +44,24 @@ class Settings:
         return cls(**given)
 
 
+class RareWarning:
+    """One that traffic can cause without end. `template` has a place for the cause."""
+
+    _EVERY_SECONDS = 60
+
+    def __init__(self, template: str) -> None:
+        self._template, self._quiet_until = template, 0.0
+
+    def __call__(self, cause: str | None) -> None:
+        if cause and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + self._EVERY_SECONDS
+            logger.warning(self._template, cause)
+
+
 class Connection:
     """The client, made once the token file exists, so that an engine can start before its node."""
 
-    _WARN_EVERY_SECONDS = 60
+    MISSING = "kvdock is missing blocks, which are computed instead: %s"
 
     def __init__(self, settings: Settings, timeout: float, model_name: str | None) -> None:
         self._open = functools.cache(
@@ -57,7 +72,7 @@ class Connection:
         self._namespace = functools.lru_cache(1024)(
             lambda of: self._open().namespace(of, model_name=model_name)
         )
-        self._quiet_until, self._has_told_link = 0.0, False
+        self.warn, self._has_told_link = RareWarning(self.MISSING), False
         try:
             self._open()
         except Error as error:
@@ -75,8 +90,3 @@ class Connection:
             self._has_told_link = True
             with contextlib.suppress(Error):
                 logger.info("kvdock moves blocks over %s", self._open().link())
-
-    def warn(self, cause: str | None) -> None:
-        if cause and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + self._WARN_EVERY_SECONDS
-            logger.warning("kvdock is missing blocks, which are computed instead: %s", cause)

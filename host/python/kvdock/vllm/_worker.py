@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+import torch
+
 from ._adapters import LoadedAdapters
 from ._insides.config import model_name
 from ._insides.engine import Engine
@@ -98,6 +100,10 @@ class Worker:
     def begin_step(self, step: Step) -> None:
         self._step = step
         self._result.timing = step.timing if step.timing.tokens else None
+        for group, block_id in step.to_clear:
+            if holding := self._groups.get(group):
+                with torch.inference_mode():
+                    holding.pages.clear(block_id)
 
     def start_jobs(self) -> None:
         step, self._step = self._step, None

@@ -1,6 +1,7 @@
 """vLLM's real engine core and scheduler over `dry_model`, in this process, one step at a time."""
 
 import contextlib
+import copy
 import itertools
 import os
 import queue
@@ -84,7 +85,7 @@ class DryEngine:
         if change:
             change(config)
         self._numbers, self.figures, self.off = itertools.count(), Counter(), None
-        self.replies, self._unfinished = {}, set()
+        self.replies, self.params, self._unfinished = {}, {}, set()
         try:
             self.core = core(config, Executor.get_class(config), True)
         except BaseException:
@@ -97,12 +98,14 @@ class DryEngine:
     def runner(self):
         return self.core.model_executor.driver_worker.model_runner
 
-    def submit(self, prompt, count=4, salt=None, **sampling):
+    def submit(self, prompt, count=4, salt=None, params=None, request=None, **sampling):
+        """`params` are its `kv_transfer_params`, and `request` has its other fields."""
         name = str(next(self._numbers))
-        sampling = SamplingParams(max_tokens=count, ignore_eos=True, **sampling)
-        hasher = self.core.request_block_hasher
+        extra = {"kv_transfer_params": copy.deepcopy(params)} if params else None
+        sampling = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra, **sampling)
+        fields = {"block_hasher": self.core.request_block_hasher, **(request or {})}
         self.core.add_request(
-            Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=hasher)
+            Request(name, list(prompt), sampling, None, cache_salt=salt, **fields)
         )
         self.replies[name] = []
         self._unfinished.add(name)
@@ -121,6 +124,7 @@ class DryEngine:
                 events = [event.type.name for event in output.events or []]
                 self.figures["preemptions"] += events.count("PREEMPTED")
                 if output.finished:
+                    self.params[output.request_id] = output.kv_transfer_params
                     self._unfinished.discard(output.request_id)
             if stats := batch.scheduler_stats:
                 self._count(stats)

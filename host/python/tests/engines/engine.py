@@ -28,6 +28,12 @@ ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(_HERE), str(_HERE.parent), *_CHOSEN_RELEASE]),
 }
 TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": f"{CORES[0]}|{CORES[-1]}"}
+# What vLLM's proxy and llm-d's sidecar send to a prefill engine.
+TO_PREFILL = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    **dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]),
+}
 # bfloat16 is several times slower on CPUs that lack it.
 DEFAULTS = {
     "dtype": "float32",

@@ -1,7 +1,5 @@
 """What the connector does not understand turns the cache off, and leaves the engine running."""
 
-import logging
-
 import pytest
 from dry_engine import DryEngine, patient
 from engine import tokens
@@ -29,14 +27,6 @@ CASES = [
     (name_gone_from_a_request, {}, "error", "renamed"),
     (None, {"load_format": "tensorizer"}, "unnamed_weights", "give the setting 'weights'"),
 ]
-
-
-@pytest.fixture
-def log(caplog):
-    logger = logging.getLogger("vllm.kvdock")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize(("spoil", "arguments", "reason", "words"), CASES)

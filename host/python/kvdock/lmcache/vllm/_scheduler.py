@@ -8,12 +8,13 @@ from typing import Any
 
 from ... import CacheIdentity
 from ...vllm._adapters import AdapterCatalog
-from ...vllm._insides.request import Request, id_of
+from ...vllm._attempts import Attempt
+from ...vllm._insides.request import id_of
 from ...vllm._layout import Layout
 from ...vllm._lookup import Finder, Search
 from ...vllm._messages import Part, Scope
 from ...vllm._scheduler import Scheduler
-from ...vllm._settings import Connection, Settings, logger
+from ...vllm._settings import Connection, RareWarning, Settings, logger
 from .._keys import model_name
 from ._insides import RELEASE, Lookups, Target
 from ._search import ChunkSearch
@@ -27,13 +28,15 @@ class _NoNode(Connection):
     """The engine has no client of the node, and keeps only the warnings."""
 
     def __init__(self) -> None:
-        self._quiet_until = 0.0
+        self.warn = RareWarning(self.MISSING)
 
     def namespace(self, identity: CacheIdentity) -> None:
         return None
 
 
 class ChunkScheduler(Scheduler):
+    _HAS_A_NODE = False
+
     def _connect(
         self, layout: Layout, workers: list[list[Part]], adapters: AdapterCatalog
     ) -> Finder:
@@ -52,8 +55,9 @@ class ChunkScheduler(Scheduler):
         threads = ThreadPoolExecutor(_LOOKUP_THREADS, "kvdock-lookup")
         return Finder(layout, parts, _NoNode(), adapters, threads)
 
-    def _start_search(self, scope: Scope, request: Request) -> Search:
-        return ChunkSearch(self._finder, self._lookups, scope, request, self._may_load(request))
+    def _start_search(self, scope: Scope, attempt: Attempt) -> Search:
+        may_load = self._may_load(attempt)
+        return ChunkSearch(self._finder, self._lookups, scope, attempt.request, may_load)
 
     def admit(self, request: Any, tokens: int) -> None:
         super().admit(request, tokens)

@@ -22,6 +22,11 @@ _STORED_SPECS = (
     *("FullAttentionSpec", "SlidingWindowSpec", "SlidingWindowMLASpec"),
     "ChunkedLocalAttentionSpec",
 )
+# In these each token has a slot of its own, which no later token changes.
+_SLOTTED_SPECS = (
+    *("AttentionSpec", "MLAAttentionSpec", "FullAttentionSpec"),
+    *("SlidingWindowSpec", "ChunkedLocalAttentionSpec"),
+)
 
 
 def specs_of(group: Any) -> dict[str, Any]:
@@ -57,7 +62,13 @@ def layout_of(config: Any, kv_cache_config: Any, manager: Any) -> Layout:
     if not stored:
         raise cannot_cache("a model with no causal KV")
     alignment = manager.coordinator.scheduler_block_size
-    return Layout(stored, alignment, config.num_prefill_lookahead_tokens)
+    groups = kv_cache_config.kv_cache_groups
+    has_partial_blocks = len(stored) == len(groups) and all(
+        type(spec).__name__ in _SLOTTED_SPECS and spec.tokens_per_state == 1
+        for group in groups
+        for spec in specs_of(group).values()
+    )
+    return Layout(stored, alignment, config.num_prefill_lookahead_tokens, has_partial_blocks)
 
 
 def _has_checkpoints(config: Any) -> bool:

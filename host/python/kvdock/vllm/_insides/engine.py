@@ -1,7 +1,7 @@
 """The engine core that owns the scheduler."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .._settings import logger
@@ -9,6 +9,9 @@ from .._support import UnsupportedError
 from .hooks import wrap
 
 T = TypeVar("T")
+
+# These move a prompt's KV from prefill to decode by themselves.
+_DIRECT_CONNECTORS = ("Nixl", "MooncakeConnector", "MooncakePull", "MoRIIO")
 
 
 class Engine:
@@ -33,6 +36,18 @@ class Engine:
         self._core.vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
     @property
+    def has_one_connector(self) -> bool:
+        return bool(self._core.vllm_config.kv_transfer_config.kv_connector != "MultiConnector")
+
+    def claim_handoffs(self) -> bool:
+        """Whether they fall to this connector. vLLM stops if two put the same key in a reply."""
+        top = self._core.vllm_config.kv_transfer_config
+        names = _names(top.kv_connector, top.kv_connector_extra_config)
+        if any(name.startswith(_DIRECT_CONNECTORS) for name in names):
+            return False
+        return bool(vars(self._core).setdefault("_kvdock_handoffs", id(self)) == id(self))
+
+    @property
     def weight_version(self) -> str | None:
         """What the caller last gave to `update_weight_version` or `finish_weight_update`."""
         version = str(self._core.get_weight_version())
@@ -53,6 +68,12 @@ class Engine:
 
     def on_encoder_reset(self, notice: Callable[[], None]) -> None:
         wrap(self._core, "reset_encoder_cache", after=lambda _: notice())
+
+
+def _names(connector: str, extra: Any) -> Iterator[str]:
+    yield connector
+    for child in extra["connectors"] if connector == "MultiConnector" else []:
+        yield from _names(child["kv_connector"], child.get("kv_connector_extra_config"))
 
 
 def _call(worker: Any, function: Any, *arguments: Any) -> tuple[Any, UnsupportedError | None]:

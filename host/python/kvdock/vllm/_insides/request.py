@@ -30,6 +30,14 @@ class Lora(NamedTuple):
         return cls(lora.lora_int_id, lora.lora_path, lora.is_3d_lora_weight)
 
 
+class Action(NamedTuple):
+    """One of a request's `kv_hints`."""
+
+    name: str
+    version: str
+    payload: Any
+
+
 def resolve_lora(path: str) -> str:
     """The local folder of an adapter. That may download it."""
     from vllm.lora.utils import get_adapter_absolute_path
@@ -67,6 +75,18 @@ class Request:
             request.skip_reading_external_kv
             if release.is_at_least("0.34")
             else request.skip_reading_prefix_cache
+        )
+        # The caller chooses these three, and vLLM does not check what is in them.
+        self.session_id: Any = request.session_id
+        given = request.kv_transfer_params
+        self.transfer_params: dict[Any, Any] = given if isinstance(given, dict) else {}
+        self.actions = [
+            Action(one.action_type, one.action_version, one.payload)
+            for one in (request.kv_hints.actions if request.kv_hints else [])
+        ]
+        # vLLM then computes the text at other positions, so the KV is not that of these tokens.
+        self.is_shifted = bool(self.transfer_params.get("mrope_position_delta")) and all(
+            one.modality == "prompt_embeds" for one in self.media
         )
 
     def tokens(self, start: int, end: int) -> Sequence[int]:
