@@ -12,13 +12,15 @@ use kvdock_fleet::Table;
 use kvdock_fleet::admin::{Fate, Identity, Request};
 use kvdock_proto::Placement;
 
-use self::prompt::{Prompt, read_text};
+use self::prompt::{Ids, Prompt, read_text};
 use crate::control::Control;
 use crate::node::Node;
 use crate::output::{Output, Row, Value};
 
 /// So many other identities are tried, the nearest first.
 const MOST_RIVALS: usize = 64;
+const IDS_PER_LOOKUP: usize = 65_536;
+const NEVER_STORED: &str = "never_stored";
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("subject").required(true))]
@@ -26,7 +28,7 @@ pub struct Arguments {
     /// A block's name, as `put` takes it
     #[arg(group = "subject")]
     name: Option<OsString>,
-    /// A prompt's tokens: numbers with commas or blanks between, or a JSON list
+    /// A prompt's tokens: numbers with commas or blanks between, a JSON list, or vLLM's /tokenize reply
     #[arg(long, value_name = "FILE", group = "subject")]
     tokens: Option<PathBuf>,
     /// List the identities that the tenant's hosts have used, and explain nothing
@@ -46,6 +48,13 @@ struct Finding {
     fields: Row,
 }
 
+struct Explained {
+    blocks: usize,
+    hits: usize,
+    /// About the first block that misses.
+    finding: Finding,
+}
+
 pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Result<Output> {
     let known = known_identities(control)?;
     let prompt = match (&arguments.name, &arguments.tokens) {
@@ -62,38 +71,63 @@ pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Res
             known.len()
         ),
     };
-    let blocks = prompt.blocks(cache.keys());
-    ensure!(
-        !blocks.is_empty(),
-        "the prompt is shorter than one block, and only full blocks are stored"
-    );
-    let found = cache.lookup(&blocks);
-    let hits = found.prefix();
-    let Finding { cause, words, fields } = match blocks.get(hits) {
-        None => Finding { cause: "none", words: String::new(), fields: Row::new() },
-        Some(_) if found.is_on_its_way(hits) => {
-            let words =
-                "is in the cold tier, and on its way back now that it has been looked up".into();
-            Finding { cause: "in_cold_tier", words, fields: Row::new() }
+    let mut found = explain(node, control, &known, &cache, &prompt)?;
+    let is_unknown = |found: &Explained| found.hits == 0 && found.finding.cause == NEVER_STORED;
+    if is_unknown(&found) {
+        if let Some(other) = prompt.with_salt_as_extra() {
+            let other = explain(node, control, &known, &cache, &other)?;
+            found = if is_unknown(&other) { found } else { other };
+        } else if arguments.tokens.is_some() {
+            found.finding.words += "; if the request had a cache salt, give it with --salt";
         }
-        Some(missed) => match by_fate(control, &cache, missed)? {
-            Some(finding) => finding,
-            None => by_identity(node, &known, &cache, &prompt, hits),
-        },
-    };
-    let sentence = match (blocks.len(), hits) {
+    }
+    let Explained { blocks, hits, finding: Finding { cause, words, fields } } = found;
+    let sentence = match (blocks, hits) {
         (1, 1) => "it is cached".into(),
         (1, _) => format!("it {words}"),
         (all, _) if all == hits => format!("all {all} blocks are cached"),
         (all, _) => format!("{hits} of {all} blocks are cached; the next {words}"),
     };
-    let counts = [("blocks", blocks.len()), ("hit_blocks", hits)]
-        .map(|(name, n)| (name, Value::Count(n as u64)));
+    let counts =
+        [("blocks", blocks), ("hit_blocks", hits)].map(|(name, n)| (name, Value::Count(n as u64)));
     let output = Output::table(
         counts.into_iter().chain([("cause", Value::Text(cause.into()))]).chain(fields),
     )
     .with_sentence(sentence);
-    Ok(if hits < blocks.len() { output.into_miss() } else { output })
+    Ok(if hits < blocks { output.into_miss() } else { output })
+}
+
+fn explain(
+    node: &Node,
+    control: &Control,
+    known: &[CacheIdentity],
+    cache: &Namespace,
+    prompt: &Prompt,
+) -> anyhow::Result<Explained> {
+    let Ids { all, per_block } = prompt.ids(cache.keys());
+    ensure!(
+        !all.is_empty(),
+        "the prompt is shorter than one block, and only full blocks are stored"
+    );
+    let missed = all.chunks(IDS_PER_LOOKUP).enumerate().find_map(|(call, ids)| {
+        let found = cache.lookup(ids);
+        let at = found.prefix();
+        (at < ids.len()).then(|| (call * IDS_PER_LOOKUP + at, found.is_on_its_way(at)))
+    });
+    let hits = missed.map_or(all.len(), |(at, _)| at) / per_block;
+    let finding = match missed {
+        None => Finding { cause: "none", words: String::new(), fields: Row::new() },
+        Some((_, true)) => {
+            let words =
+                "is in the cold tier, and on its way back now that it has been looked up".into();
+            Finding { cause: "in_cold_tier", words, fields: Row::new() }
+        }
+        Some((at, false)) => match by_fate(control, cache, &all[at])? {
+            Some(finding) => finding,
+            None => by_identity(node, known, cache, prompt, hits),
+        },
+    };
+    Ok(Explained { blocks: all.len() / per_block, hits, finding })
 }
 
 fn by_fate(
@@ -166,16 +200,14 @@ fn by_identity(
     let has_it = |other: &&CacheIdentity| {
         let Ok(cache) = node.client().namespace((*other).clone()) else { return false };
         let at = missed * own.tokens_per_block as usize / other.tokens_per_block as usize;
-        prompt
-            .blocks(cache.keys())
-            .get(at)
-            .is_some_and(|&block| cache.lookup(&[block]).prefix() == 1)
+        let Ids { all, per_block } = prompt.ids(cache.keys());
+        all.chunks(per_block).nth(at).is_some_and(|ids| cache.lookup(ids).prefix() == per_block)
     };
     let mut rivals: Vec<_> = known.iter().filter(|other| *other != own).collect();
     rivals.sort_by_cached_key(|other| differences(other).len());
     let Some(rival) = rivals.into_iter().take(MOST_RIVALS).find(has_it) else {
         let words = "was never stored, or else was invalidated, purged, lost in a restart or evicted long ago".into();
-        return Finding { cause: "never_stored", words, fields: Row::new() };
+        return Finding { cause: NEVER_STORED, words, fields: Row::new() };
     };
     let (mut words, mut rows) =
         (format!("is cached under identity {}, which differs:", id(rival)), Vec::new());

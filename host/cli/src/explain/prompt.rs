@@ -7,62 +7,91 @@ use kvdock::{BlockId, KeySpace};
 use zeroize::Zeroizing;
 
 const MAX_FILE_LEN: u64 = 16 << 20;
+/// Any host can register an identity, so its number of heads is not to be trusted.
+const MOST_PIECES: u32 = 256;
 
 #[derive(Debug)]
 pub enum Prompt {
     Named(Vec<u8>),
-    Tokens { tokens: Vec<u32>, salt: Option<String> },
+    Tokens { tokens: Vec<u32>, salt: Salt },
+}
+
+#[derive(Debug)]
+pub enum Salt {
+    None,
+    /// As `with_cache_salt` takes it.
+    OfKeys(String),
+    /// Among the extras of `chain`.
+    Extra(String),
+}
+
+/// The ids of a prompt's blocks. vLLM's connector stores each block in several pieces.
+pub struct Ids {
+    pub all: Vec<BlockId>,
+    pub per_block: usize,
 }
 
 impl Prompt {
     pub fn read(path: &Path, salt: Option<String>) -> anyhow::Result<Self> {
         let text = read_text(path)?;
-        let words = text
+        // vLLM's `/tokenize` gives an object.
+        let listed = serde_json::from_str::<serde_json::Value>(&text)
+            .ok()
+            .and_then(|reply| Some(reply.get("tokens")?.to_string()));
+        let words = listed
+            .as_deref()
+            .unwrap_or(&text)
             .split(|c: char| c.is_whitespace() || "[],".contains(c))
             .filter(|word| !word.is_empty());
         let token = |(at, word): (usize, &str)| {
             word.parse()
                 .with_context(|| format!("item {} of {path:?} is not a token's number", at + 1))
         };
-        Ok(Self::Tokens { tokens: words.enumerate().map(token).collect::<Result<_, _>>()?, salt })
+        let tokens = words.enumerate().map(token).collect::<Result<_, _>>()?;
+        Ok(Self::Tokens { tokens, salt: salt.map_or(Salt::None, Salt::OfKeys) })
     }
 
-    pub fn blocks(&self, keys: &KeySpace) -> Vec<BlockId> {
-        match self {
-            Self::Named(name) => vec![keys.named(None, name)],
-            Self::Tokens { tokens, salt } if keys.identity().layout.starts_with("vllm") => {
-                as_vllm_names_them(keys, tokens, salt.as_deref())
+    /// The same prompt, if its salt was given to `chain` in the other way.
+    pub fn with_salt_as_extra(&self) -> Option<Self> {
+        let Self::Tokens { tokens, salt: Salt::OfKeys(salt) } = self else { return None };
+        Some(Self::Tokens { tokens: tokens.clone(), salt: Salt::Extra(salt.clone()) })
+    }
+
+    pub fn ids(&self, keys: &KeySpace) -> Ids {
+        let whole = |all| Ids { all, per_block: 1 };
+        let (tokens, keys) = match self {
+            Self::Named(name) => return whole(vec![keys.named(None, name)]),
+            Self::Tokens { tokens, salt: Salt::Extra(salt) } => {
+                return whole(keys.chain(tokens, &[salt.as_bytes()]));
             }
-            Self::Tokens { tokens, salt } => {
-                keys.chain(tokens, salt.as_ref().map(String::as_bytes).as_slice())
+            Self::Tokens { tokens, salt: Salt::OfKeys(salt) } => {
+                (tokens, keys.with_cache_salt(salt.as_bytes()))
             }
+            Self::Tokens { tokens, salt: Salt::None } => (tokens, keys.clone()),
+        };
+        if keys.identity().layout.starts_with("vllm") {
+            as_vllm_names_them(&keys, tokens)
+        } else {
+            whole(keys.chain(tokens, &[]))
         }
     }
 }
 
-/// As the connector's `BlockNames` does for a prompt of text alone.
-fn as_vllm_names_them(keys: &KeySpace, tokens: &[u32], mut salt: Option<&str>) -> Vec<BlockId> {
-    let (mut chain, identity) = (Vec::new(), keys.identity());
+/// As the connector's `BlockNames` and `Chain` do for a prompt of text alone.
+fn as_vllm_names_them(keys: &KeySpace, tokens: &[u32]) -> Ids {
+    let (mut all, identity) = (Vec::new(), keys.identity());
     // With a draft model the layout starts "vllm+N ", and a name has the next N tokens too.
     let lookahead = identity.layout.strip_prefix("vllm+").and_then(|rest| rest.split_once(' '));
     let lookahead: u8 = lookahead.and_then(|(count, _)| count.parse().ok()).unwrap_or(0);
+    let per_block = (identity.heads.total / identity.heads.count).min(MOST_PIECES) as usize;
     let size = identity.tokens_per_block as usize;
     for block in tokens.windows(size + usize::from(lookahead)).step_by(size) {
-        let mut name: Vec<u8> = block.iter().flat_map(|token| token.to_le_bytes()).collect();
-        if let Some(salt) = salt.take().filter(|salt| !salt.is_empty()) {
-            let escape = |unit: u16| {
-                u8::try_from(unit)
-                    .ok()
-                    .filter(|&byte| byte < 0x7f)
-                    .map_or(format!("\\u{unit:04x}"), |byte| char::from(byte).into())
-            };
-            let salt: String =
-                serde_json::json!(salt).to_string().encode_utf16().map(escape).collect();
-            name.extend(format!(r#"[["salt", {salt}]]"#).bytes());
+        let name: Vec<u8> = block.iter().flat_map(|token| token.to_le_bytes()).collect();
+        for piece in 0..per_block {
+            all.push(keys.named(all.last(), if piece == 0 { &name } else { &[] }));
         }
-        chain.push(keys.named(chain.last(), &name));
     }
-    chain
+    Ids { all, per_block }
 }
 
 pub fn read_text(path: &Path) -> anyhow::Result<Zeroizing<String>> {
