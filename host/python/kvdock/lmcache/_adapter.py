@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .. import Client, CompletionQueue, Transfer
-from ._keys import fault_of
+from .. import BlockId, Client, CompletionQueue, Transfer
+from ._keys import cache_salt_of, fault_of
 
 logger = logging.getLogger("kvdock.lmcache")
 
@@ -77,9 +77,13 @@ class KvdockAdapter:
         needs_all: bool = False,
     ) -> int:
         call = _Call(next(self._ids), [self._accepts(key) for key in keys], needs_all)
-        arguments = (list(itertools.compress(each, call.is_sent)) for each in (keys, *buffers))
-        self._queue.add(start(*arguments), call)
+        ids = [self._id(key) for key in itertools.compress(keys, call.is_sent)]
+        sent = (list(itertools.compress(each, call.is_sent)) for each in buffers)
+        self._queue.add(start(ids, *sent), call)
         return call.number
+
+    def _id(self, key: str) -> BlockId:
+        return self._cache.with_cache_salt(cache_salt_of(key)).named_chain([key])[0]
 
     def _accepts(self, key: str) -> bool:
         fault = fault_of(key)

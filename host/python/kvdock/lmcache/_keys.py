@@ -7,8 +7,8 @@ import re
 
 from .. import content_id
 
-# LMCache joins the model's name, the rank, the object group, the chunk's hash and the salt.
-_KEY = re.compile(r"kvdock-[0-9a-f]{64}@[0-9a-f]+@[0-9a-f]+@(?P<hash>[0-9a-f]+)@[0-9a-f]{64}")
+# LMCache joins the model's name, the rank, the object group, the chunk's hash and any salt.
+_KEY = re.compile(r"kvdock-[0-9a-f]{64}@[0-9a-f]+@[0-9a-f]+@(?P<hash>[0-9a-f]+)(@[^@]+)?")
 _LEAST_HASH_DIGITS = 32
 
 
@@ -18,6 +18,11 @@ def digest(content: object) -> str:
 
 def model_name(content: object) -> str:
     return f"kvdock-{digest(content)}"
+
+
+def cache_salt_of(key: str) -> str:
+    """Of a key that has no fault."""
+    return "".join(key.split("@")[4:])
 
 
 def fault_of(key: str) -> str | None:

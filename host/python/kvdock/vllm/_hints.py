@@ -4,7 +4,6 @@ import itertools
 import math
 import re
 import reprlib
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,8 +18,6 @@ _MOST_HINTS = 32
 _MOST_SESSION_CHARACTERS = 256
 # The node keeps a time in 32 bits of milliseconds.
 _MOST_SECONDS = 49 * 86_400
-# With the request's own session id, a pin would end with the conversation that happened to make it.
-_PINNED = "pinned"
 _FIELDS = {
     "retain": {"seconds", "session_id"},
     "pin": {"tokens", "session_id"},
@@ -121,7 +118,8 @@ class HintReader:
             case "retain":
                 return Retain(_seconds(fields), _session_id(fields, request.session_id))
             case "pin":
-                return Pin(_tokens(fields, request.prompt_length), _session_id(fields, _PINNED))
+                # With the request's session id, it would end with whichever conversation made it.
+                return Pin(_tokens(fields, request.prompt_length), _session_id(fields, ""))
             case "release":
                 return Release(_session_id(fields, request.session_id))
             case "handoff":
@@ -160,8 +158,7 @@ def _tokens(fields: dict[str, Any], default: int | None) -> int:
 
 
 def _session_id(fields: dict[str, Any], default: Any) -> str:
-    # Requests with none must not share one, or each would move or end the others' retention.
-    given = fields.get("session_id") or default or uuid.uuid4().hex
+    given = fields.get("session_id", default or "")
     is_text = isinstance(given, str) and len(given) <= _MOST_SESSION_CHARACTERS
     if not is_text or re.search("[\ud800-\udfff]", given):
         raise ValueError(

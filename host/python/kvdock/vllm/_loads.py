@@ -124,7 +124,8 @@ class Loads:
             runs.append(Run(group.number, names, real))
         has_budget = self._settings.skip_slow_loads and not search.has_handoff(start)
         seconds = self.costs.budget(tokens) if has_budget else math.inf
-        self._unstarted.append(Job(request.id, search.scope, search.adapter, runs, seconds))
+        job = Job(request.id, search.scope, search.adapter, request.cache_salt, runs, seconds)
+        self._unstarted.append(job)
         if first_block := self._pool.prefix_hash(request, start):
             self._leaders[first_block] = attempt
 

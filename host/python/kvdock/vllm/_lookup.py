@@ -125,7 +125,7 @@ class Search:
         assert self.scope
         identities = sorted({repr(part.identity(self.scope)) for part in self._finder.parts})
         names = content_id(b"".join(self.names_up_to(self._finder.parts[0], tokens)))
-        return Handoff(tokens, content_id([identities, self._request.salt, names]))
+        return Handoff(tokens, content_id([identities, self._request.cache_salt, names]))
 
     def has_handoff(self, start: int) -> bool:
         """Whether loads can bring the request from `start` tokens to the end of its handoff."""
@@ -263,7 +263,7 @@ class Search:
         if (chain := self._chains.get(identity)) is None:
             if not (cache := self._finder.connection.namespace(identity)):
                 return None
-            chain = Chain(cache, part.heads.total)
+            chain = Chain(cache.with_cache_salt(self._request.cache_salt), part.heads.total)
         if len(chain) < count:
             chain = self._chains[identity] = chain.extended(self.names(part, count))
         return chain

@@ -69,6 +69,7 @@ class Job:
     name: str
     scope: Scope
     adapter: AdapterFiles | None
+    cache_salt: str
     runs: list[Run]
     # How long it may take before it is not worth finishing.
     seconds: float

@@ -119,7 +119,9 @@ class _Mover:
                 heads = holding.part.heads
                 if not (cache := self._connection.namespace(holding.part.identity(job.scope))):
                     return
-                chain = Chain(cache, heads.total).extended(run.names)
+                chain = Chain(cache.with_cache_salt(job.cache_salt), heads.total).extended(
+                    run.names
+                )
                 positions = self._select(holding, chain, list(run.blocks))
                 capacity = self._staging.capacity(holding.pages)
                 for first in range(0, len(positions), capacity):

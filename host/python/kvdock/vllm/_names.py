@@ -11,7 +11,7 @@ from ._insides.request import Request
 
 
 class BlockNames:
-    """A name holds all of one block's input: tokens, salt, media and embeddings.
+    """A name holds all of one block's input: tokens, media and embeddings.
 
     With a draft, that includes the `lookahead` positions after the block.
     """
@@ -41,8 +41,6 @@ class BlockNames:
 
     def _name(self, start: int, end: int, *marks: Any) -> bytes:
         request, extras = self._request, list(marks)
-        if start == 0 and request.salt:
-            extras.append(["salt", request.salt])
         extras += [one for one in request.media if start - one.length < one.offset < end]
         if request.embeddings is not None and start < len(request.embeddings):
             rows = request.embeddings[start:end].detach().cpu().contiguous()

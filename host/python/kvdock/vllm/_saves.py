@@ -176,7 +176,10 @@ class Saves:
         name, is_handoff = str(next(self._numbers)), attempt.hints.hands_off
         seconds = self._settings.handoff_timeout if is_handoff else self._settings.timeout
         self._sent[name] = [block.id for block in blocks]
-        self._unstarted.append(Job(name, search.scope, search.adapter, runs, seconds, is_handoff))
+        salt = attempt.request.cache_salt
+        self._unstarted.append(
+            Job(name, search.scope, search.adapter, salt, runs, seconds, is_handoff)
+        )
 
     def drop(self, attempt: Attempt) -> None:
         if held := self._held.pop(attempt, None):

@@ -33,7 +33,7 @@ def movers(layers, pieces, connection):
 
 def gigabytes_a_second(mover, seed):
     names = [f"{seed} {at}".encode() for at in range(BLOCKS)]
-    job = Job("job", SCOPE, None, [Run(0, names, {at: at for at in range(BLOCKS)})], math.inf)
+    job = Job("job", SCOPE, None, "", [Run(0, names, {at: at for at in range(BLOCKS)})], math.inf)
     started = time.perf_counter()
     moved = mover.submit(job, lambda: True).result()
     assert len(moved.block_ids) == BLOCKS

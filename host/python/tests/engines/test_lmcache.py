@@ -14,11 +14,11 @@ from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAll
 from lmcache_server import adapter_of
 from support import PATIENCE
 
-from kvdock.lmcache._keys import digest, model_name
+from kvdock.lmcache._keys import model_name
 
 
 def key(number, **changes):
-    fields = {"model_name": model_name("a layout"), "cache_salt": digest("a scope"), "kv_rank": 0}
+    fields = {"model_name": model_name("a layout"), "kv_rank": 0}
     return ObjectKey(**{"chunk_hash": bytes([number]) * 32, **fields, **changes})
 
 
@@ -91,6 +91,13 @@ def test_one_server_loads_what_another_stored(open_adapter):
     assert lookup(reader) == [False, True, False]
 
 
+def test_an_erase_finds_the_chunks_of_a_salt(node, open_adapter):
+    adapter, keys = open_adapter(), [key(0), key(0, cache_salt="ann"), key(0, cache_salt="bob")]
+    assert store(adapter, keys, chunks(3))
+    node.client().erase(["ann"])
+    assert lookup(adapter, keys) == [True, False, True]
+
+
 def test_a_dead_node_is_a_miss(node, open_adapter):
     adapter = open_adapter()
     assert store(adapter, KEYS, chunks(3))
@@ -102,9 +109,7 @@ def test_a_dead_node_is_a_miss(node, open_adapter):
 @pytest.mark.parametrize(
     ("changes", "remedy"),
     [
-        # A request can choose its salt, so a likely one proves nothing.
         ({"model_name": "org/model"}, "KvdockLMCacheConnector"),
-        ({"cache_salt": ""}, "KvdockLMCacheConnector"),
         ({"chunk_hash": bytes(8)}, "--hash-algorithm blake3"),
     ],
 )

@@ -40,7 +40,7 @@ class _ChunkMover:
             assert isinstance(job.scope, SessionScope)
             first = min(run.blocks)
             block_ids = [run.blocks[at] for at in range(first, len(run.names))]
-            prompt = job.scope.prompt(run.names, self._copies.tokens_per_block)
+            prompt = job.scope.prompt(job.cache_salt, run.names, self._copies.tokens_per_block)
             with torch.inference_mode():
                 if is_allowed() and self._copy(prompt, first, block_ids, mark, deadline):
                     size = len(block_ids) * self._holding.part.block_bytes

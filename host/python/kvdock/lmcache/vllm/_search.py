@@ -1,6 +1,7 @@
 """Asks the LMCache server which of a request's chunks it has, and gives them back afterwards."""
 
 import dataclasses
+import re
 import uuid
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from ...vllm._messages import Scope
 from .._keys import digest
 from ._insides import Lookups, Prompt
 
+# The salts that LMCache takes. vLLM's API server takes no others.
+_CARRIED_SALT = re.compile(r"[^@/\\\0]{0,128}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SessionScope(Scope):
@@ -17,10 +21,12 @@ class SessionScope(Scope):
 
     session: str
 
-    def prompt(self, names: list[bytes], tokens_per_block: int) -> Prompt:
-        salt = digest(
-            {field.name: getattr(self, field.name) for field in dataclasses.fields(Scope)}
-        )
+    def prompt(self, cache_salt: str, names: list[bytes], tokens_per_block: int) -> Prompt:
+        """A chunk's hash covers all before it, so the scope need only be in the first name."""
+        scope = {field.name: getattr(self, field.name) for field in dataclasses.fields(Scope)}
+        names = [digest([scope, cache_salt]).encode() + names[0], *names[1:]]
+        # The server's adapter needs the salt as it is, for `kvdock erase` to find the chunks.
+        salt = cache_salt if _CARRIED_SALT.fullmatch(cache_salt) else digest(cache_salt)
         return Prompt.of(self.session, salt, names, tokens_per_block)
 
 
@@ -48,7 +54,8 @@ class ChunkSearch(Search):
         [group] = layout.groups
         size, hit = group.tokens_per_block, 0
         if self._limit:
-            prompt = self.scope.prompt(self.names(group, self._limit // size), size)
+            names = self.names(group, self._limit // size)
+            prompt = self.scope.prompt(self._request.cache_salt, names, size)
             self.is_known_to_server = True
             hit = self._lookups.lock(prompt)
             self._locked = prompt, hit

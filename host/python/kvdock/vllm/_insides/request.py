@@ -58,7 +58,7 @@ class Request:
             getattr(request, name)
         self.id = id_of(request)
         self.prompt_length: int = request.num_prompt_tokens
-        self.salt: str | None = request.cache_salt
+        self.cache_salt: str = request.cache_salt or ""
         self.lora = Lora.of(request.lora_request) if request.lora_request else None
         self.media = [
             Media(one.modality, one.identifier, one.mm_position.offset, one.mm_position.length)
