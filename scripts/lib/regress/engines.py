@@ -15,7 +15,7 @@ RELEASES: tuple[str, ...] = ast.literal_eval(re.findall("RELEASES = (.*)", _LIST
 _OLDEST, _NEWEST = RELEASES[0], RELEASES[-1]
 # These run vLLM's scheduler over a model of hashes, and so need no kernel.
 _DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints")
-_WITH_MODELS = ("faults", "sharing", "models", "drafts", "server")
+_WITH_MODELS = ("faults", "sharing", "models", "drafts", "server", "split", "agents")
 _MAKERS_ON_A_CPU = "export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES="
 
 

@@ -11,6 +11,9 @@ import urllib.request
 
 from engine import ENVIRONMENT
 
+# For a model from `tiny`.
+TINY = ("--skip-tokenizer-init", "--num-gpu-blocks-override=200")
+
 
 class Server:
     def __init__(self, model, transfer, *flags, environment=None):
@@ -36,9 +39,10 @@ class Server:
         cached = (reply["usage"]["prompt_tokens_details"] or {"cached_tokens": 0})["cached_tokens"]
         return {**reply, **reply["choices"][0], **reply["usage"], "cached": cached}
 
-    def metric(self, name, label=""):
+    def metric(self, name, *labels):
         lines = self.ask("metrics").decode().splitlines()
-        own = [line for line in lines if line.startswith(f"vllm:{name}{{") and label in line]
+        named = (line for line in lines if line.startswith(f"vllm:{name}{{"))
+        own = [line for line in named if all(label in line for label in labels)]
         assert own, f"there is no metric {name}"
         return sum(float(line.split()[-1]) for line in own)
 

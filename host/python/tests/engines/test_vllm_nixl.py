@@ -6,7 +6,7 @@ import socket
 import pytest
 from engine import connector, tokens
 from neighbour import together
-from server import Server
+from server import TINY, Server
 from support import wait_until
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
@@ -32,10 +32,9 @@ def environment():
 def test_both_connectors_do_their_part(model, node, order):
     ours = connector(node.address, node, skip_slow_loads=False, require_cache=True)
     both = together([NIXL, ours][::order])
-    flags = ["--skip-tokenizer-init", "--num-gpu-blocks-override=200"]
     with (
-        Server(model, both, *flags, environment=environment()) as prefill,
-        Server(model, both, *flags, environment=environment()) as decode,
+        Server(model, both, *TINY, environment=environment()) as prefill,
+        Server(model, both, *TINY, environment=environment()) as decode,
     ):
 
         def ask(server, prompt, count=12, **more):
@@ -48,7 +47,8 @@ def test_both_connectors_do_their_part(model, node, order):
             return first, ask(decode, prompt, kv_transfer_params=first["kv_transfer_params"])
 
         asked = tokens(1, 378)
-        _, reply = split(asked)
+        first, reply = split(asked)
+        assert "kvdock" not in first["kv_transfer_params"], "the handoff is NIXL's"
         assert reply["token_ids"] == ask(prefill, asked, cache_salt="cold")["token_ids"]
         # The first connector with a hit loads it.
         loaded = "nixl_bytes_transferred_count" if order == 1 else "kvdock_hit_tokens_total"
