@@ -104,7 +104,7 @@ fn explain(
     cache: &Namespace,
     prompt: &Prompt,
 ) -> anyhow::Result<Explained> {
-    let Ids { all, per_block } = prompt.ids(cache.keys());
+    let Ids { all, per_block, tokens_per_block } = prompt.ids(cache.keys());
     ensure!(
         !all.is_empty(),
         "the prompt is shorter than one block, and only full blocks are stored"
@@ -124,7 +124,7 @@ fn explain(
         }
         Some((at, false)) => match by_fate(control, cache, &all[at])? {
             Some(finding) => finding,
-            None => by_identity(node, known, cache, prompt, hits),
+            None => by_identity(node, known, cache, prompt, hits * tokens_per_block),
         },
     };
     Ok(Explained { blocks: all.len() / per_block, hits, finding })
@@ -191,7 +191,7 @@ fn by_identity(
     known: &[CacheIdentity],
     cache: &Namespace,
     prompt: &Prompt,
-    missed: usize,
+    hit_tokens: usize,
 ) -> Finding {
     let own = cache.keys().identity();
     let differences = |other: &CacheIdentity| -> Vec<_> {
@@ -199,9 +199,9 @@ fn by_identity(
     };
     let has_it = |other: &&CacheIdentity| {
         let Ok(cache) = node.client().namespace((*other).clone()) else { return false };
-        let at = missed * own.tokens_per_block as usize / other.tokens_per_block as usize;
-        let Ids { all, per_block } = prompt.ids(cache.keys());
-        all.chunks(per_block).nth(at).is_some_and(|ids| cache.lookup(ids).prefix() == per_block)
+        let Ids { all, per_block, tokens_per_block } = prompt.ids(cache.keys());
+        let block = all.chunks(per_block).nth(hit_tokens / tokens_per_block);
+        block.is_some_and(|ids| cache.lookup(ids).prefix() == per_block)
     };
     let mut rivals: Vec<_> = known.iter().filter(|other| *other != own).collect();
     rivals.sort_by_cached_key(|other| differences(other).len());

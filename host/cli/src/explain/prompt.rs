@@ -1,5 +1,6 @@
 //! What was asked for, and its blocks under any identity.
 
+use std::num::NonZeroU32;
 use std::path::Path;
 
 use anyhow::Context;
@@ -29,6 +30,7 @@ pub enum Salt {
 pub struct Ids {
     pub all: Vec<BlockId>,
     pub per_block: usize,
+    pub tokens_per_block: usize,
 }
 
 impl Prompt {
@@ -58,7 +60,8 @@ impl Prompt {
     }
 
     pub fn ids(&self, keys: &KeySpace) -> Ids {
-        let whole = |all| Ids { all, per_block: 1 };
+        let tokens_per_block = keys.identity().tokens_per_block as usize;
+        let whole = |all| Ids { all, per_block: 1, tokens_per_block };
         let (tokens, keys) = match self {
             Self::Named(name) => return whole(vec![keys.named(None, name)]),
             Self::Tokens { tokens, salt: Salt::Extra(salt) } => {
@@ -80,18 +83,20 @@ impl Prompt {
 /// As the connector's `BlockNames` and `Chain` do for a prompt of text alone.
 fn as_vllm_names_them(keys: &KeySpace, tokens: &[u32]) -> Ids {
     let (mut all, identity) = (Vec::new(), keys.identity());
-    // With a draft model the layout starts "vllm+N ", and a name has the next N tokens too.
-    let lookahead = identity.layout.strip_prefix("vllm+").and_then(|rest| rest.split_once(' '));
-    let lookahead: u8 = lookahead.and_then(|(count, _)| count.parse().ok()).unwrap_or(0);
+    // The layout starts "vllm TOKENS". With a draft it is "vllm+N", and a name has N tokens more.
+    let mut words = identity.layout.split(' ');
+    let lookahead = words.next().and_then(|word| word.strip_prefix("vllm+")?.parse().ok());
+    let lookahead: u8 = lookahead.unwrap_or(0);
+    let size = words.next().and_then(|word| word.parse().ok());
+    let size = size.map_or(identity.tokens_per_block, NonZeroU32::get) as usize;
     let per_block = (identity.heads.total / identity.heads.count).min(MOST_PIECES) as usize;
-    let size = identity.tokens_per_block as usize;
     for block in tokens.windows(size + usize::from(lookahead)).step_by(size) {
         let name: Vec<u8> = block.iter().flat_map(|token| token.to_le_bytes()).collect();
         for piece in 0..per_block {
             all.push(keys.named(all.last(), if piece == 0 { &name } else { &[] }));
         }
     }
-    Ids { all, per_block }
+    Ids { all, per_block, tokens_per_block: size }
 }
 
 pub fn read_text(path: &Path) -> anyhow::Result<Zeroizing<String>> {

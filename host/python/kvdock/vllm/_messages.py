@@ -35,7 +35,9 @@ class Part:
         return CacheIdentity(
             **vars(scope),
             cache_group=self.group,
-            tokens_per_block=self.tokens_per_block,
+            # A piece's share of the tokens, by which the node places chains and counts hits. It
+            # would take a 1 for a block of unknown length. The layout has the true number.
+            tokens_per_block=max(self.tokens_per_block // self.heads.total, 2),
             dtype=self.dtype,
             layout=self.layout,
             layers=self.layers,

@@ -35,14 +35,14 @@ class Holding:
     ) -> "Holding":
         pieces, last = _pieces(layers, store_tp_size), layers.last_plain
         pages = Pages(layers.tensors, layers.blocks, pieces.length)
-        # `kvdock explain` reads the lookahead from here, to name a prompt's blocks.
+        # `kvdock explain` reads the lookahead and the tokens from here, to name a prompt's blocks.
         naming = f"vllm+{lookahead}" if lookahead else "vllm"
         part = Part(
             group=group,
             tokens_per_block=tokens_per_block,
             block_bytes=pages.block_bytes,
             dtype=str(layers.tensors[0].dtype),
-            layout=f"{naming} {content_id([pages.layout, layers.packing])}",
+            layout=f"{naming} {tokens_per_block} {content_id([pages.layout, layers.packing])}",
             # In stages and pieces; the layout names the layers and counts the heads.
             layers=layers.stage,
             heads=pieces,

@@ -69,6 +69,7 @@ def test_explain_and_erase_know_a_salted_prompts_blocks(rig, tmp_path):
     assert explained("--salt", "böb") == (2, 2, "none")
     assert explained() == (2, 0, "never_stored")
     assert probe(rig, 1, cache_salt="ann") == HIT
+    assert [one["tokens_saved"] for one in kvdock(rig, "stats")["models"]] == [HIT]
     assert kvdock(rig, "erase", "--cache-salt", "ann", "--wait")["bytes_gone"]
     assert [probe(rig, 1, cache_salt=salt) for salt in ("ann", "böb")] == [0, HIT]
 

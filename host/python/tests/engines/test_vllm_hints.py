@@ -177,7 +177,7 @@ def test_a_bad_hint_is_counted_and_changes_nothing(model, node, log):
         (action("cpu.retain", "1", {}), None),
         *((in_params(retain={"seconds": value}), "retain") for value in times),
         *((in_params(retain=value), "retain") for value in (True, 60, {"seconds": 5, "ttl": 5})),
-        *((in_params(pin={"tokens": value}), "pin") for value in (0, 1.5, "9", 10**400)),
+        *((in_params(pin={"tokens": value}), "pin") for value in (0, 1.5, "9", 2**63)),
         *((in_params(name, release=True), "release") for name in (7, "x" * 257, "\ud800")),
         (in_params(skip_save="no"), "skip_save"),
         (in_params(skip_save=False), None),
