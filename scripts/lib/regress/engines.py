@@ -16,6 +16,7 @@ _OLDEST, _NEWEST = RELEASES[0], RELEASES[-1]
 # These run vLLM's scheduler over a model of hashes, and so need no kernel.
 _DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints")
 _WITH_MODELS = ("faults", "sharing", "models", "drafts", "server", "split", "agents")
+_QUICK_DRY = "neighbours or never_read or burst or params_load or last_user or bad_hint"
 _MAKERS_ON_A_CPU = "export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES="
 
 
@@ -46,7 +47,7 @@ def _vllm(release: str, *parts: str, only: str = "") -> Gate:
 
 QUICK = [
     _vllm(_NEWEST, "release", only="async"),
-    _vllm(_NEWEST, "steps", only="neighbours or never_read or burst"),
+    _vllm(_NEWEST, "steps", "handoff", "hints", only=_QUICK_DRY),
 ]
 QUICK_TOOLS = ("python-engines", f"vllm-{_NEWEST}")
 

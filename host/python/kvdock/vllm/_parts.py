@@ -8,7 +8,6 @@ from .. import Share, content_id
 from ._insides.worker import Layers
 from ._messages import Part
 from ._pages import Pages
-from ._settings import logger
 
 # Smaller pieces cost the node more index and more operations than sharing them is worth.
 _LEAST_PIECE_BYTES = 320 << 10
@@ -23,6 +22,8 @@ class Holding:
     # As in `Layers`, with a row for each block.
     last_plain: Any | None
     replica: tuple[int, int]
+    # The engine has so many ranks that it cuts blocks finer than engines of other sizes do.
+    is_cut_finer: bool = False
 
     @classmethod
     def of(
@@ -33,7 +34,7 @@ class Holding:
         layers: Layers,
         store_tp_size: int | None,
     ) -> "Holding":
-        pieces, last = _pieces(layers, store_tp_size), layers.last_plain
+        (pieces, usual), last = _pieces(layers, store_tp_size), layers.last_plain
         pages = Pages(layers.tensors, layers.blocks, pieces.length)
         # `kvdock explain` reads the lookahead and the tokens from here, to name a prompt's blocks.
         naming = f"vllm+{lookahead}" if lookahead else "vllm"
@@ -48,21 +49,16 @@ class Holding:
             heads=pieces,
         )
         rows = None if last is None else last.unflatten(0, (layers.blocks, -1))
-        return cls(part, pages, rows, layers.heads.replica)
+        is_cut_finer = layers.heads.is_portable and pieces.total != usual
+        return cls(part, pages, rows, layers.heads.replica, is_cut_finer)
 
 
-def _pieces(layers: Layers, store_tp_size: int | None) -> Share:
-    """The rank's pieces of a block. Engines of any size cut it alike, if their ranks allow."""
+def _pieces(layers: Layers, store_tp_size: int | None) -> tuple[Share, int]:
+    """The rank's pieces of a block, and how many an engine of one rank cuts it into."""
     first, held, runs = layers.heads.share
     shards = runs // held
     size = sum(tensor.nbytes for tensor in layers.tensors) // layers.blocks * shards
     default = next((n for n in (8, 4) if size // n >= _LEAST_PIECE_BYTES), 2)
     usual = math.gcd(runs, store_tp_size or default)
     total = math.lcm(usual, shards)
-    if total != usual and layers.heads.is_portable and first == layers.heads.replica[0] == 0:
-        logger.warning(
-            "kvdock cuts this model's blocks in %d, and this engine needs %d pieces. To share "
-            "them with other tensor-parallel sizes, set 'store_tp_size' to %d on every engine",
-            *(usual, total, total),
-        )
-    return Share(first * total // runs, total // shards, total)
+    return Share(first * total // runs, total // shards, total), usual

@@ -96,6 +96,12 @@ class Worker:
         self._loader = Loader(self._groups, connection, self._tally)
         self._saver = Saver(self._groups, connection, self._tally)
         self._movers = [self._loader, self._saver]
+        if finer := [one.part.heads for one in self._groups.values() if one.is_cut_finer]:
+            logger.warning(
+                "kvdock shares no blocks of this engine with smaller tensor-parallel sizes, unless "
+                "you set 'store_tp_size' to %d on every engine",
+                max(heads.total for heads in finer),
+            )
 
     def begin_step(self, step: Step) -> None:
         self._step = step

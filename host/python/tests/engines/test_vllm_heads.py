@@ -74,7 +74,7 @@ def test_a_block_is_cut_by_its_size_and_not_by_the_engines(layers, heads, settin
         held = max(heads // ranks, 1)
         page = torch.empty(1, held, 16, 256, dtype=torch.bfloat16, device="meta")
         last = Heads(Share(heads - held, held, heads), (0, 1), True, None)
-        share = _pieces(SimpleNamespace(tensors=[page] * layers, blocks=1, heads=last), setting)
+        share, _ = _pieces(SimpleNamespace(tensors=[page] * layers, blocks=1, heads=last), setting)
         assert share.first + share.length == share.total == share.length * heads // held
         return share.total
 

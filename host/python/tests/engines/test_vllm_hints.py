@@ -130,9 +130,11 @@ def test_a_prefetch_starts_while_the_request_waits_its_turn(model, node):
             engine.ask(asked, salt="ann")
         engine.forget()
         ahead = engine.submit(tokens(2, 9), 2000)
+        engine.step_until(lambda: engine.replies[ahead])
         waiting = engine.submit(asked, salt="ann", **in_params(prefetch=True))
         engine.step_until(lambda: engine.figures["hints prefetch applied"])
-        assert not engine.replies[waiting] and calls == [(stores[0][0],)]
+        assert len(engine.replies[ahead]) < 2000 and not engine.replies[waiting]
+        assert calls == [(stores[0][0],)]
         engine.abort(ahead)
 
 

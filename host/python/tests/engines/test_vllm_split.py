@@ -15,7 +15,9 @@ MODELS = {
     ),
     # vLLM's CPU kernels for RoPE and norms misread MLA's strided inputs, so torch's stand in.
     "mla": SimpleNamespace(
-        kind="deepseek_v2", config=tiny.LATENT, flags=['--compilation-config={"custom_ops": ["none"]}']
+        kind="deepseek_v2",
+        config=tiny.LATENT,
+        flags=['--compilation-config={"custom_ops": ["none"]}'],
     ),
 }
 both_ways = pytest.mark.parametrize("order", [1, -1], ids=["1 to 2", "2 to 1"])
