@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .. import BlockId, Namespace, Transfer
+from .. import BlockId, CacheIdentity, Namespace, Transfer, content_id
 from ._adapters import AdapterCatalog
+from ._chain import Chain, by_block, in_calls
+from ._hints import Handoff
 from ._insides.request import Request
 from ._layout import Group, Layout
 from ._messages import AdapterFiles, Part, Scope
@@ -19,6 +21,7 @@ _MAX_BLOCKS = 65_536
 # A save is announced at its end, and at every so many boundaries. A lookup asks after as many.
 _NOTICE_STRIDE = 8
 _NOTICE_MILLISECONDS = 2000
+_ON_ITS_WAY = "on its way"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Finder:
     connection: Connection
     adapters: AdapterCatalog
     threads: ThreadPoolExecutor
+
+    def parts_of(self, group: Group) -> list[Part]:
+        return [part for part in self.parts if part.group == group.number]
 
 
 class Found:
@@ -49,6 +55,9 @@ class Found:
         self.announced = 0
         # The hit that there will be once the cold tier has brought back what it has.
         self.restoring = 0
+        # The node has a handoff's blocks beyond its last boundary.
+        self.has_tail = False
+        self.has_failed = False
         self.longest_hit = functools.lru_cache(4)(self._longest_hit)
 
     def _longest_hit(self, start: int, limit: int) -> int:
@@ -68,10 +77,17 @@ class Found:
 class Search:
     """One request's blocks: their names, their adapter, and which of them are cached."""
 
-    def __init__(self, finder: Finder, scope: Scope, request: Request, may_load: bool) -> None:
+    def __init__(
+        self,
+        finder: Finder,
+        scope: Scope,
+        request: Request,
+        may_load: bool,
+        handoff: Handoff | None = None,
+    ) -> None:
         self._finder, self._request, self.base_scope = finder, request, scope
         self._names = BlockNames(request, finder.layout.lookahead)
-        self._chains: dict[Part, list[BlockId]] = {}
+        self._chains: dict[CacheIdentity, Chain] = {}
         limit = finder.layout.longest_hit(request.length) if may_load else 0
         most = min(group.tokens_per_block for group in finder.layout.groups) * _MAX_BLOCKS
         self._limit = min(limit, finder.layout.boundary(most))
@@ -82,6 +98,12 @@ class Search:
         self.found: Found | None = None
         # The hit that the first lookup found.
         self.first_hit = 0
+        self.handoff = handoff if may_load else None
+        # The handoff is for other tokens, or from an engine whose blocks this one cannot use.
+        self.is_mismatched = False
+        if not request.lora:
+            # A save needs the scope, and must not wait for a thread behind slow lookups.
+            self._name_adapter()
         self.start()
 
     def start(self) -> None:
@@ -95,14 +117,49 @@ class Search:
     def names(self, group: Group | Part, count: int) -> list[bytes]:
         return self._names.first(count, group.tokens_per_block)
 
+    def names_up_to(self, group: Group | Part, tokens: int) -> list[bytes]:
+        return self._names.up_to(tokens, group.tokens_per_block)
+
+    def handoff_of(self, tokens: int) -> Handoff:
+        """Two engines make the same one just if they have the same ids for these tokens."""
+        assert self.scope
+        identities = sorted({repr(part.identity(self.scope)) for part in self._finder.parts})
+        names = content_id(b"".join(self.names_up_to(self._finder.parts[0], tokens)))
+        return Handoff(tokens, content_id([identities, self._request.cache_salt, names]))
+
+    def has_handoff(self, start: int) -> bool:
+        """Whether loads can bring the request from `start` tokens to the end of its handoff."""
+        if not self.handoff or self.is_mismatched or not (found := self.found):
+            return False
+        boundary = self._finder.layout.boundary(self.handoff.tokens)
+        is_whole = found.has_tail and found.longest_hit(start, boundary) >= boundary
+        return is_whole or start >= self.handoff.tokens
+
+    def ids(self, tokens: int, has_tail: bool) -> list[tuple[Namespace, list[BlockId]]]:
+        """All that a hit within so many tokens can need. Naming an adapter may take long."""
+        layout, found = self._finder.layout, []
+        end = min(layout.boundary(tokens), layout.longest_hit(self._request.length))
+        if not (self.scope or self._name_adapter()):
+            return []
+        for group in layout.groups:
+            for part in self._finder.parts_of(group):
+                if (chain := self._chain(part, end // part.tokens_per_block)) is None:
+                    return []
+                ids = chain.held(layout.useful(group, 0, end), part.heads)
+                if has_tail:
+                    tail = self._with_tail(chain, part, tokens)
+                    ids += tail.held(layout.tail(group, tokens), part.heads)
+                found.append((chain.cache, ids))
+        return found
+
     def announce(self, start: int, end: int) -> Transfer | None:
         """Tells other engines that the blocks between two boundaries are on their way."""
         step = self._finder.layout.alignment
         stride = _NOTICE_STRIDE * step
         boundaries = [*range(start // stride * stride + stride, end, stride), end]
-        if not (cache := self._cache(self._finder.parts[0])):
+        if not (notices := self._notices(boundaries)):
             return None
-        return cache._start_reserve(self._notices(cache, boundaries), _NOTICE_MILLISECONDS)
+        return notices[0]._start_reserve(notices[1], _NOTICE_MILLISECONDS)
 
     def refresh(self, tokens: int) -> None:
         """Counts the prefix that vLLM has itself as used, or the node would evict it first."""
@@ -125,26 +182,29 @@ class Search:
         return self.scope is not None
 
     def _look_up(self) -> None:
-        layout, lookups = self._finder.layout, []
+        layout, lookups, tails = self._finder.layout, [], []
+        handed = self._handed_tokens()
         for group, cached in zip(layout.groups, self._cached, strict=True):
             missing = [at for at in layout.useful(group, 0, self._limit) if not cached[at]]
-            transfers = []
-            for part in (part for part in self._finder.parts if part.group == group.number):
-                if not (cache := self._cache(part)):
+            asked = []
+            for part in self._finder.parts_of(group):
+                if (chain := self._chain(part, len(cached))) is None:
                     return
-                chain = self._chain(part, cache, len(cached))
-                transfers.append(cache.start_lookup([chain[at] for at in missing]))
-            lookups.append((cached, missing, transfers))
-        coming = [cached.copy() for cached in self._cached]
-        for (cached, missing, transfers), expected in zip(lookups, coming, strict=True):
-            reports = [transfer.wait() for transfer in transfers]
-            for report in reports:
-                self._finder.connection.warn(report.error)
-            flags = (zip(report.ok, report.on_its_way, strict=True) for report in reports)
-            for at, *parts in zip(missing, *flags, strict=True):
-                cached[at] = all(is_cached for is_cached, _ in parts)
-                expected[at] = all(map(any, parts))
+                asked.append(_Lookup(chain, part, missing))
+                if handed:
+                    tail = self._with_tail(chain, part, handed)
+                    tails.append(_Lookup(tail, part, layout.tail(group, handed)))
+            lookups.append((cached, missing, asked))
+        coming, seen = [cached.copy() for cached in self._cached], set[str]()
+        for (cached, missing, asked), expected in zip(lookups, coming, strict=True):
+            answers = (one.wait(self._finder.connection) for one in asked)
+            for at, *parts in zip(missing, *answers, strict=True):
+                outcomes = set().union(*parts)
+                cached[at], expected[at] = outcomes == {"ok"}, outcomes <= {"ok", _ON_ITS_WAY}
+                seen |= outcomes
+        ends = set().union(*(each for one in tails for each in one.wait(self._finder.connection)))
         found = Found(layout, self._cached)
+        found.has_tail, found.has_failed = ends <= {"ok"}, "failed" in seen | ends
         hit = found.longest_hit(0, self._limit)
         if coming != self._cached:
             found.restoring = Found(layout, coming).longest_hit(0, self._limit)
@@ -152,40 +212,77 @@ class Search:
             self.first_hit = hit
         # The hit so far is good even if the node now falls silent.
         self.found = found
-        found.announced = self._ask_for_notices(hit, max(found.frontiers))
+        if not handed:
+            found.announced = self._ask_for_notices(hit, max(found.frontiers))
+
+    def _handed_tokens(self) -> int:
+        """The caller can say anything, so ids come only from the request's own tokens."""
+        if self.handoff and not self.found:
+            layout, tokens = self._finder.layout, self.handoff.tokens
+            self.is_mismatched = not (
+                tokens <= layout.longest_handoff(self._request.prompt_length)
+                and (layout.has_partial_blocks or tokens == layout.boundary(tokens))
+                and layout.boundary(tokens) <= self._limit
+                and self.handoff == self.handoff_of(tokens)
+            )
+        return self.handoff.tokens if self.handoff and not self.is_mismatched else 0
+
+    def _with_tail(self, chain: Chain, part: Part, tokens: int) -> Chain:
+        return chain.first(tokens // part.tokens_per_block).extended(self.names_up_to(part, tokens))
 
     def _refresh(self, tokens: int) -> None:
         layout = self._finder.layout
         for group in layout.groups:
             needed = group.needed(0, layout.boundary(tokens))[:_MAX_BLOCKS]
-            for part in self._finder.parts:
-                if needed and part.group == group.number and (cache := self._cache(part)):
-                    chain = self._chain(part, cache, needed.stop)
-                    cache.start_refresh(chain[needed.start : needed.stop])
+            for part in self._finder.parts_of(group):
+                if needed and (chain := self._chain(part, needed.stop)):
+                    for ids in in_calls(chain.held(needed, part.heads)):
+                        chain.cache.start_refresh(ids)
 
     def _ask_for_notices(self, hit: int, frontier: int) -> int:
         step = self._finder.layout.alignment
         near = {at + n * step for at in (hit, frontier) for n in range(_NOTICE_STRIDE + 1)}
         boundaries = sorted(at for at in near if hit < at <= self._limit)
-        if not boundaries or not (cache := self._cache(self._finder.parts[0])):
+        if not boundaries or not (notices := self._notices(boundaries)):
             return 0
-        outcomes = cache.lookup(self._notices(cache, boundaries)).outcomes
-        pairs = zip(boundaries, outcomes, strict=True)
+        pairs = zip(boundaries, notices[0].lookup(notices[1]).outcomes, strict=True)
         return max((at for at, outcome in pairs if outcome == "busy"), default=0)
 
-    def _notices(self, cache: Namespace, boundaries: list[int]) -> list[BlockId]:
+    def _notices(self, boundaries: list[int]) -> tuple[Namespace, list[BlockId]] | None:
         """A notice is a reservation of a key that follows the boundary's last block."""
         part = self._finder.parts[0]
-        chain = self._chain(part, cache, boundaries[-1] // part.tokens_per_block)
-        parents = (chain[at // part.tokens_per_block - 1] for at in boundaries)
-        return [cache.named_chain([b"notice"], parent)[0] for parent in parents]
+        counts = [at // part.tokens_per_block for at in boundaries]
+        chain = self._chain(part, counts[-1])
+        return (chain.cache, [chain.notice(count) for count in counts]) if chain else None
 
-    def _cache(self, part: Part) -> Namespace | None:
-        return self._finder.connection.namespace(part.identity(self.scope)) if self.scope else None
-
-    def _chain(self, part: Part, cache: Namespace, count: int) -> list[BlockId]:
-        chain = self._chains.get(part, [])
+    def _chain(self, part: Part, count: int) -> Chain | None:
+        """Of at least so many blocks, unless there is no client yet."""
+        if not self.scope:
+            return None
+        identity = part.identity(self.scope)
+        if (chain := self._chains.get(identity)) is None:
+            if not (cache := self._finder.connection.namespace(identity)):
+                return None
+            chain = Chain(cache.with_cache_salt(self._request.cache_salt), part.heads.total)
         if len(chain) < count:
-            names = self.names(part, count)[len(chain) :]
-            chain = self._chains[part] = chain + cache.named_chain(names, *chain[-1:])
+            chain = self._chains[identity] = chain.extended(self.names(part, count))
         return chain
+
+
+class _Lookup:
+    """Asks after one part of some blocks."""
+
+    def __init__(self, chain: Chain, part: Part, positions: Iterable[int]) -> None:
+        self._heads = part.heads
+        ids = chain.held(positions, part.heads)
+        self._transfers = [chain.cache.start_lookup(some) for some in in_calls(ids)]
+
+    def wait(self, connection: Connection) -> list[set[str]]:
+        """The outcomes of each block's pieces."""
+        outcomes = []
+        for transfer in self._transfers:
+            report = transfer.wait()
+            connection.warn(report.error)
+            pairs = zip(report.outcomes, report.on_its_way, strict=True)
+            outcomes += [_ON_ITS_WAY if is_coming else outcome for outcome, is_coming in pairs]
+        return by_block(outcomes, self._heads)

@@ -28,17 +28,21 @@ class Part:
     dtype: str
     layout: str
     layers: Share
+    # The pieces that it holds of each block. The node stores each piece as a block of its own.
     heads: Share
 
     def identity(self, scope: Scope) -> CacheIdentity:
         return CacheIdentity(
             **vars(scope),
             cache_group=self.group,
-            tokens_per_block=self.tokens_per_block,
+            # A piece's share of the tokens, by which the node places chains and counts hits. It
+            # would take a 1 for a block of unknown length. The layout has the true number.
+            tokens_per_block=max(self.tokens_per_block // self.heads.total, 2),
             dtype=self.dtype,
             layout=self.layout,
             layers=self.layers,
-            heads=self.heads,
+            # All pieces are in one chain, so they have one identity, whoever holds them.
+            heads=Share(0, 1, self.heads.total),
         )
 
 
@@ -67,9 +71,12 @@ class Job:
     name: str
     scope: Scope
     adapter: AdapterFiles | None
+    cache_salt: str
     runs: list[Run]
     # How long it may take before it is not worth finishing.
     seconds: float
+    # Another engine waits for this save. It is tried again for `seconds`, and never cut short.
+    is_handoff: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,8 @@ class Step:
     timing: Timing
     loads: list[Job]
     saves: list[Job]
+    # The group and id of blocks to zero before the step first writes to them.
+    to_clear: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+import torch
+
 from ._adapters import LoadedAdapters
 from ._insides.config import model_name
 from ._insides.engine import Engine
@@ -74,9 +76,13 @@ class Worker:
         self._can_keep_a_prefix = can_keep_a_prefix
         runner = Runner(worker)
         self._watch, self._adapters = watch_of(worker), LoadedAdapters(runner)
-        layers = layers_of(self._config, self._kv_cache_config, self._tensors, list(block_sizes))
+        layers = layers_of(
+            runner, self._config, self._kv_cache_config, self._tensors, list(block_sizes)
+        )
         self._groups = {
-            group: Holding.of(group, block_sizes[group], lookahead, own)
+            group: Holding.of(
+                group, block_sizes[group], lookahead, own, self._settings.store_tp_size
+            )
             for group, own in layers.items()
         }
         # NaNs do not show in packed pages or in recurrent state.
@@ -90,10 +96,20 @@ class Worker:
         self._loader = Loader(self._groups, connection, self._tally)
         self._saver = Saver(self._groups, connection, self._tally)
         self._movers = [self._loader, self._saver]
+        if finer := [one.part.heads for one in self._groups.values() if one.is_cut_finer]:
+            logger.warning(
+                "kvdock shares no blocks of this engine with smaller tensor-parallel sizes, unless "
+                "you set 'store_tp_size' to %d on every engine",
+                max(heads.total for heads in finer),
+            )
 
     def begin_step(self, step: Step) -> None:
         self._step = step
         self._result.timing = step.timing if step.timing.tokens else None
+        for group, block_id in step.to_clear:
+            if holding := self._groups.get(group):
+                with torch.inference_mode():
+                    holding.pages.clear(block_id)
 
     def start_jobs(self) -> None:
         step, self._step = self._step, None

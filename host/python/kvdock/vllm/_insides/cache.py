@@ -1,6 +1,5 @@
 """vLLM's cache groups and its pool of blocks."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +22,11 @@ _STORED_SPECS = (
     *("FullAttentionSpec", "SlidingWindowSpec", "SlidingWindowMLASpec"),
     "ChunkedLocalAttentionSpec",
 )
+# In these each token has a slot of its own, which no later token changes.
+_SLOTTED_SPECS = (
+    *("AttentionSpec", "MLAAttentionSpec", "FullAttentionSpec"),
+    *("SlidingWindowSpec", "ChunkedLocalAttentionSpec"),
+)
 
 
 def specs_of(group: Any) -> dict[str, Any]:
@@ -32,17 +36,6 @@ def specs_of(group: Any) -> dict[str, Any]:
     spec = group.kv_cache_spec
     is_mixed = type(spec).__name__ == "UniformTypeKVCacheSpecs"
     return {name: spec.kv_cache_specs[name] if is_mixed else spec for name in group.layer_names}
-
-
-def replicas_of(specs: Iterable[Any], ranks: int) -> int:
-    """How many tensor-parallel ranks in a row hold the same bytes of all these layers."""
-
-    def replicas(spec: Any) -> int:
-        if type(spec).__name__ == "MambaSpec":
-            return ranks if spec.tp_replicated else 1
-        return max(1, ranks // spec.max_tp_shards) if spec.max_tp_shards else 1
-
-    return math.gcd(ranks, *map(replicas, specs))
 
 
 def layout_of(config: Any, kv_cache_config: Any, manager: Any) -> Layout:
@@ -69,7 +62,13 @@ def layout_of(config: Any, kv_cache_config: Any, manager: Any) -> Layout:
     if not stored:
         raise cannot_cache("a model with no causal KV")
     alignment = manager.coordinator.scheduler_block_size
-    return Layout(stored, alignment, config.num_prefill_lookahead_tokens)
+    groups = kv_cache_config.kv_cache_groups
+    has_partial_blocks = len(stored) == len(groups) and all(
+        type(spec).__name__ in _SLOTTED_SPECS and spec.tokens_per_state == 1
+        for group in groups
+        for spec in specs_of(group).values()
+    )
+    return Layout(stored, alignment, config.num_prefill_lookahead_tokens, has_partial_blocks)
 
 
 def _has_checkpoints(config: Any) -> bool:
