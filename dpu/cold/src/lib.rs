@@ -13,6 +13,7 @@
 
 #![forbid(unsafe_code)]
 
+mod barriers;
 mod candidates;
 mod catalogue;
 mod claim;
@@ -160,7 +161,7 @@ impl<B: Bucket> Archive<B> {
                 state.expire_blocks(state.own_tenants[tenant], stored);
             }
             ToArchive::Notice(Notice::Barrier(number)) => {
-                state.barriers[usize::from(shard)].0 = number;
+                state.barriers.sent[usize::from(shard)] = number;
             }
             ToArchive::Copy(address, block) => state.keep(&state.inward(address), block),
             ToArchive::Delivered(address) => state.restores.finish(&state.inward(address)),
@@ -202,12 +203,8 @@ impl<B: Bucket> Archive<B> {
                 return to(address, ToShard::Archived(address, is_archived));
             }
         }
-        if state.is_scrubbed()
-            && let Some((shard, (sent, passed))) =
-                (0..).zip(&mut state.barriers).find(|(_, (sent, passed))| sent > passed)
-        {
-            *passed = *sent;
-            return Some((shard, ToShard::Scrubbed(*sent)));
+        if let Some((shard, number)) = state.poll_barrier() {
+            return Some((shard, ToShard::Scrubbed(number)));
         }
         while state.has_room_to_stage()
             && let Some((address, length)) = self.candidates.pop()

@@ -101,12 +101,16 @@ impl ArchiveState {
         let due_pack = packs.max_by_key(|(_, pack)| pack.bytes).map(|(&tenant, _)| tenant);
         // Deletes come first, unless it may be they that fail.
         let is_packs_turn = self.sealed.is_none() && (self.doomed.is_empty() || self.failures > 0);
-        let due_pack = due_pack.filter(|_| is_packs_turn);
+        // Uploads take turns with the repacks that a shard waits for.
+        let awaited = self.awaited_pack().filter(|_| !self.is_flushing);
+        let due_pack =
+            due_pack.filter(|_| is_packs_turn && !(self.is_repacks_turn && awaited.is_some()));
+        let lacks_position = |pack: &SealedPack| pack.position > self.owner.wanted.stamp.position;
         // A block that was stored again must have a later stamp than its tombstone.
         let are_tombstones_due = has_lingered(self.unsent_since)
             || self.unsent.values().any(Tombstones::are_many)
             || due_pack.is_some()
-            || self.is_awaited();
+            || (self.is_awaited() && self.sealed.as_ref().is_some_and(lacks_position));
         let tombstones =
             (are_tombstones_due && !self.unsent.is_empty()).then(|| self.list_tombstones());
         if self.sealed.is_none() {
@@ -115,6 +119,7 @@ impl ArchiveState {
                 due_pack.and_then(|own| self.open_packs.remove_entry(&own))
             {
                 self.seal(tenant, pack);
+                self.is_repacks_turn = true;
             }
         }
         let head = self.owner.written();
@@ -123,16 +128,19 @@ impl ArchiveState {
                 head.stamp.position >= pack.position && head.void_below < u64::MAX
             })
         };
-        tombstones.or_else(|| match &self.sealed {
+        let chore = tombstones.or_else(|| match &self.sealed {
             Some(pack) => may_follow(pack).then(|| Chore::Pack(pack.clone())),
             None => self.doomed.first().cloned().map(Chore::Delete).or_else(|| self.next_repack()),
-        })
+        });
+        self.is_repacks_turn &= !matches!(chore, Some(Chore::Repack(_)));
+        chore
     }
 
-    /// It waits for the tombstones, so that a pack is written again once for many removals.
+    /// Unless a shard waits, it follows the tombstones, so that one repack serves many removals.
     fn next_repack(&self) -> Option<Chore> {
-        let is_due = self.unsent.is_empty() && !self.is_flushing && !fault_point!(SkipRepack);
-        self.catalogue.soiled.first().filter(|_| is_due).copied().map(Chore::Repack)
+        let any = self.catalogue.soiled.first().copied().filter(|_| self.unsent.is_empty());
+        let is_due = !self.is_flushing && !fault_point!(SkipRepack);
+        self.awaited_pack().or(any).filter(|_| is_due).map(Chore::Repack)
     }
 
     fn list_tombstones(&mut self) -> Chore {

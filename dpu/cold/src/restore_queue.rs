@@ -1,5 +1,6 @@
 //! The blocks that wait to be read from the bucket, and those on their way to their shards.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
@@ -77,8 +78,8 @@ impl RestoreQueue {
             let Some(&location) = catalogue.blocks.get(&address) else { continue };
             if Some(location.stamp) == unwritten {
                 self.postponed.insert(address);
-            } else if !self.under_way.contains_key(&address) {
-                self.under_way.insert(address, location.length);
+            } else if let Entry::Vacant(place) = self.under_way.entry(address) {
+                place.insert(location.length);
                 return Some((address, location));
             }
         }

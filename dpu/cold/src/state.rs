@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use kvdock_core::{Address, FIRST_ERASURE, Invalidation, Selector, TenantId};
+use kvdock_core::{Address, Invalidation, Selector, TenantId};
 use kvdock_history::Doubt;
-use kvdock_proto::{SaltTag, fault_point};
+use kvdock_proto::SaltTag;
 
+use crate::barriers::Barriers;
 use crate::catalogue::Catalogue;
-use crate::format::{Kind, Name, Object, Tombstones, is_intact};
+use crate::format::{Name, Object, Tombstones, is_intact};
 use crate::owner::Owner;
 use crate::restore_queue::RestoreQueue;
 use crate::{Block, ColdConfig, Report};
@@ -63,8 +64,9 @@ pub(crate) struct ArchiveState {
     pub doomed: BTreeSet<Object>,
     /// By tenant, the last second whose blocks have expired.
     pub expired: BTreeMap<TenantId, u32>,
-    /// By shard: the last barrier that it has sent, and the last that it knows is passed.
-    pub barriers: Vec<(u64, u64)>,
+    pub barriers: Barriers,
+    /// Whether a new pack has been sealed since the last repack began.
+    pub is_repacks_turn: bool,
 
     wanted: BTreeMap<Address, u32>,
     pub open_packs: BTreeMap<TenantId, OpenPack>,
@@ -87,7 +89,8 @@ impl ArchiveState {
     pub fn new(config: ColdConfig, owner: Owner) -> Self {
         Self {
             own_tenants: (0..config.tenants.len()).collect(),
-            barriers: vec![(FIRST_ERASURE, FIRST_ERASURE - 1); config.shards.into()],
+            barriers: Barriers::new(config.shards),
+            is_repacks_turn: false,
             config,
             now: 0,
             wall: 0,
@@ -191,18 +194,6 @@ impl ArchiveState {
             (pack.bytes, self.staged_bytes) = (pack.bytes - freed, self.staged_bytes - freed);
             freed == 0
         });
-    }
-
-    /// Whether some shard waits to hear that the bucket has no bytes of removed blocks.
-    pub fn is_awaited(&self) -> bool {
-        self.barriers.iter().any(|(sent, passed)| sent > passed)
-    }
-
-    pub fn is_scrubbed(&self) -> bool {
-        let is_pack = |object: &Object| object.kind != Kind::Tombstones;
-        (self.is_loaded && !self.owner.is_lost())
-            && (self.catalogue.soiled.is_empty() || fault_point!(SkipRepack))
-            && !self.doomed.first().is_some_and(is_pack)
     }
 
     /// The tombstone is written even for a block that the catalogue lacks, since the catalogue
