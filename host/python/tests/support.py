@@ -1,6 +1,7 @@
 """A real node, and a proxy that can hold or cut what passes."""
 
 import contextlib
+import json
 import random
 import re
 import socket
@@ -65,6 +66,13 @@ class Node:
 
     def client(self, **options):
         return kvdock.Client(self.address, self.token_file, **{"timeout": PATIENCE, **options})
+
+    def ask(self, *words):
+        """What the command prints."""
+        flags = ["--server", self.address, "--token-file", self.token_file, "--json"]
+        done = subprocess.run([command("kvdock"), *flags, *words], capture_output=True, text=True)
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)
 
     def stat(self, name):
         return self.client().stats().get(name, 0)

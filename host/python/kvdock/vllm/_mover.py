@@ -126,9 +126,8 @@ class _Mover:
                 capacity = self._staging.capacity(holding.pages)
                 for first in range(0, len(positions), capacity):
                     some = positions[first : first + capacity]
-                    yield _Batch(
-                        cache, holding, chain.held(some, heads), [run.blocks[at] for at in some]
-                    )
+                    ids, block_ids = chain.held(some, heads), [run.blocks[at] for at in some]
+                    yield _Batch(cache, holding, ids, block_ids)
 
     def _drops_stale_jobs(self) -> bool:
         return True
@@ -150,6 +149,16 @@ class Loader(_Mover):
     def _drops_stale_jobs(self) -> bool:
         # In a burst, computing would have to queue too. Only a slow node makes waiting a loss.
         return self._has_overrun
+
+    def _batches(self, job: Job) -> Iterator[_Batch]:
+        # The node counts saved tokens, so only one group and one of its replicas may show them.
+        own = [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
+        tokens = [len(run.blocks) * holding.part.tokens_per_block for holding, run in own]
+        for batch in super()._batches(job):
+            longest, _ = own[tokens.index(max(tokens))]
+            if batch.holding is not longest or longest.replica[0]:
+                batch.cache = batch.cache._as_replica()
+            yield batch
 
     def _start(self, batch: _Batch, slot: int) -> Transfer:
         buffers = self._staging.buffers(batch.pages, slot, len(batch.block_ids))

@@ -25,6 +25,7 @@ from ._saves import Saves
 from ._scope import scope_of
 from ._settings import Connection, Settings, logger
 from ._support import Reason, UnsupportedError, cannot_cache
+from ._trace import Trace
 from ._weights import Weights
 
 # A reply waits at most so long for the node to take the notice of its last blocks.
@@ -63,6 +64,7 @@ class Scheduler:
         has_handoffs = self._HAS_A_NODE and engine.claim_handoffs()
         self._hints = HintReader(tally, has_a_node=self._HAS_A_NODE, has_handoffs=has_handoffs)
         self._retention = Retention(tally)
+        self._trace = Trace(settings.trace_file) if settings.trace_file else None
         self._error: UnsupportedError | None = None
         pool.on_reset(self._let_go_of_blocks, self._weights.note_reset)
         logger.info(
@@ -127,6 +129,8 @@ class Scheduler:
             attempt.search = self._start_search(scope, attempt)
             if not attempt.preemptions:
                 self._retention.begin(attempt)
+                if self._trace:
+                    self._trace.record(request, scope)
         return attempt.search
 
     def _may_load(self, attempt: Attempt) -> bool:
@@ -281,4 +285,6 @@ class Scheduler:
 
     def shutdown(self) -> None:
         self._retention.shutdown()
+        if self._trace:
+            self._trace.shutdown()
         self._finder.threads.shutdown(wait=False, cancel_futures=True)

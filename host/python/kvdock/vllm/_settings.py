@@ -26,6 +26,7 @@ class Settings:
     handoff_timeout: float = 5.0
     skip_slow_loads: bool = True
     require_cache: bool = False
+    trace_file: str | None = None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Settings":

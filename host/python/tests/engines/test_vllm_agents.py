@@ -49,19 +49,12 @@ def evict(rig, blocks):
         assert cache.store([random.randbytes(8)], [bytes(PIECE_BYTES)])
 
 
-def kvdock(rig, *words):
-    flags = ["--server", rig.node.address, "--token-file", rig.node.token_file, "--json"]
-    done = subprocess.run([command("kvdock"), *flags, *words], capture_output=True, text=True)
-    assert done.stdout, done.stderr
-    return json.loads(done.stdout)
-
-
 def test_explain_and_erase_know_a_salted_prompts_blocks(rig, tmp_path):
     # As `/tokenize` gives it.
     (path := tmp_path / "prompt").write_text(json.dumps({"count": 1, "tokens": tokens(1, LENGTH)}))
 
     def explained(*salt):
-        found = kvdock(rig, "explain", "--tokens", path, *salt)
+        found = rig.node.ask("explain", "--tokens", path, *salt)
         return found["blocks"], found["hit_blocks"], found["cause"]
 
     for salt in ("ann", "böb"):
@@ -69,8 +62,8 @@ def test_explain_and_erase_know_a_salted_prompts_blocks(rig, tmp_path):
     assert explained("--salt", "böb") == (2, 2, "none")
     assert explained() == (2, 0, "never_stored")
     assert probe(rig, 1, cache_salt="ann") == HIT
-    assert [one["tokens_saved"] for one in kvdock(rig, "stats")["models"]] == [HIT]
-    assert kvdock(rig, "erase", "--cache-salt", "ann", "--wait")["bytes_gone"]
+    assert [one["tokens_saved"] for one in rig.node.ask("stats")["models"]] == [HIT]
+    assert rig.node.ask("erase", "--cache-salt", "ann", "--wait")["bytes_gone"]
     assert [probe(rig, 1, cache_salt=salt) for salt in ("ann", "böb")] == [0, HIT]
 
 
