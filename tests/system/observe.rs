@@ -129,16 +129,33 @@ fn explain_names_the_identity_field_that_differs() {
 }
 
 #[test]
+fn an_operator_explains_another_tenants_prompt_and_no_tenant_can() {
+    let node = Node::start("");
+    node.ask("tenant add team -o team");
+    let own = CacheIdentity { tenant: "team".into(), tokens_per_block: 1, ..identity() };
+    let (cache, tokens) = (node.client_as("team").namespace(own).unwrap(), Vec::from_iter(0..900));
+    let ids = cache.keys().chain(&tokens[..700], &[]);
+    assert_stores(&cache, &ids.into_iter().map(|id| (id, vec![1])).collect());
+    std::fs::write(node.path("prompt"), json!({"count": 900, "tokens": tokens}).to_string())
+        .unwrap();
+    let found = node.kvdock("--json explain --tenant Team --tokens prompt").json(1);
+    assert_eq!((&found["hit_blocks"], &found["cause"]), (&json!(700), &json!("never_stored")));
+    node.kvdock("--token-file team explain --tenant default --identities")
+        .assert_fails_with("admin right");
+}
+
+#[test]
 fn explain_names_blocks_as_the_vllm_connector_does() {
     let node = Node::start("");
     let cache = node
         .client()
         .namespace(CacheIdentity { layout: "vllm x".into(), tokens_per_block: 1, ..identity() })
         .unwrap();
-    let first = cache.keys().named(None, b"\x07\0\0\0[[\"salt\", \"\\u00e9\"]]");
+    let keys = cache.keys().with_cache_salt("é".as_bytes());
+    let first = keys.named(None, b"\x07\0\0\0");
     assert_stores(
         &cache,
-        &vec![(first, vec![1]), (cache.keys().named(Some(&first), b"\x08\0\0\0"), vec![2])],
+        &vec![(first, vec![1]), (keys.named(Some(&first), b"\x08\0\0\0"), vec![2])],
     );
     std::fs::write(node.path("prompt"), "7 8").unwrap();
     assert_eq!(node.ask("explain --tokens prompt --salt é")["hit_blocks"], 2);

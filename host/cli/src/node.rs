@@ -87,8 +87,11 @@ impl Node {
 
     /// The blocks of one kind of command, so that a benchmark never meets a user's blocks.
     pub fn blocks(&self, kind: &str) -> anyhow::Result<Namespace> {
-        let name = format!("kvdock {kind}\0{}", self.namespace);
-        Ok(self.client.namespace(CacheIdentity::opaque(self.client.tenant(), &name))?)
+        Ok(self.client.namespace(self.identity(self.client.tenant(), kind))?)
+    }
+
+    pub fn identity(&self, tenant: &str, kind: &str) -> CacheIdentity {
+        CacheIdentity::opaque(tenant, &format!("kvdock {kind}\0{}", self.namespace))
     }
 
     pub fn client(&self) -> &Client {

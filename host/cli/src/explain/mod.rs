@@ -1,5 +1,6 @@
 //! `kvdock explain`: why the first block that misses does so.
 
+mod probe;
 mod prompt;
 
 use std::ffi::OsString;
@@ -7,11 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use kvdock::{BlockId, CacheIdentity, Namespace};
+use kvdock::{BlockId, CacheIdentity, KeySpace};
 use kvdock_fleet::Table;
 use kvdock_fleet::admin::{Fate, Identity, Request};
 use kvdock_proto::Placement;
 
+use self::probe::Probe;
 use self::prompt::{Ids, Prompt, read_text};
 use crate::control::Control;
 use crate::node::Node;
@@ -19,7 +21,6 @@ use crate::output::{Output, Row, Value};
 
 /// So many other identities are tried, the nearest first.
 const MOST_RIVALS: usize = 64;
-const IDS_PER_LOOKUP: usize = 65_536;
 const NEVER_STORED: &str = "never_stored";
 
 #[derive(Debug, clap::Args)]
@@ -40,6 +41,9 @@ pub struct Arguments {
     /// The request's cache salt
     #[arg(long, value_name = "TEXT", requires = "tokens")]
     salt: Option<String>,
+    /// Another tenant than the token's, for an operator
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
 }
 
 struct Finding {
@@ -56,26 +60,30 @@ struct Explained {
 }
 
 pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Result<Output> {
-    let known = known_identities(control)?;
+    let named = arguments.tenant.as_ref().map(|name| name.trim().to_ascii_lowercase());
+    let tenant = named.as_deref().unwrap_or(node.client().tenant());
+    let probe = Probe { node, control, tenant };
+    let known = probe.identities()?;
     let prompt = match (&arguments.name, &arguments.tokens) {
         (Some(name), _) => Prompt::Named(name.as_bytes().into()),
         (_, Some(path)) => Prompt::read(path, arguments.salt.clone())?,
         _ => return Ok(list(&known)),
     };
-    let cache = match (&arguments.identity, &prompt, &known[..]) {
-        (Some(given), ..) => node.client().namespace(choose(node, &known, given)?)?,
-        (_, Prompt::Named(_), _) => node.blocks("named")?,
-        (_, _, [only]) => node.client().namespace(only.clone())?,
+    let identity = match (&arguments.identity, &prompt, &known[..]) {
+        (Some(given), ..) => choose(tenant, &known, given)?,
+        (_, Prompt::Named(_), _) => node.identity(tenant, "named"),
+        (_, _, [only]) => only.clone(),
         _ => bail!(
             "the tenant has {} identities; name one with --identity, from `kvdock explain --identities`",
             known.len()
         ),
     };
-    let mut found = explain(node, control, &known, &cache, &prompt)?;
+    let keys = KeySpace::new(identity)?;
+    let mut found = explain(&probe, &known, &keys, &prompt)?;
     let is_unknown = |found: &Explained| found.hits == 0 && found.finding.cause == NEVER_STORED;
     if is_unknown(&found) {
         if let Some(other) = prompt.with_salt_as_extra() {
-            let other = explain(node, control, &known, &cache, &other)?;
+            let other = explain(&probe, &known, &keys, &other)?;
             found = if is_unknown(&other) { found } else { other };
         } else if arguments.tokens.is_some() {
             found.finding.words += "; if the request had a cache salt, give it with --salt";
@@ -98,22 +106,17 @@ pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Res
 }
 
 fn explain(
-    node: &Node,
-    control: &Control,
+    probe: &Probe,
     known: &[CacheIdentity],
-    cache: &Namespace,
+    keys: &KeySpace,
     prompt: &Prompt,
 ) -> anyhow::Result<Explained> {
-    let Ids { all, per_block, tokens_per_block } = prompt.ids(cache.keys());
+    let Ids { all, per_block, tokens_per_block } = prompt.ids(keys);
     ensure!(
         !all.is_empty(),
         "the prompt is shorter than one block, and only full blocks are stored"
     );
-    let missed = all.chunks(IDS_PER_LOOKUP).enumerate().find_map(|(call, ids)| {
-        let found = cache.lookup(ids);
-        let at = found.prefix();
-        (at < ids.len()).then(|| (call * IDS_PER_LOOKUP + at, found.is_on_its_way(at)))
-    });
+    let missed = probe.first_miss(keys.identity(), &all)?;
     let hits = missed.map_or(all.len(), |(at, _)| at) / per_block;
     let finding = match missed {
         None => Finding { cause: "none", words: String::new(), fields: Row::new() },
@@ -122,21 +125,16 @@ fn explain(
                 "is in the cold tier, and on its way back now that it has been looked up".into();
             Finding { cause: "in_cold_tier", words, fields: Row::new() }
         }
-        Some((at, false)) => match by_fate(control, cache, &all[at])? {
+        Some((at, false)) => match by_fate(probe.control, keys, &all[at])? {
             Some(finding) => finding,
-            None => by_identity(node, known, cache, prompt, hits * tokens_per_block),
+            None => by_identity(probe, known, keys.identity(), prompt, hits * tokens_per_block),
         },
     };
     Ok(Explained { blocks: all.len() / per_block, hits, finding })
 }
 
-fn by_fate(
-    control: &Control,
-    cache: &Namespace,
-    block: &BlockId,
-) -> anyhow::Result<Option<Finding>> {
-    let request =
-        Request::Fate { identity: Identity(cache.keys().identity().clone()), key: block.key().0 };
+fn by_fate(control: &Control, keys: &KeySpace, block: &BlockId) -> anyhow::Result<Option<Finding>> {
+    let request = Request::Fate { identity: Identity(keys.identity().clone()), key: block.key().0 };
     let mut fates = control.ask_each::<Fate>(&request);
     if fates.iter().all(|(_, fate)| fate.is_err()) {
         return fates.remove(0).1.map(|_| None);
@@ -188,21 +186,20 @@ fn home<'a>(table: &'a Table, block: &BlockId) -> Option<&'a String> {
 }
 
 fn by_identity(
-    node: &Node,
+    probe: &Probe,
     known: &[CacheIdentity],
-    cache: &Namespace,
+    own: &CacheIdentity,
     prompt: &Prompt,
     hit_tokens: usize,
 ) -> Finding {
-    let own = cache.keys().identity();
     let differences = |other: &CacheIdentity| -> Vec<_> {
         own.fields().into_iter().zip(other.fields()).filter(|(own, other)| own != other).collect()
     };
     let has_it = |other: &&CacheIdentity| {
-        let Ok(cache) = node.client().namespace((*other).clone()) else { return false };
-        let Ids { all, per_block, tokens_per_block } = prompt.ids(cache.keys());
+        let Ok(keys) = KeySpace::new((*other).clone()) else { return false };
+        let Ids { all, per_block, tokens_per_block } = prompt.ids(&keys);
         let block = all.chunks(per_block).nth(hit_tokens / tokens_per_block);
-        block.is_some_and(|ids| cache.lookup(ids).prefix() == per_block)
+        block.is_some_and(|ids| matches!(probe.first_miss(other, ids), Ok(None)))
     };
     let mut rivals: Vec<_> = known.iter().filter(|other| *other != own).collect();
     rivals.sort_by_cached_key(|other| differences(other).len());
@@ -227,23 +224,7 @@ fn by_identity(
     }
 }
 
-fn known_identities(control: &Control) -> anyhow::Result<Vec<CacheIdentity>> {
-    let mut answers: Vec<_> = control
-        .ask_each::<Vec<Identity>>(&Request::Identities)
-        .into_iter()
-        .map(|(_, answer)| answer)
-        .collect();
-    if answers.iter().all(Result::is_err) {
-        answers.remove(0)?;
-    }
-    let mut known: Vec<_> =
-        answers.into_iter().flatten().flatten().map(|Identity(identity)| identity).collect();
-    known.sort_by_cached_key(CacheIdentity::digest);
-    known.dedup();
-    Ok(known)
-}
-
-fn choose(node: &Node, known: &[CacheIdentity], given: &str) -> anyhow::Result<CacheIdentity> {
+fn choose(tenant: &str, known: &[CacheIdentity], given: &str) -> anyhow::Result<CacheIdentity> {
     if let Some(identity) =
         known.iter().find(|identity| id(identity).eq_ignore_ascii_case(given.trim()))
     {
@@ -253,11 +234,7 @@ fn choose(node: &Node, known: &[CacheIdentity], given: &str) -> anyhow::Result<C
         .context("--identity is no id from `kvdock explain --identities`, and no file")?;
     let Identity(identity) =
         serde_json::from_str(&text).with_context(|| format!("{given:?} is not an identity"))?;
-    let tenant = if identity.tenant.is_empty() {
-        node.client().tenant().into()
-    } else {
-        identity.tenant.clone()
-    };
+    let tenant = if identity.tenant.is_empty() { tenant.into() } else { identity.tenant.clone() };
     Ok(CacheIdentity { tenant, ..identity })
 }
 
