@@ -5,6 +5,14 @@ use sha2::{Digest, Sha256};
 use crate::wire::{Wire, wire_struct};
 
 const MAX_TEXT: usize = 256;
+
+/// What flash knows a tenant by. No two tenants of a node may have the same.
+pub type TenantTag = [u8; 4];
+
+/// The tag of the tenant with this name.
+pub fn tenant_tag(name: &str) -> TenantTag {
+    CacheIdentity::opaque(name, "flash").digest().as_chunks().0[0]
+}
 const MIN_DIGEST_DIGITS: usize = 32;
 
 /// Which of a model's layers or KV heads a part holds: `first..first + count` of `total`.

@@ -26,7 +26,7 @@ mod wire;
 pub use checksum::{Checksum, Checksummer};
 pub use codes::{Link, Op, RefusalCode, Status};
 pub use frame::{FrameError, HEADER_LEN, Header, MAX_BODY, VERSION};
-pub use identity::{CacheIdentity, IdentityError, Share};
+pub use identity::{CacheIdentity, IdentityError, Share, TenantTag, tenant_tag};
 pub use key::{BlockId, BlockKey, KeySpace, SaltTag, retention_name};
 pub use link::{Endpoint, MAX_REGION, MAX_SG_ENTRIES, REGION_SLOTS, Registration, SgEntry, SgList};
 pub use message::{

@@ -244,6 +244,8 @@ pub struct Move {
     pub checksum: Checksum,
     /// When a host first stored it, in seconds since 1970.
     pub stored: u32,
+    /// What the sender's purges have made of the tenant's and the model's salts.
+    pub purge_salt: u64,
     pub pins: Vec<Pin>,
 }
 wire_struct!(Move {
@@ -256,6 +258,7 @@ wire_struct!(Move {
     length,
     checksum,
     stored,
+    purge_salt,
     pins
 });
 

@@ -141,7 +141,7 @@ def frames(key: bytes, checksum: int) -> dict[str, bytes]:
     )
     epoch = struct.pack("<Q", 2)
     layout = struct.pack("<?I", False, 600) + sized(struct.pack("<4I", 1, 1, 0, 2))
-    moved = struct.pack("<QIQBI", 77, 5, checksum, 1, 1_800_000_000)
+    moved = struct.pack("<QIQBIQ", 77, 5, checksum, 1, 1_800_000_000, 9)
     model = sized(TENANT.encode()) + sized(IDENTITY["weights"].encode()) + DIGEST
     return {
         "hello": hello,

@@ -151,6 +151,28 @@ fn a_purge_can_wait_for_the_bytes_and_an_age_holds_across_a_restart() {
 }
 
 #[test]
+fn a_name_that_flash_would_confuse_with_another_tenants_is_refused() {
+    let mut seen = std::collections::HashMap::new();
+    let mut names = (0..).map(|number| format!("team{number}"));
+    let twins = names
+        .find_map(|name| Some((seen.insert(kvdock_proto::tenant_tag(&name), name.clone())?, name)));
+    let (node, (first, second)) = (Node::start(""), twins.unwrap());
+    node.ask(&format!("tenant add {first} -o first"));
+    node.kvdock(&format!("tenant add {second} -o second")).assert_fails_with("choose another");
+}
+
+#[test]
+fn a_wait_covers_what_has_expired_since_the_last_sweep() {
+    let node = Node::start(FLASH);
+    let cache = model_of(&node.client(), "one");
+    let blocks = store(&cache, "ann", 9);
+    node.ask("tenant set default --max-age 2s");
+    wait_until("they have expired", || hits(&cache, &blocks) == 0);
+    node.ask("erase --wait");
+    assert_eq!((on_flash(&node, "ann"), node.stat("erased") >= 9), (false, true));
+}
+
+#[test]
 fn the_command_retains_pins_releases_and_prefetches() {
     let node = Node::start("");
     node.ask("put one state --cache-salt ann");
@@ -168,6 +190,8 @@ fn the_command_retains_pins_releases_and_prefetches() {
 }
 
 mod s3 {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
     use super::*;
 
     #[test]
@@ -197,6 +221,33 @@ mod s3 {
         assert_eq!(hits(&user(&heir, "one", ""), &blocks[0]), 0);
         heir.ask("tenant set default --max-age 1s");
         wait_until("they have expired and left", || left() == [false; 3]);
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
+    fn an_erase_ends_while_invalidations_never_stop() {
+        let minio = Minio::start();
+        let cold = minio.flag("keep = 'all'");
+        let mut node = Node::start(&cold);
+        for name in ["ann", "bob"] {
+            store(&model_of(&node.client(), "one").with_cache_salt(name.as_bytes()), name, 9);
+        }
+        node.stop();
+        node.restart(&cold);
+        let (cache, is_over) = (model_of(&node.client(), "one"), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    while !is_over.load(Ordering::Relaxed) {
+                        cache.invalidate(&[cache.keys().named(None, b"absent")]);
+                    }
+                });
+            }
+            let erased = node.kvdock("erase --cache-salt ann --wait 30s");
+            is_over.store(true, Ordering::Relaxed);
+            assert_eq!(erased.code, 0);
+        });
+        assert_eq!(["ann", "bob"].map(|word| in_bucket(&minio, word)), [false, true]);
     }
 }
 

@@ -272,6 +272,7 @@ fn declare(state: &mut FleetState, config: &Config, data_dir: &DataDir) -> anyho
     });
     state.declare(&data_dir.token(DEFAULT_TENANT)?, Limits::default());
     for tenant in &config.tenants {
+        state.check_name(&tenant.name)?;
         let cap = Some(if tenant.cap == u64::MAX { 0 } else { tenant.cap.max(1) });
         state.declare(
             &data_dir.token(&tenant.name)?,

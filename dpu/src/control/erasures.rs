@@ -1,12 +1,18 @@
 //! Tells how far the shards have come with their erasures.
 
 use anyhow::ensure;
+use kvdock_core::Shard;
 use kvdock_fleet::admin::{Erasing, ErasureMark};
 use kvdock_proto::counters::Tier;
 
 use super::plane::Plane;
 
 pub(super) const TIERS: [Tier; 3] = [Tier::Dram, Tier::Flash, Tier::Cold];
+
+/// So that a wait also covers the blocks that have expired since the last sweep.
+pub(super) async fn sweep_expired(plane: &Plane) {
+    plane.shards.ask(|worker| worker.server.with_shard(Shard::sweep_expired)).await;
+}
 
 /// Of the erasures up to `mark`, or else of all so far.
 pub(super) async fn progress(plane: &Plane, mark: Option<ErasureMark>) -> anyhow::Result<Erasing> {

@@ -297,7 +297,8 @@ impl Plane {
         }
         let routes = (next.table.epoch > *epoch).then(|| Arc::new(next.table.routes_at(now)));
         let position = next.table.members.iter().position(|member| member.name == self.name());
-        let membership = position.map(|position| Membership { position, term: next.table.term });
+        let (term, shares_purges) = (next.table.term, self.etcd.is_some());
+        let membership = position.map(|position| Membership { position, term, shares_purges });
         let is_new = routes.is_some();
         self.shards
             .ask(move |worker| {

@@ -70,8 +70,11 @@ fn describe(request: &Request) -> Value {
             _ => {}
         }
     }
-    let mut described =
-        if matches!(request, Request::Fate { .. }) { json!("fate") } else { json!(request) };
+    let mut described = match request {
+        Request::Fate { .. } => json!("fate"),
+        Request::Holds { .. } => json!("holds"),
+        _ => json!(request),
+    };
     redact(&mut described);
     described
 }
@@ -123,6 +126,7 @@ fn authorize(state: &FleetState, token: &Token, request: &Request) -> anyhow::Re
         | Request::Models { .. }
         | Request::Curve
         | Request::IdentitiesOf { .. }
+        | Request::Holds { .. }
         | Request::Peer { .. } => {
             ensure!(
                 is_operator(token, grant),
@@ -147,7 +151,14 @@ async fn run(
             json!(Status { handover: moves::handover(plane).await, ..plane.status() })
         }
         Request::Status => json!(plane.status()),
-        Request::Erasing(mark) => json!(erasures::progress(plane, mark.clone()).await?),
+        Request::Erasing(mark) => {
+            let may_erase =
+                [Right::Invalidate, Right::Admin].map(|one| grant.rights.contains(&one));
+            if mark.is_none() && may_erase.contains(&true) {
+                erasures::sweep_expired(plane).await;
+            }
+            json!(erasures::progress(plane, mark.clone()).await?)
+        }
         Request::Models { tenant } => {
             let mut models = plane.models.borrow().of(tenant);
             models.retain(|weights, _| sees_all || grant.has_weights(weights));
@@ -204,6 +215,20 @@ async fn run(
                 fates if fates.contains(&Some(kvdock_core::Fate::Evicted)) => Fate::Evicted,
                 _ => Fate::Unknown,
             })
+        }
+        Request::Holds { identity: Identity(identity), keys } => {
+            let mut held = vec![false; keys.len()];
+            let (identity, keys) = (identity.clone(), keys.clone());
+            let found = plane.shards.ask(move |worker| -> Vec<usize> {
+                let shard = worker.server.shard();
+                let Some(tenant) = tenant_id(shard, &identity.tenant) else { return Vec::new() };
+                let has = |key| {
+                    shard.fate(tenant, &identity, &BlockKey(key)) == kvdock_core::Fate::Present
+                };
+                (0..keys.len()).filter(|&at| has(keys[at])).collect()
+            });
+            found.await.into_iter().flatten().for_each(|at| held[at] = true);
+            json!(held)
         }
         Request::ChangeTable(change) => {
             ensure!(

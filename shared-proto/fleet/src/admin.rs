@@ -46,6 +46,8 @@ pub enum Request {
     Peer { node: String, run: Option<(Run, Peer)> },
     /// [`Fate`].
     Fate { identity: Identity, key: [u8; 32] },
+    /// For an operator, a list of whether DRAM or flash has each block. It counts as no use.
+    Holds { identity: Identity, keys: Vec<[u8; 32]> },
     /// [`Erasing`], of the erasures up to a mark that an earlier answer gave, or else up to now.
     Erasing(Option<ErasureMark>),
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kvdock_proto::{CacheIdentity, Token};
+use kvdock_proto::{CacheIdentity, Token, tenant_tag};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::admin::UNKNOWN;
@@ -206,6 +206,7 @@ impl FleetState {
         let derive = |nonce| asker.derive(name, nonce).map_err(|error| Refused(error.to_string()));
         if let TenantChange::Add { nonce, .. } = change {
             require!(derive(nonce)?.tenant() == name, "a tenant's name is in lower case");
+            self.check_name(name)?;
             // So that a name that is used again finds none of the old blocks.
             let salt = u64::from_le_bytes(nonce.as_chunks().0[0]);
             self.tenants.entry(name.into()).or_insert(Tenant { salt, ..Tenant::default() });
@@ -287,6 +288,17 @@ impl FleetState {
     pub fn credential(&self, token: &Token, now: u64) -> Option<&Credential> {
         let (id, credentials) = (token.id(), &self.tenants.get(token.tenant())?.credentials);
         credentials.iter().find(|credential| credential.is_live(now) && credential.token.id() == id)
+    }
+
+    /// Refuses a new name that flash could not tell from another tenant's.
+    pub fn check_name(&self, name: &str) -> Result<(), Refused> {
+        let twin = self.tenants.keys().find(|own| tenant_tag(own) == tenant_tag(name));
+        match twin.filter(|_| !self.tenants.contains_key(name)) {
+            Some(twin) => Err(Refused(format!(
+                "the names {name} and {twin} have the same hash on flash; choose another for {name}"
+            ))),
+            None => Ok(()),
+        }
     }
 
     fn check_tenants(&self) -> Result<(), Refused> {

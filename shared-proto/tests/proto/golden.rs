@@ -129,6 +129,7 @@ fn messages_match_the_published_bytes() {
         length: 5,
         checksum,
         stored: 1_800_000_000,
+        purge_salt: 9,
         pins: vec![Pin { name: 8, depth: 6 }],
     };
     for (name, message) in [

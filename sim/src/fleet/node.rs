@@ -269,7 +269,11 @@ impl Process {
         let (routes, tenants) =
             (Arc::new(state.table.routes_at(context.now / 1000)), tenants(&name, state));
         let position = state.table.members.iter().position(|member| member.name == name);
-        let membership = position.map(|position| Membership { position, term: state.table.term });
+        let membership = position.map(|position| Membership {
+            position,
+            term: state.table.term,
+            shares_purges: true,
+        });
         for ShardDriver { server, .. } in &mut self.shards {
             server.handle_time(context.now);
             server.with_shard(|shard| {

@@ -171,6 +171,7 @@ fn only_an_operators_token_can_move_a_block_in() {
     let mut raw = Raw::dial(&fleet.nodes[0]);
     raw.handshake(Token::parse(token.as_bytes()).unwrap(), CONTROL_SHARD).unwrap();
     let head = Move {
+        purge_salt: 0,
         epoch: 1,
         tenant: "default".into(),
         weights: String::new(),

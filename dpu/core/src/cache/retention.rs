@@ -11,12 +11,17 @@ use kvdock_proto::{BlockKey, Item, Pin, Status, fault_point};
 use super::cold::Address;
 use super::dram::ghost_key;
 use super::policy::Keep;
+use super::tasks::SLICE;
 use super::{Cache, Chain, name_in};
 use crate::TenantId;
 use crate::namespaces::NamespaceId;
 
 /// A retention takes as much memory as so many of its blocks.
 const OVERHEAD: usize = 8;
+/// A retention ends in one turn, so it can have only so many blocks on a shard.
+const MAX_BLOCKS: usize = 65_536;
+/// So many of a tenant's pins are searched for each block that moves.
+const PINS_SEARCHED: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Id {
@@ -82,6 +87,9 @@ impl Cache {
         let known = self.retentions.tenants[tenant].by_id.get(&id);
         let is_new = known.is_none_or(|own| !own.depths.contains_key(&key));
         if is_new {
+            if known.is_some_and(|own| own.depths.len() >= MAX_BLOCKS) {
+                return Err(Status::TableFull);
+            }
             self.make_room_to_retain(tenant, id)?;
             self.set_kept(&address, keep, true);
         }
@@ -99,7 +107,12 @@ impl Cache {
     /// The pins that hold a block, the latest first.
     pub fn pins_of(&self, address: &Address) -> impl Iterator<Item = Pin> {
         let own = &self.retentions.tenants[address.tenant];
-        let pins = own.order.iter().rev().take_while(|(keep, ..)| *keep == Keep::Pinned);
+        let pins = own
+            .order
+            .iter()
+            .rev()
+            .take(PINS_SEARCHED)
+            .take_while(|(keep, ..)| *keep == Keep::Pinned);
         pins.filter(|(.., id)| id.identity == address.identity).filter_map(|(.., id)| {
             Some(Pin { name: id.name, depth: *own.by_id.get(id)?.depths.get(&address.key)? })
         })
@@ -128,11 +141,13 @@ impl Cache {
         }
     }
 
+    /// After a slice of blocks, the rest wait for the next turn.
     pub(super) fn end_lapsed_retentions(&mut self) {
+        let least = self.retentions.size.saturating_sub(SLICE);
         for tenant in 0..self.retentions.tenants.len() {
             while let Some(&(Keep::Retained, time, id)) =
                 self.retentions.tenants[tenant].order.first()
-                && time <= self.now
+                && (time <= self.now && self.retentions.size >= least)
             {
                 self.end_retention(tenant, id, true);
             }

@@ -96,6 +96,11 @@ impl Shard {
         self.cache.cold.note_scrubbed(number);
     }
 
+    /// Starts to remove the blocks that have expired by now, if any tenant has a maximum age.
+    pub fn sweep_expired(&mut self) {
+        self.cache.sweep_expired();
+    }
+
     /// The number of the latest erase, purge or sweep for expired blocks.
     pub fn erasures_begun(&self) -> u64 {
         self.cache.erasures_begun()

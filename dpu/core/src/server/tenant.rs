@@ -85,6 +85,11 @@ impl TenantConfig {
         self.credentials.iter().find(|credential| credential.id == id)
     }
 
+    /// It changes with each purge that takes the blocks of these weights.
+    pub(crate) fn purge_salt_of(&self, weights: &str) -> u64 {
+        self.purge_salt ^ self.model_salts.get(weights).unwrap_or(&0)
+    }
+
     /// What blocks are filed under, given their identity's weights and digest.
     pub(crate) fn file_under(&self, weights: &str, mut digest: [u8; 32]) -> [u8; 32] {
         let salt = self.salt

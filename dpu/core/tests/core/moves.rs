@@ -13,6 +13,10 @@ const LOOK_BACK_S: u32 = 600;
 
 /// The node at `position` takes a table in which `owner` has every block, and the other had them.
 fn adopt(rig: &mut Rig, position: usize, epoch: u64, owner: usize) {
+    adopt_as(rig, Membership { position, term: epoch, shares_purges: false }, owner);
+}
+
+fn adopt_as(rig: &mut Rig, membership @ Membership { term: epoch, .. }: Membership, owner: usize) {
     let route = |at: usize| {
         let name = format!("node{at}");
         Route { address: name.clone(), name, weight: (at == owner).into(), is_down: false }
@@ -20,7 +24,7 @@ fn adopt(rig: &mut Rig, position: usize, epoch: u64, owner: usize) {
     let weights = [0, 1].map(|at| u32::from(at != owner)).into();
     let past = vec![Layout { spans: Spans::Long, lasts_s: LOOK_BACK_S, weights }];
     let routes = Routes { epoch, nodes: [0, 1].map(route).into(), spans: Spans::Long, past };
-    assert!(rig.shard.adopt(Arc::new(routes), Some(Membership { position, term: epoch })));
+    assert!(rig.shard.adopt(Arc::new(routes), Some(membership)));
 }
 
 /// Two nodes at epoch 3. The first is drained, and has been given `stored`.
@@ -101,6 +105,29 @@ fn a_removal_that_has_passed_the_new_node_keeps_the_block_out() {
         assert!(departures(&mut old).is_empty());
         adopt(&mut new, 1, 4, 1);
         assert_eq!(arrive(&mut new, &departure), Status::WrongEpoch);
+    }
+}
+
+#[test]
+fn nodes_that_share_purges_move_a_block_only_while_they_have_had_the_same_ones() {
+    let weights = CacheIdentity::opaque("a", "model").weights;
+    let tenant = config(16).tenants.remove(0);
+    for purged in [
+        TenantConfig { salt: 1, purge_salt: 1, ..tenant.clone() },
+        TenantConfig { model_salts: [(weights, 1)].into(), ..tenant },
+    ] {
+        let [(mut old, _), (mut new, _)] = drained_with(&placed(1));
+        new.shard.set_tenant(purged.clone());
+        // A new term clears the record of removals, as a restart does.
+        for (position, rig) in [&mut old, &mut new].into_iter().enumerate() {
+            adopt_as(rig, Membership { position, term: 4, shares_purges: true }, 1);
+        }
+        assert_eq!(arrive(&mut new, &departures(&mut old)[0]), Status::Busy);
+        old.shard.set_tenant(purged);
+        let mut host = old.connect(0);
+        assert_eq!(old.status(&mut host, Op::Put, &placed(2)), Status::Ok);
+        let [fresh] = &departures(&mut old)[..] else { panic!("only the new block moves") };
+        assert_eq!(arrive(&mut new, fresh), Status::Ok);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The bytes on a device. `docs/flash.md` gives the layouts.
 
-use kvdock_proto::{BlockKey, CacheIdentity, Checksum, SaltTag};
+use kvdock_proto::{BlockKey, Checksum, SaltTag};
 use sha2::{Digest, Sha256};
 
 use crate::cache::policy::AccessRecord;
@@ -123,11 +123,7 @@ pub(super) fn mix(identity: &[u8; 32], key: &BlockKey) -> u64 {
     words.chain([0]).fold(Fields(&identity[16..]).u64(), step)
 }
 
-pub(super) type TenantTag = [u8; 4];
-
-pub(super) fn tenant_tag(name: &str) -> TenantTag {
-    Fields(&CacheIdentity::opaque(name, "flash").digest()).take()
-}
+pub(super) use kvdock_proto::{TenantTag, tenant_tag};
 
 /// Binds a payload, through its checksum, to one writing of one block. Bytes that are read back
 /// are a hit only if they give the seal that the index has. The CRC is not hashed, so the seal

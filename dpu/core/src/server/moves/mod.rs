@@ -31,6 +31,8 @@ pub struct Membership {
     pub position: usize,
     /// The table's. It changes with every epoch but one that only marks nodes down.
     pub term: u64,
+    /// Whether a purge gives every node the same salt, as it does with etcd.
+    pub shares_purges: bool,
 }
 
 /// A copy of a block, for its owner.
@@ -57,6 +59,7 @@ pub(crate) struct Moves {
     placement: Placement,
     /// `None` outside a table.
     position: Option<usize>,
+    shares_purges: bool,
     is_drained: bool,
     /// Until hosts stop looking back.
     is_due: bool,
@@ -177,6 +180,7 @@ impl Shard {
         let lasts_s =
             routes.past.iter().map(|layout| layout.lasts_s).max().filter(|_| own.is_some());
         (moves.adopted_at, moves.ends_at) = (now, now + 1000 * u64::from(lasts_s.unwrap_or(0)));
+        moves.shares_purges = membership.is_some_and(|own| own.shares_purges);
         moves.is_drained = own.is_some_and(|own| own.weight == 0);
         moves.handle_time(now);
     }
@@ -205,6 +209,7 @@ impl Shard {
             length: found.length,
             checksum,
             stored,
+            purge_salt: config.purge_salt_of(weights),
             pins: self.cache.pins_of(&address).take(Pin::MOST).collect(),
         };
         let ticket = Ticket { address, generation: found.generation, epoch };
@@ -223,13 +228,17 @@ impl Shard {
         }
         let is_named = |own: &TenantConfig| own.name == head.tenant && !own.credentials.is_empty();
         let tenant = self.config.tenants.iter().position(is_named).ok_or(Status::WrongTenant)?;
-        let removals = [
-            Removal::Block(&head.key),
-            Removal::CacheSalt(SaltTag::of_key(&head.key)),
-            Removal::Model(&head.weights),
-            Removal::Tenant,
-        ];
+        let removals = [Removal::Block(&head.key), Removal::CacheSalt(SaltTag::of_key(&head.key))];
         self.moves.fence.check(tenant, &removals, self.now)?;
+        if !self.moves.shares_purges {
+            let purges = [Removal::Model(&head.weights), Removal::Tenant];
+            self.moves.fence.check(tenant, &purges, self.now)?;
+        } else if head.purge_salt != self.config.tenants[tenant].purge_salt_of(&head.weights)
+            && !fault_point!(MoveOverPurge)
+        {
+            // One of the two nodes has yet to hear of a purge, which can take any time.
+            return Err(Status::Busy);
+        }
         let largest = self.config.largest_block(self.cache.dram.account(tenant).share.cap);
         match () {
             () if self.is_starting() => return Err(Status::Busy),
