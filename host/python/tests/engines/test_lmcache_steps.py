@@ -122,3 +122,18 @@ def test_a_server_that_would_itself_touch_the_engines_blocks_is_refused(model, n
         config = connector(server.address, timeout=3, require_cache=True)
         with pytest.raises(ValueError, match="--supported-transfer-mode engine_driven"):
             DryEngine(model, config)
+
+
+def test_an_erase_reaches_a_salted_requests_chunks_and_a_hint_can_skip_them(model, node):
+    asked = tokens(1, CHUNK + 5)
+    with (
+        Server(node, tokens_per_chunk=CHUNK) as server,
+        DryEngine(model, connector(server.address, lookup_timeout=30)) as engine,
+    ):
+        engine.ask(asked, salt="eve", params={"kvdock": {"skip_save": True, "pin": True}})
+        assert (engine.figures["saved_blocks"], engine.figures["hints pin ignored"]) == (0, 1)
+        salts = [None, "ann", "böb", "no@carrier"]
+        assert [engine.ask_kvdock(asked, salt=salt) for salt in salts * 2] == [0] * 4 + [CHUNK] * 4
+        wait_until(lambda: node.stat("blocks") == 4)
+        node.client().erase(["ann", "böb"])
+        wait_until(lambda: node.stat("blocks") == 2)

@@ -55,7 +55,9 @@ def test_the_decode_engine_computes_only_the_last_token(model, node, kind, is_as
         params = prefill(engine, longer)
         engine.forget()
         engine.ask(longer[:130])
-        assert decode(engine, longer, params) == (279 - 128, "received")
+        # With a draft, older releases leave the last block out of their own hit.
+        own = (96, 128) if kind == "draft" else (128,)
+        assert decode(engine, longer, params) in [(279 - hit, "received") for hit in own]
 
 
 @pytest.mark.parametrize("kind", ["compressed", "ring", "latent_and_recurrent"])
