@@ -14,7 +14,8 @@ pub fn bytes_per_token(path: &Path, value_bytes: Option<u64>) -> anyhow::Result<
         let whole: Value = serde_json::from_str(&kvdock_text::read(&path, MAX_LEN)?)?;
         of_config(&whole, value_bytes)
     };
-    read().with_context(|| format!("cannot size blocks by {path:?}; give --block-size instead"))
+    read()
+        .with_context(|| format!("cannot size blocks by {path:?}, so fix it or give --block-size"))
 }
 
 fn of_config(whole: &Value, value_bytes: Option<u64>) -> anyhow::Result<u64> {

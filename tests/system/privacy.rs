@@ -72,7 +72,10 @@ fn an_erased_end_user_leaves_memory_and_flash_with_what_was_evicted_earlier() {
     assert!(on_flash(&node, "ann") && in_memory(&node, "ann"));
 
     let erased = node.ask("erase --cache-salt ann --cache-salt nobody --wait");
-    assert_eq!(erased, serde_json::json!({"cache_salts": 2, "bytes_gone": true}));
+    assert_eq!(
+        erased,
+        serde_json::json!({"tenant": "default", "cache_salts": 2, "bytes_gone": true})
+    );
     assert_eq!((on_flash(&node, "ann"), in_memory(&node, "ann")), (false, false));
     assert_eq!((hits(&user("one", ""), &ann), hits(&user("two", ""), &more)), (0, 0));
     [bob, plain].iter().for_each(|kept| assert_loads(&user("one", ""), kept));
@@ -99,6 +102,8 @@ fn an_erase_needs_the_right_to_invalidate_every_model() {
     for (file, limit) in [("writer", "--rights read,write"), ("narrow", "--model one")] {
         node.ask(&format!("tenant add team -o {file} {limit}"));
         assert_eq!(node.client_as(file).erase(&["ann"]), Err(Error::Declined(Status::Denied)));
+        node.kvdock(&format!("--token-file {file} erase --cache-salt ann"))
+            .assert_fails_with("right to invalidate");
     }
     node.kvdock("erase --cache-salt=").assert_fails_with("is empty");
 }
@@ -177,6 +182,11 @@ fn the_command_retains_pins_releases_and_prefetches() {
     let node = Node::start("");
     node.ask("put one state --cache-salt ann");
     assert_eq!(node.kvdock("lookup one").code, 1);
+    let explained = ["", "--cache-salt ann", "--salt bob"]
+        .map(|salt| node.kvdock(&format!("explain one {salt}")).code);
+    assert_eq!(explained, [1, 0, 1]);
+    node.kvdock("retain one --for 50d").assert_fails_with("49 days");
+    node.kvdock("tenant set default --max-age 30M").assert_fails_with("minutes or months");
     assert_eq!(node.ask("prefetch one --cache-salt ann")["blocks"], 1);
     assert_eq!(node.kvdock("prefetch one").code, 1);
     node.ask("retain one two --for 1h --session-id chat");

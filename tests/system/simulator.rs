@@ -166,6 +166,6 @@ fn replay_takes_a_models_config_and_sizes_in_bytes() {
         61 * 576
     );
     let hybrid = llama_70b.replace("null", r#"128, "layer_types": ["linear_attention"]"#);
-    assert_contains(&replay(&hybrid, "--capacity 1TiB").stderr, "give --block-size instead");
+    assert_contains(&replay(&hybrid, "--capacity 1TiB").stderr, "give --block-size");
     assert_contains(&replay(llama_70b, "--capacity 1MiB").stderr, "holds 0 ids of 160");
 }

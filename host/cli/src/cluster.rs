@@ -106,8 +106,11 @@ fn drain(control: &Control, names: &[String], waits: bool) -> anyhow::Result<Out
     let is_safe = progress.as_deref().is_ok_and(is_safe);
     let left = progress.ok().map(|all| all.iter().map(|one| one.blocks_left).sum());
     let advice = match is_safe {
-        true => "it is safe to stop",
-        false => "repeat this with --wait to learn when it is safe to stop",
+        true => "it is safe to stop".into(),
+        false => format!(
+            "{}repeat this with --wait to learn when it is safe to stop",
+            left.map_or(String::new(), |left: u64| format!("{left} blocks are left, so "))
+        ),
     };
     let sentence =
         format!("{}; {advice} {}", sentence_of(status, &changed), names.join(", ").escape_debug());

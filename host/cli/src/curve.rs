@@ -11,7 +11,7 @@ use crate::output::{Output, Row, Value};
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
     /// Watch the traffic for this long, such as 10m [default: all since each node's start]
-    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long = "for", value_name = "TIME", value_parser = crate::time::parse)]
     time: Option<Duration>,
 }
 
@@ -46,11 +46,12 @@ pub fn run(control: &Control, arguments: &Arguments) -> anyhow::Result<Output> {
     ]))
 }
 
-/// Summed over the nodes that are not down.
+/// Summed over the nodes that are neither down nor drained.
 fn read(control: &Control) -> anyhow::Result<Vec<CurvePoint>> {
     let mut sums: Vec<CurvePoint> = Vec::new();
     for (node, answer) in control.ask_each::<Vec<CurvePoint>>(&Request::Curve) {
-        if control.status.table.member(&node).is_some_and(|member| member.is_down) {
+        let member = control.status.table.member(&node);
+        if member.is_some_and(|member| member.is_down || member.is_drained) {
             continue;
         }
         let points = answer.with_context(|| format!("node {node:?} gives no curve"))?;

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use kvdock::{Error, Status};
 use kvdock_fleet::admin::{Erasing, Request};
 
 use crate::control::Control;
@@ -26,7 +27,7 @@ pub struct Arguments {
 #[derive(Debug, clap::Args)]
 pub struct Wait {
     /// Wait up to this long for all erased, purged and expired bytes to leave every tier [default: 1h]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, num_args = 0..=1, default_missing_value = "1h")]
+    #[arg(long, value_name = "TIME", value_parser = crate::time::parse, num_args = 0..=1, default_missing_value = "1h")]
     wait: Option<Duration>,
 }
 
@@ -36,14 +37,24 @@ pub fn run(
     Arguments { cache_salts, wait }: &Arguments,
 ) -> anyhow::Result<Output> {
     let salts: Vec<_> = cache_salts.iter().map(|salt| salt.as_bytes()).collect();
-    node.client().erase(&salts).context("some blocks may not be erased, so repeat the command")?;
+    match node.client().erase(&salts) {
+        Err(Error::Declined(Status::Denied)) => {
+            bail!("an erase needs a token with the right to invalidate, for every model")
+        }
+        Err(error @ Error::Setup(_)) => bail!(error),
+        other => other.context("some blocks may not be erased, so repeat the command")?,
+    }
+    let tenant = node.client().tenant();
     let has_waited = wait.wait.is_some() && wait.run(&control()?)?;
     let sentence = match (salts.len(), has_waited) {
         (0, _) => "no tier has erased, purged or expired bytes".into(),
-        (1, _) => format!("the blocks of 1 cache salt are erased{}", ending(has_waited)),
-        (many, _) => format!("the blocks of {many} cache salts are erased{}", ending(has_waited)),
+        (1, _) => format!("1 cache salt is erased in tenant {tenant}{}", ending(has_waited)),
+        (many, _) => {
+            format!("{many} cache salts are erased in tenant {tenant}{}", ending(has_waited))
+        }
     };
     let fields = [
+        ("tenant", Value::Text(tenant.into())),
         ("cache_salts", Value::Count(salts.len() as u64)),
         ("bytes_gone", Value::Flag(has_waited)),
     ];

@@ -11,6 +11,8 @@ use crate::blocks::EndUser;
 use crate::node::Node;
 use crate::output::{Output, Value};
 
+const LONGEST_RETENTION: Duration = Duration::from_secs(49 * 24 * 60 * 60);
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Keep blocks ahead of the tenant's others for a time
@@ -20,7 +22,7 @@ pub enum Command {
         #[command(flatten)]
         session: Session,
         /// How long, such as 10m
-        #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+        #[arg(long = "for", value_name = "TIME", value_parser = crate::time::parse)]
         time: Duration,
     },
     /// Keep blocks ahead of the tenant's others until they are released
@@ -64,7 +66,10 @@ pub fn run(node: &Node, command: &Command) -> anyhow::Result<Output> {
     let ids: Vec<_> =
         blocks.names.iter().map(|name| cache.keys().named(None, name.as_bytes())).collect();
     let is_session = matches!(command, Release { session, .. } if !session.id.is_empty());
-    ensure!(is_session || !ids.is_empty(), "name a block, or a --session-id to release");
+    let other = if matches!(command, Release { .. }) { ", or a --session-id" } else { "" };
+    ensure!(is_session || !ids.is_empty(), "name a block{other}");
+    let is_too_long = matches!(command, Retain { time, .. } if *time > LONGEST_RETENTION);
+    ensure!(!is_too_long, "a retention lasts at most 49 days; use `kvdock pin` instead");
     let (report, done) = match command {
         Retain { session, time, .. } => (cache.retain(&ids, *time, &session.id), "retained"),
         Pin { session, .. } => (cache.pin(&ids, &session.id), "pinned"),
@@ -80,7 +85,10 @@ pub fn run(node: &Node, command: &Command) -> anyhow::Result<Output> {
     let is_done = |&block: &usize| report.outcomes()[block].is_ok() || report.is_on_its_way(block);
     let count = (0..ids.len()).filter(is_done).count();
     let sentence = match ids.len() {
-        0 => "the session is released".into(),
+        0 => "that session id now retains and pins nothing".into(),
+        all if matches!(command, Release { .. }) => {
+            format!("{count} of {all} blocks {done}, unless another session id holds them")
+        }
         all => format!("{count} of {all} blocks {done}"),
     };
     let output = Output::table([("blocks", Value::Count(count as u64))]).with_sentence(sentence);

@@ -18,6 +18,7 @@ mod replay;
 mod secret_file;
 mod stats;
 mod tenant;
+mod time;
 mod tls;
 mod top;
 pub mod trace;

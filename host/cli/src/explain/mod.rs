@@ -39,7 +39,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ID|FILE", conflicts_with = "identities")]
     identity: Option<String>,
     /// The request's cache salt
-    #[arg(long, value_name = "TEXT", requires = "tokens")]
+    #[arg(long, visible_alias = "cache-salt", value_name = "TEXT", conflicts_with = "identities")]
     salt: Option<String>,
     /// Another tenant than the token's, for an operator
     #[arg(long, value_name = "NAME")]
@@ -65,13 +65,16 @@ pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Res
     let probe = Probe { node, control, tenant };
     let known = probe.identities()?;
     let prompt = match (&arguments.name, &arguments.tokens) {
-        (Some(name), _) => Prompt::Named(name.as_bytes().into()),
+        (Some(name), _) => Prompt::Named {
+            name: name.as_bytes().into(),
+            salt: arguments.salt.clone().unwrap_or_default(),
+        },
         (_, Some(path)) => Prompt::read(path, arguments.salt.clone())?,
         _ => return Ok(list(&known)),
     };
     let identity = match (&arguments.identity, &prompt, &known[..]) {
         (Some(given), ..) => choose(tenant, &known, given)?,
-        (_, Prompt::Named(_), _) => node.identity(tenant, "named"),
+        (_, Prompt::Named { .. }, _) => node.identity(tenant, "named"),
         (_, _, [only]) => only.clone(),
         _ => bail!(
             "the tenant has {} identities; name one with --identity, from `kvdock explain --identities`",
@@ -85,7 +88,7 @@ pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Res
         if let Some(other) = prompt.with_salt_as_extra() {
             let other = explain(&probe, &known, &keys, &other)?;
             found = if is_unknown(&other) { found } else { other };
-        } else if arguments.tokens.is_some() {
+        } else if arguments.salt.is_none() {
             found.finding.words += "; if the request had a cache salt, give it with --salt";
         }
     }
@@ -231,7 +234,7 @@ fn choose(tenant: &str, known: &[CacheIdentity], given: &str) -> anyhow::Result<
         return Ok(identity.clone());
     }
     let text = read_text(Path::new(given))
-        .context("--identity is no id from `kvdock explain --identities`, and no file")?;
+        .with_context(|| format!("--identity is no id from `kvdock explain --identities` of tenant {tenant:?}, and no file"))?;
     let Identity(identity) =
         serde_json::from_str(&text).with_context(|| format!("{given:?} is not an identity"))?;
     let tenant = if identity.tenant.is_empty() { tenant.into() } else { identity.tenant.clone() };

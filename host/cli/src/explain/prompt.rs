@@ -13,7 +13,7 @@ const MOST_PIECES: u32 = 256;
 
 #[derive(Debug)]
 pub enum Prompt {
-    Named(Vec<u8>),
+    Named { name: Vec<u8>, salt: String },
     Tokens { tokens: Vec<u32>, salt: Salt },
 }
 
@@ -63,7 +63,9 @@ impl Prompt {
         let tokens_per_block = keys.identity().tokens_per_block as usize;
         let whole = |all| Ids { all, per_block: 1, tokens_per_block };
         let (tokens, keys) = match self {
-            Self::Named(name) => return whole(vec![keys.named(None, name)]),
+            Self::Named { name, salt } => {
+                return whole(vec![keys.with_cache_salt(salt.as_bytes()).named(None, name)]);
+            }
             Self::Tokens { tokens, salt: Salt::Extra(salt) } => {
                 return whole(keys.chain(tokens, &[salt.as_bytes()]));
             }

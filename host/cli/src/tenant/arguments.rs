@@ -115,7 +115,7 @@ fn tenant_name(text: &str) -> Result<String, kvdock::TokenError> {
 }
 
 fn seconds(text: &str) -> Result<u64, String> {
-    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let time = crate::time::parse(text)?;
     let is_lost = time.as_secs() == 0 && !time.is_zero();
     if is_lost { Err("the least is 1s".into()) } else { Ok(time.as_secs()) }
 }
