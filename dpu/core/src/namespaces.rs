@@ -106,8 +106,8 @@ impl Namespaces {
         }
         let id = self.acquire_model((tenant, config), &identity.weights, identity.digest());
         let is_first = identity.layers.first == 0 && identity.heads.first == 0;
-        // An opaque block has an unknown number of tokens.
-        let counts = is_first && identity.layout != "opaque";
+        // A 1 stands for an unknown number of tokens.
+        let counts = is_first && identity.tokens_per_block > 1;
         self.table[id as usize].tokens = if counts { identity.tokens_per_block } else { 0 };
         self.keep_whole(id, || identity.clone());
         id
