@@ -9,7 +9,7 @@ source "$(dirname "$0")/setup.sh"
 # The emulator has no io_uring, and the other system tests need native tools or measure the process.
 # `cannot_register` limits the node's address space, which there is the emulator's.
 case ${1-} in
-slice) skipped=(--skip model:: --skip nine_tenths --skip extents:: --skip turns:: --skip policy::) system=(link::shm:: tcp::epoll::) seeds=20 ;;
+slice) skipped=(--skip model:: --skip nine_tenths --skip extents:: --skip turns:: --skip policy::) system=(link::shm::) seeds=20 ;;
 full) skipped=() system=(link::shm:: link::epoll:: tcp::epoll:: shm:: faults:: --skip cannot_register) seeds=100 ;;
 *) fail "usage: under-qemu.sh slice|full" ;;
 esac

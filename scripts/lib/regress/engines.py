@@ -14,7 +14,7 @@ _LIST = Path(__file__).parents[3] / "host/python/kvdock/vllm/_insides/release.py
 RELEASES: tuple[str, ...] = ast.literal_eval(re.findall("RELEASES = (.*)", _LIST.read_text())[0])
 _OLDEST, _NEWEST = RELEASES[0], RELEASES[-1]
 # These run vLLM's scheduler over a model of hashes, and so need no kernel.
-_DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints")
+_DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints", "sizing")
 _WITH_MODELS = ("faults", "sharing", "models", "drafts", "server", "split", "agents")
 _QUICK_DRY = "neighbours or never_read or burst or params_load or last_user or bad_hint"
 _MAKERS_ON_A_CPU = "export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES="
