@@ -236,7 +236,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn an_erase_ends_while_invalidations_never_stop() {
-        let minio = Minio::start();
+        let minio = Minio::start_distant();
         let cold = minio.flag("keep = 'all'");
         let mut node = Node::start(&cold);
         for name in ["ann", "bob"] {

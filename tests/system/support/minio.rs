@@ -1,7 +1,11 @@
 //! A real S3 server on loopback, with one bucket.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use kvdock_cold::Bucket;
 use kvdock_dpu::S3;
@@ -42,6 +46,30 @@ impl Minio {
             dir,
         };
         wait_until("the server answers", || block_on(minio.bucket().list()).is_ok());
+        minio
+    }
+
+    /// One whose every answer takes a twentieth of a second, as a distant service's does.
+    pub fn start_distant() -> Self {
+        let (mut minio, listener) = (Self::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let own = format!("http://{}", listener.local_addr().unwrap());
+        let target = std::mem::replace(&mut minio.endpoint, own).replace("http://", "");
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Ok(server) = TcpStream::connect(&target) else { return };
+                for (from, to) in [(&client, &server), (&server, &client)] {
+                    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    thread::spawn(move || {
+                        let mut bytes = vec![0; 1 << 20];
+                        while let Ok(length @ 1..) = from.read(&mut bytes) {
+                            thread::sleep(Duration::from_millis(25));
+                            _ = to.write_all(&bytes[..length]);
+                        }
+                        _ = to.shutdown(Shutdown::Both);
+                    });
+                }
+            }
+        });
         minio
     }
 
