@@ -13,7 +13,7 @@ import torch
 
 from .. import BlockId, Namespace, Report, Transfer
 from ._chain import Chain, by_block, in_calls
-from ._messages import Job
+from ._messages import Job, Run
 from ._metrics import Tally
 from ._pages import Pages
 from ._parts import Holding
@@ -129,6 +129,9 @@ class _Mover:
                     ids, block_ids = chain.held(some, heads), [run.blocks[at] for at in some]
                     yield _Batch(cache, holding, ids, block_ids)
 
+    def _own_runs(self, job: Job) -> list[tuple[Holding, Run]]:
+        return [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
+
     def _drops_stale_jobs(self) -> bool:
         return True
 
@@ -152,11 +155,13 @@ class Loader(_Mover):
 
     def _batches(self, job: Job) -> Iterator[_Batch]:
         # The node counts saved tokens, so only one group and one of its replicas may show them.
-        own = [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
-        tokens = [len(run.blocks) * holding.part.tokens_per_block for holding, run in own]
+        longest = max(
+            self._own_runs(job),
+            key=lambda own: len(own[1].blocks) * own[0].part.tokens_per_block,
+            default=(None, None),
+        )[0]
         for batch in super()._batches(job):
-            longest, _ = own[tokens.index(max(tokens))]
-            if batch.holding is not longest or longest.replica[0]:
+            if batch.holding is not longest or batch.holding.replica[0]:
                 batch.cache = batch.cache._as_replica()
             yield batch
 
@@ -191,8 +196,7 @@ class Saver(_Mover):
         started = time.monotonic()
         # Saves hold the engine's blocks, so a node that takes none must not make them pile up.
         if self._is_failing and started - queued > job.seconds:
-            own = (run for run in job.runs if run.group in self._groups)
-            self._tally.add(unsaved_blocks=sum(len(run.blocks) for run in own))
+            self._tally.add(unsaved_blocks=sum(len(run.blocks) for _, run in self._own_runs(job)))
             return Moved(set())
         endless = dataclasses.replace(job, seconds=math.inf)
         while True:
@@ -205,7 +209,7 @@ class Saver(_Mover):
 
     def _batches(self, job: Job) -> Iterator[_Batch]:
         # vLLM looks for NaNs only if it is asked to.
-        own = [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
+        own = self._own_runs(job)
         if any(self._has_nans(holding, list(run.blocks.values())) for holding, run in own):
             self._connection.warn("the model computed NaNs, which are not saved")
             self._tally.add(unsaved_blocks=sum(len(run.blocks) for _, run in own))
