@@ -3,7 +3,7 @@
 use crate::identity::check_model_name;
 use crate::wire::Wire;
 use crate::{BlockKey, CacheIdentity, Deferral, FrameError, HEADER_LEN, Header, Item, Message};
-use crate::{Endpoint, Link, Pin, Registration, Routes, SgList};
+use crate::{Endpoint, Link, Registration, Retained, Routes, SgList};
 use crate::{MAX_BODY, MAX_ITEMS, MAX_REGION, MAX_SG_ENTRIES, NAMESPACE_SLOTS, REGION_SLOTS};
 
 const HELLO: u8 = 1;
@@ -291,17 +291,17 @@ impl Wire for Item {
 }
 
 // They end their message.
-impl Wire for Vec<Pin> {
+impl Wire for Vec<Retained> {
     fn put(&self, out: &mut Vec<u8>) {
         self.iter().for_each(|pin| pin.put(out));
     }
 
     fn take(input: &mut &[u8]) -> Result<Self, FrameError> {
-        let mut pins = Vec::new();
-        while !input.is_empty() && pins.len() < Pin::MOST {
-            pins.push(Pin::take(input)?);
+        let mut retentions = Vec::new();
+        while !input.is_empty() && retentions.len() < Retained::MOST {
+            retentions.push(Retained::take(input)?);
         }
-        Ok(pins)
+        Ok(retentions)
     }
 }
 

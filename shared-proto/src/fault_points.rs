@@ -77,6 +77,7 @@ fault_points! {
     KeepErasedPacks: Node, "whole_or_miss", "The cold tier ignores an erase.";
     IgnoreMaxAge: Node, "max_age", "An expired block is served until the sweep reaches it.";
     ResetAge: Node, "max_age", "A block that comes back from a slower tier counts as new.";
+    ReviveExpired: Node, "max_age", "Lifting a maximum age brings back blocks that had expired.";
     SkipMemoryScrub: Node, "bytes_leave", "Free memory is not zeroed.";
     SkipFlashScrub: Node, "bytes_leave", "A device's free room is not zeroed.";
     ForgetScrub: Node, "bytes_leave", "A restart forgets that free room is still to be zeroed.";
@@ -103,6 +104,7 @@ fault_points! {
     ForgetPastTables: Fleet, "keeps_hits", "Hosts are told of no earlier table.";
     MissMovingBlock: Fleet, "keeps_hits", "A host does not ask a block's owner again after it has looked back.";
     KeepDrainedBlocks: Fleet, "keeps_hits", "A drained node hands nothing over.";
+    KeepDrainedFlash: Fleet, "keeps_hits", "A drained node hands over only what it has in memory.";
     LookBackForEver: Fleet, "bounded", "A host never stops looking back.";
 }
 

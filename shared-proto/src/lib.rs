@@ -31,7 +31,7 @@ pub use key::{BlockId, BlockKey, KeySpace, SaltTag, retention_name};
 pub use link::{Endpoint, MAX_REGION, MAX_SG_ENTRIES, REGION_SLOTS, Registration, SgEntry, SgList};
 pub use message::{
     CONTROL_SHARD, Challenge, Deferral, Hello, Item, LONGEST_REMOVAL, Limits, MAX_BLOCK, MAX_ITEMS,
-    Message, Move, NAMESPACE_SLOTS, Pin, Refusal, ReplyHead, RequestHead, Resume, Welcome,
+    Message, Move, NAMESPACE_SLOTS, Refusal, ReplyHead, RequestHead, Resume, Retained, Welcome,
 };
 pub use routes::{Layout, MAX_LAYOUTS, MAX_NODES, Placement, Route, Routes};
 pub use spans::{PlacementKeys, Spans};

@@ -246,7 +246,7 @@ pub struct Move {
     pub stored: u32,
     /// What the sender's purges have made of the tenant's and the model's salts.
     pub purge_salt: u64,
-    pub pins: Vec<Pin>,
+    pub retentions: Vec<Retained>,
 }
 wire_struct!(Move {
     epoch,
@@ -259,18 +259,20 @@ wire_struct!(Move {
     checksum,
     stored,
     purge_salt,
-    pins
+    retentions
 });
 
-/// A pin that goes with its block.
+/// A retention or a pin that goes with its block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pin {
+pub struct Retained {
     pub name: u64,
     pub depth: u32,
+    /// Zero for a pin.
+    pub lasts_ms: u32,
 }
-wire_struct!(Pin { name, depth });
+wire_struct!(Retained { name, depth, lasts_ms });
 
-impl Pin {
+impl Retained {
     /// In one move.
     pub const MOST: usize = 16;
 }

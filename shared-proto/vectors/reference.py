@@ -170,7 +170,7 @@ def frames(key: bytes, checksum: int) -> dict[str, bytes]:
         "deferred": frame(23, b"\1\0"),
         "table_query": frame(24, struct.pack("<Q", 24)),
         "table": frame(25, struct.pack("<QQ?B", 9, 24, True, 1) + layout + epoch + routes),
-        "move": frame(26, epoch + model + key + moved + struct.pack("<QI", 8, 6)),
+        "move": frame(26, epoch + model + key + moved + struct.pack("<QII", 8, 6, 500)),
         "moved": frame(27, b"\2"),
     }
 

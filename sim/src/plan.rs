@@ -62,6 +62,8 @@ faults! {
     RetiredCredential = "retired_credential", 400;
     /// Of a tenant, or of one of its models.
     Purge = "purge", 400;
+    /// It is set again at the next strike.
+    LiftedMaxAge = "lifted_max_age", 200;
     NewEpoch = "new_epoch", 400;
     /// A crash also takes the drives' unflushed writes.
     PowerCut = "power_cut", 1;

@@ -141,7 +141,10 @@ fn a_purge_can_wait_for_the_bytes_and_an_age_holds_across_a_restart() {
         );
     node.stop();
     node.restart(FLASH);
-    assert_eq!(node.ask("tenant purge default --model old --wait 30s")["bytes_gone"], true);
+    assert_eq!(
+        node.ask("tenant purge default --model old --wait --at-most 30s")["bytes_gone"],
+        true
+    );
     assert_eq!(["old", "new", "team"].map(|word| on_flash(&node, word)), [false, true, true]);
     assert_eq!(hits(&old.0, &old.1), 0);
 
@@ -153,6 +156,26 @@ fn a_purge_can_wait_for_the_bytes_and_an_age_holds_across_a_restart() {
     assert_eq!(node.ask("tenant list")["tenants"][1]["max_age_s"], 3);
     wait_until("they have expired and left", || !on_flash(&node, "team"));
     assert_eq!((hits(&ageing.0, &ageing.1), on_flash(&node, "new")), (0, true));
+}
+
+#[test]
+fn an_erase_is_audited_without_its_salts_and_a_flood_of_them_takes_one_line() {
+    let mut node = Node::start("--shards 2");
+    let erases = |node: &Node| {
+        let log = std::fs::read_to_string(node.path("audit.log")).unwrap_or_default();
+        assert!(!log.contains("user-"));
+        let lines =
+            log.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        let erases = lines.filter(|line| line["event"] == "erase" && line["tenant"] == "default");
+        Vec::from_iter(erases.map(|line| line["details"]["cache_salts"].as_u64().unwrap()))
+    };
+    node.ask("erase --cache-salt user-1 --cache-salt user-2");
+    wait_until("it is logged", || erases(&node) == [2]);
+    let client = node.client();
+    (0..20).for_each(|_| client.erase(&[b"user-3"]).unwrap());
+    node.ask("tenant purge --wait default");
+    node.stop();
+    assert_eq!(erases(&node), [2, 20]);
 }
 
 #[test]
@@ -253,7 +276,7 @@ mod s3 {
                     }
                 });
             }
-            let erased = node.kvdock("erase --cache-salt ann --wait 30s");
+            let erased = node.kvdock("erase --cache-salt ann --wait --at-most 30s");
             is_over.store(true, Ordering::Relaxed);
             assert_eq!(erased.code, 0);
         });

@@ -31,7 +31,7 @@ pub use server::in_flight::{ArenaRange, Cursor, InFlightId};
 pub use server::moves::{Departure, Membership, Ticket};
 pub use server::session::{LinkId, LinkMode, SessionHandle};
 pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};
-pub use server::{Action, Denial, Fate, Rejected, Shard, TransferEnd, Usage, stream};
+pub use server::{Action, Denial, Erased, Fate, Rejected, Shard, TransferEnd, Usage, stream};
 
 /// The driver's memory for a shard: [`ShardConfig::driver_bytes`] that start on a page boundary,
 /// and are zero at first. The core asks only for bytes that no transfer or device is changing.

@@ -21,6 +21,8 @@ pub(crate) enum Event {
     Refused(Caller, Value),
     /// Blocks were dropped that nobody had asked to drop: whose, and the cause's name.
     Emptied(String, &'static str),
+    /// Who has erased how many cache salts.
+    Erased(Caller, usize),
     /// The bucket is another node's.
     BucketLost,
     /// A tenant's name, and the model that it uses.

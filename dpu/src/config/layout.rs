@@ -24,6 +24,8 @@ const CHEAP_INDEX_DIVISOR: u64 = 64;
 const SMALL_INDEX_BYTES: u64 = 8 << 20;
 /// By default the index never takes more than one part in so many.
 const INDEX_DIVISOR: u64 = 3;
+/// A footer adds a sixteenth to a block of this length.
+const LEAST_WITH_FOOTER: u32 = 64 << 10;
 /// An id's high bits are the number of the node's start, so that none repeats across restarts.
 const START_SHIFT: u32 = 44;
 /// Below them, a session id has its shard's number.
@@ -54,6 +56,7 @@ pub(crate) fn template(
         let flash = FlashConfig {
             devices: devices.iter().map(|&(label, _)| label).collect(),
             bytes_per_day: settings.write_budget.map(|bytes| bytes / u64::from(shards)),
+            least_with_footer: LEAST_WITH_FOOTER,
             ..FlashConfig::default()
         };
         let kept = devices.iter().map(|(label, pages)| flash.index_bytes_to_keep(label, *pages));

@@ -1,5 +1,6 @@
-//! The audit log: one JSON object a line, for each admin action and each refusal.
+//! The audit log: one JSON object a line, for each admin action, erase and refusal.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -23,12 +24,20 @@ pub(crate) struct AuditLog {
     path: PathBuf,
     since: Instant,
     refusals: u64,
+    /// By credential, the cache salts that it has erased since its first erase of the period.
+    later_erases: BTreeMap<String, (Caller, usize)>,
     warnings: Throttle,
 }
 
 impl AuditLog {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, since: Instant::now(), refusals: 0, warnings: Throttle::new() }
+        Self {
+            path,
+            since: Instant::now(),
+            refusals: 0,
+            later_erases: BTreeMap::new(),
+            warnings: Throttle::new(),
+        }
     }
 
     pub fn refusal(&mut self, caller: &Caller, details: Value) {
@@ -36,6 +45,18 @@ impl AuditLog {
         self.refusals += 1;
         if self.refusals <= REFUSALS_PER_PERIOD {
             self.record("refused", Some(caller), details);
+        }
+    }
+
+    /// A credential's first erase of a period gets a line at once, and the rest share one at its end.
+    pub fn erase(&mut self, caller: &Caller, cache_salts: usize) {
+        self.tick();
+        let id = caller.credential.as_ref().map(|(_, id)| id.to_string()).unwrap_or_default();
+        if let Some((_, count)) = self.later_erases.get_mut(&id) {
+            *count += cache_salts;
+        } else {
+            self.later_erases.insert(id, (caller.clone(), 0));
+            self.record("erase", Some(caller), json!({"cache_salts": cache_salts}));
         }
     }
 
@@ -48,6 +69,11 @@ impl AuditLog {
 
     pub fn end_period(&mut self) {
         self.since = Instant::now();
+        for (caller, count) in std::mem::take(&mut self.later_erases).into_values() {
+            if count > 0 {
+                self.record("erase", Some(&caller), json!({"cache_salts": count}));
+            }
+        }
         if let count @ 1.. = std::mem::take(&mut self.refusals).saturating_sub(REFUSALS_PER_PERIOD)
         {
             self.record("refusals_left_out", None, json!({"count": count}));

@@ -176,6 +176,9 @@ impl Plane {
                 let details = serde_json::json!({"what": what, "cause": cause});
                 self.audit.borrow_mut().record("emptied", None, details);
             }
+            Event::Erased(caller, cache_salts) => {
+                self.audit.borrow_mut().erase(&caller, cache_salts)
+            }
             Event::BucketLost => self.has_lost_bucket.set(true),
             Event::Sighted(tenant, sighting) => self.models.borrow_mut().add(tenant, sighting),
         }

@@ -37,6 +37,7 @@ pub(super) fn guaranteed_in_all(state: &FleetState) -> u64 {
 
 pub(super) fn configs(state: &FleetState, node: &str, room: Room, now: u64) -> Vec<TenantConfig> {
     let (shards, promised) = (u64::from(room.shards), guaranteed_in_all(state).max(room.bytes));
+    let narrow = |seconds: u64| seconds.try_into().unwrap_or(u32::MAX);
     let config = |(name, tenant): (&String, &Tenant)| {
         let (limits, part) =
             (tenant.limits, |limit: Option<u64>| limit.map(|limit| limit.div_ceil(shards)));
@@ -56,7 +57,8 @@ pub(super) fn configs(state: &FleetState, node: &str, room: Room, now: u64) -> V
             connections: part(limits.connections),
             bytes_per_s: part(limits.bytes_per_s),
             bytes_in_flight: part(limits.bytes_in_flight),
-            max_age: limits.max_age.map(|seconds| seconds.try_into().unwrap_or(u32::MAX)),
+            max_age: limits.max_age.map(narrow),
+            expired_through: tenant.expired_through.map(narrow),
             salt: state.salt(node, name),
             model_salts: tenant.model_salts.clone(),
             purge_salt: tenant.salt,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use kvdock_core::stream::StreamServer;
-use kvdock_core::{Denial, FIRST_ERASURE, Shard, ShardConfig, TenantId};
+use kvdock_core::{Denial, Erased, FIRST_ERASURE, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
 use crate::common::arena::Arena;
@@ -235,7 +235,7 @@ impl Worker {
             self.work()?;
             self.wait()?;
             jobs.try_iter().for_each(|job| job(self));
-            self.report_denials();
+            self.report_for_audit();
             while let Some(sighting) = self.server.with_shard(Shard::poll_sighting) {
                 let tenant = self.server.shard().tenants()[sighting.tenant].name.clone();
                 self.reporter.tell(Event::Sighted(tenant, sighting));
@@ -254,7 +254,13 @@ impl Worker {
         self.turn_while(|worker| since.elapsed() < TIME_TO_STOP && worker.server.has_connections())
     }
 
-    fn report_denials(&mut self) {
+    fn report_for_audit(&mut self) {
+        while let Some(Erased { tenant, credential, cache_salts }) =
+            self.server.with_shard(Shard::poll_erased)
+        {
+            let credential = Some((self.server.shard().tenants()[tenant].name.clone(), credential));
+            self.reporter.tell(Event::Erased(Caller { address: None, credential }, cache_salts));
+        }
         while let Some(Denial { tenant, credential, op }) =
             self.server.with_shard(Shard::poll_denial)
         {

@@ -1,9 +1,10 @@
 //! `kvdock cluster`: the route table.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use indicatif::ProgressBar;
 use kvdock_fleet::admin::{Changed, Handover, Request, Source, Status};
 use kvdock_fleet::{Reports, TableChange};
 
@@ -25,6 +26,9 @@ pub enum Command {
         /// Return only once it is safe to stop them
         #[arg(long)]
         wait: bool,
+        /// Fail if that takes longer than this [default: no limit]
+        #[arg(long, value_name = "TIME", value_parser = crate::time::parse, requires = "wait")]
+        at_most: Option<Duration>,
     },
     /// Take nodes out of the table. If they are added again, they start empty
     Remove(Names),
@@ -67,7 +71,10 @@ pub fn run(control: &Control, command: &Command) -> anyhow::Result<Output> {
     let change = match command {
         Command::Status => return Ok(describe(control)),
         Command::Add(names) => TableChange::Add(names.resolved(status)),
-        Command::Drain { names, wait } => return drain(control, &names.resolved(status), *wait),
+        Command::Drain { names, wait, at_most } => {
+            let longest = wait.then(|| at_most.unwrap_or(Duration::MAX));
+            return drain(control, &names.resolved(status), longest);
+        }
         Command::Spans { length } => TableChange::ShortSpans(length.eq_ignore_ascii_case("short")),
         Command::Remove(names) => TableChange::Remove(names.resolved(status)),
         Command::Rollback => TableChange::Rollback(before),
@@ -88,7 +95,11 @@ fn fields_of(Changed { epoch, behind }: Changed) -> Row {
     vec![("epoch", Value::Count(epoch)), ("behind", Value::List(behind))]
 }
 
-fn drain(control: &Control, names: &[String], waits: bool) -> anyhow::Result<Output> {
+fn drain(
+    control: &Control,
+    names: &[String],
+    longest_wait: Option<Duration>,
+) -> anyhow::Result<Output> {
     let status = &control.status;
     let is_drained = |name: &String| status.table.member(name).is_some_and(|own| own.is_drained);
     // With a routes file the operator has made the change, and this only follows it.
@@ -98,11 +109,20 @@ fn drain(control: &Control, names: &[String], waits: bool) -> anyhow::Result<Out
     };
     let mut progress = handovers(control, names);
     let is_safe = |all: &[Handover]| all.iter().all(|one| one.is_over());
-    while waits && !progress.as_deref().is_ok_and(is_safe) {
-        progress.context("the nodes are drained, but how far they have come is not known")?;
+    let (started, spinner) = (Instant::now(), ProgressBar::new_spinner());
+    while let Some(longest) = longest_wait.filter(|_| !progress.as_deref().is_ok_and(is_safe)) {
+        let all =
+            progress.context("the nodes are drained, but how far they have come is not known")?;
+        let left: u64 = all.iter().map(|one| one.blocks_left).sum();
+        ensure!(
+            started.elapsed() < longest,
+            "the nodes are drained, and still have {left} blocks to hand over; repeat the command to go on waiting"
+        );
+        spinner.set_message(format!("{left} blocks are left"));
         std::thread::sleep(POLL_INTERVAL);
         progress = handovers(control, names);
     }
+    spinner.finish_and_clear();
     let is_safe = progress.as_deref().is_ok_and(is_safe);
     let left = progress.ok().map(|all| all.iter().map(|one| one.blocks_left).sum());
     let advice = match is_safe {

@@ -75,7 +75,19 @@ impl Control {
         self.ask_each_for(|_| request.clone())
     }
 
-    /// The same, with a request for each name.
+    /// The same, but it fails if no node answers.
+    pub fn ask_any<T: DeserializeOwned + Send>(
+        &self,
+        request: &Request,
+    ) -> anyhow::Result<Vec<(String, anyhow::Result<T>)>> {
+        let mut answers = self.ask_each(request);
+        if answers.iter().all(|(_, answer)| answer.is_err()) {
+            answers.remove(0).1?;
+        }
+        Ok(answers)
+    }
+
+    /// As [`Self::ask_each`], with a request for each name.
     pub fn ask_each_for<T: DeserializeOwned + Send>(
         &self,
         request: impl Fn(&str) -> Request + Sync,

@@ -26,9 +26,12 @@ pub struct Arguments {
 
 #[derive(Debug, clap::Args)]
 pub struct Wait {
-    /// Wait up to this long for all erased, purged and expired bytes to leave every tier [default: 1h]
-    #[arg(long, value_name = "TIME", value_parser = crate::time::parse, num_args = 0..=1, default_missing_value = "1h")]
-    wait: Option<Duration>,
+    /// Return only once all erased, purged and expired bytes have left every tier
+    #[arg(long)]
+    wait: bool,
+    /// Fail if that takes longer than this
+    #[arg(long, value_name = "TIME", value_parser = crate::time::parse, default_value = "1h", requires = "wait")]
+    at_most: Duration,
 }
 
 pub fn run(
@@ -45,7 +48,7 @@ pub fn run(
         other => other.context("some blocks may not be erased, so repeat the command")?,
     }
     let tenant = node.client().tenant();
-    let has_waited = wait.wait.is_some() && wait.run(&control()?)?;
+    let has_waited = wait.wait && wait.run(&control()?)?;
     let sentence = match (salts.len(), has_waited) {
         (0, _) => "no tier has erased, purged or expired bytes".into(),
         (1, _) => format!("1 cache salt is erased in tenant {tenant}{}", ending(has_waited)),
@@ -68,7 +71,7 @@ pub fn ending(has_waited: bool) -> &'static str {
 impl Wait {
     /// For the erasures that each node has begun by now. False if no wait was asked for.
     pub fn run(&self, control: &Control) -> anyhow::Result<bool> {
-        let Some(longest) = self.wait else { return Ok(false) };
+        let Some(longest) = self.wait.then_some(self.at_most) else { return Ok(false) };
         let (started, mut marks) = (Instant::now(), BTreeMap::new());
         loop {
             let mut pending = Vec::new();
@@ -97,7 +100,7 @@ impl Wait {
 
     /// The same after a change of the fleet's state, which some nodes may not have yet.
     pub fn run_unless(&self, behind: &[String], control: &Control) -> anyhow::Result<bool> {
-        if self.wait.is_some() && !behind.is_empty() {
+        if self.wait && !behind.is_empty() {
             bail!(
                 "the blocks are out of reach, but {} will erase their bytes only on returning; \
                  wait for that with `kvdock erase --wait`",

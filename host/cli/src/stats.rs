@@ -14,7 +14,7 @@ use crate::output::{Output, Value};
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
     /// Another tenant than the token's, for an operator
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = crate::tenant::arguments::tenant_name)]
     tenant: Option<String>,
 }
 
@@ -24,8 +24,7 @@ pub fn run(
     arguments: &Arguments,
 ) -> anyhow::Result<Output> {
     let (own, stats) = (node.client().tenant(), node.stats());
-    let tenant =
-        arguments.tenant.as_ref().map_or(own.into(), |name| name.trim().to_ascii_lowercase());
+    let tenant = arguments.tenant.clone().unwrap_or(own.into());
     // The data path may work where no control connection is to be had.
     let models = control.as_ref().map(Models::read).unwrap_or_default();
     let counters =

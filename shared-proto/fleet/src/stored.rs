@@ -33,7 +33,10 @@ struct Root {
 impl FleetState {
     pub fn encode(&self) -> Vec<u8> {
         let whole = |version| to_json(&Stored { version, state: self });
-        let has_ages = self.tenants.values().any(|tenant| tenant.limits.max_age.is_some());
+        let has_ages = self
+            .tenants
+            .values()
+            .any(|tenant| tenant.limits.max_age.or(tenant.expired_through).is_some());
         let first = (self.runs.is_empty() && self.missed.is_empty() && !has_ages).then(|| whole(1));
         first.filter(|bytes| bytes.len() <= MAX_LEN).unwrap_or_else(|| whole(VERSION))
     }

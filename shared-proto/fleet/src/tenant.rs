@@ -137,6 +137,9 @@ pub struct Tenant {
     pub model_salts: BTreeMap<String, u64>,
     /// Whether a node's config file made it.
     pub is_declared: bool,
+    /// The blocks of this second and earlier ones have expired under an earlier maximum age.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expired_through: Option<u64>,
 }
 
 /// The `weights` that a model's name stands for: itself if it is a content id, and those of the
@@ -218,10 +221,10 @@ impl FleetState {
         let before = tenant.credentials.clone();
         match change {
             TenantChange::Add { limits, grant, nonce } => {
-                tenant.limits = tenant.limits.changed(*limits);
+                tenant.change_limits(*limits, now);
                 tenant.add(Credential::new(derive(nonce)?, grant.clone(), false), now)?;
             }
-            TenantChange::Set { limits } => tenant.limits = tenant.limits.changed(*limits),
+            TenantChange::Set { limits } => tenant.change_limits(*limits, now),
             TenantChange::Rotate { credential, old_expires, expires, nonce } => {
                 tenant.rotate(
                     credential.as_deref(),
@@ -324,6 +327,14 @@ impl FleetState {
 }
 
 impl Tenant {
+    fn change_limits(&mut self, change: Limits, now: u64) {
+        let (old, new) = (self.limits, self.limits.changed(change));
+        if let Some(age) = old.max_age.filter(|&age| new.max_age.is_none_or(|new| new > age)) {
+            self.expired_through = self.expired_through.max(Some(now.saturating_sub(age)));
+        }
+        self.limits = new;
+    }
+
     fn add(&mut self, new: Credential, now: u64) -> Result<(), Refused> {
         let Grant { rights, models, .. } = &new.grant;
         require!(!rights.is_empty(), "a credential needs some right");

@@ -130,7 +130,7 @@ fn messages_match_the_published_bytes() {
         checksum,
         stored: 1_800_000_000,
         purge_salt: 9,
-        pins: vec![Pin { name: 8, depth: 6 }],
+        retentions: vec![Retained { name: 8, depth: 6, lasts_ms: 500 }],
     };
     for (name, message) in [
         ("refusal", Message::Refusal(refusal)),

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvdock_cold::ColdConfig;
-use kvdock_core::{Shard, ShardConfig};
+use kvdock_core::{Shard, ShardConfig, TenantConfig};
 use kvdock_proto::counters::Tier;
 use kvdock_proto::handshake::{Authenticated, NodeHandshake};
 use kvdock_proto::{Message, Refusal, RefusalCode, Route, Routes, Token};
@@ -223,6 +223,10 @@ impl Node {
                 self.for_each_shard(context, |_, shard, _| shard.retire_credential(retired));
             }
         }
+        let TenantConfig { max_age, expired_through, .. } = context.plan.shard.tenants[0];
+        if max_age.or(expired_through).is_some() && context.strikes(Fault::LiftedMaxAge) {
+            self.set_max_age(0, max_age.xor(Some(2)), context);
+        }
         if context.strikes(Fault::Purge) {
             let (tenant, model) =
                 (context.below(context.plan.shard.tenants.len()), context.below(2 * NAMESPACES));
@@ -262,8 +266,9 @@ impl Node {
     }
 
     pub fn set_max_age(&mut self, number: usize, seconds: Option<u32>, context: &mut Context) {
-        context.plan.shard.tenants[number].max_age = seconds;
-        context.oracle.operator_sets_max_age(number, seconds);
+        let expired_through = context.oracle.operator_sets_max_age(number, seconds);
+        let own = &mut context.plan.shard.tenants[number];
+        (own.max_age, own.expired_through) = (seconds, expired_through);
         let tenant = context.plan.shard.tenants[number].clone();
         self.for_each_shard(context, |_, shard, _| shard.set_tenant(tenant.clone()));
     }

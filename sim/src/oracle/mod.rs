@@ -167,8 +167,13 @@ impl Oracle {
         self.sessions.end_where(|hello| config.credential(hello.credential).is_some());
     }
 
-    pub fn operator_sets_max_age(&mut self, tenant: usize, seconds: Option<u32>) {
-        self.plan.shard.tenants[tenant].max_age = seconds;
+    /// Gives the last second of the blocks that have expired for good.
+    pub fn operator_sets_max_age(&mut self, tenant: usize, seconds: Option<u32>) -> Option<u32> {
+        let own = &mut self.plan.shard.tenants[tenant];
+        let old = std::mem::replace(&mut own.max_age, seconds);
+        let last = old.and_then(|age| u32::try_from(self.wall_time - u64::from(age)).ok());
+        own.expired_through = own.expired_through.max(last);
+        own.expired_through
     }
 
     pub fn node_reads_clock(&mut self, reading: u64) {
@@ -236,6 +241,7 @@ impl Oracle {
             || reach.is_some_and(|own| own.map_or_else(|why| why == Status::Denied, is_misused));
         let scope = reach.and_then(Result::ok).filter(|_| !is_denied);
         let expired = config.max_age.map_or(0, |age| self.wall_time - u64::from(age));
+        let expired = expired.max(config.expired_through.unwrap_or(0).into());
         let shard = (peer.hello.shard, self.received.len().try_into().unwrap_or(0));
         let (first_order, is_in_window) = self.sessions.request_arrives(peer, &head, self.requests);
         let (order, epoch, had_credential) = (self.requests, self.epoch, self.has_credential(peer));

@@ -65,7 +65,23 @@ fn from_3_to_10_nodes_no_hit_is_lost_and_little_more_than_the_least_moves() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_drain_hands_over_memory_at_once_and_flash_as_it_is_used() {
+fn a_drain_hands_over_flash_that_nobody_uses() {
+    let etcd = Etcd::start();
+    let mut nodes = members(&etcd, 3, FLASH);
+    let blocks = long_prompts(&nodes[0].cache(), 4, 64 << 10);
+    assert_stores(&nodes[0].cache(), &blocks);
+    nodes[1].stop();
+    nodes[1].restart(&format!("{} {FLASH}", flags(&etcd, "b")));
+    wait_until("b serves", || states(&nodes[0]).contains("b:serving"));
+    assert_eq!(nodes[0].ask("cluster drain b --wait --at-most 60s")["blocks_left"], 0);
+    assert!(nodes[0].stat("moved_in") > 0);
+    nodes[1].process.kill();
+    assert_loads(&nodes[0].cache(), &blocks);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_drain_hands_over_memory_at_once_and_small_blocks_on_flash_as_they_are_used() {
     let etcd = Etcd::start();
     let mut nodes = members(&etcd, 3, FLASH);
     let cache = nodes[0].cache();
@@ -77,6 +93,7 @@ fn a_drain_hands_over_memory_at_once_and_flash_as_it_is_used() {
     wait_until("b serves", || states(&nodes[0]).contains("b:serving"));
     let drained = nodes[0].ask("cluster drain b");
     assert!(drained["safe_to_stop"] == false && drained["blocks_left"].as_u64() > Some(0));
+    nodes[0].kvdock("cluster drain b --wait --at-most 1ms").assert_fails_with("to hand over");
     wait_until("it is safe to stop b", || {
         assert_loads(&cache, &blocks);
         nodes[0].ask("cluster status")["nodes"][1]["safe_to_stop"] == true

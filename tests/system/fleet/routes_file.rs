@@ -181,7 +181,7 @@ fn only_an_operators_token_can_move_a_block_in() {
         length: 0,
         checksum: Default::default(),
         stored: 0,
-        pins: Vec::new(),
+        retentions: Vec::new(),
     };
     raw.write(&encode(&Message::Move(head.into())));
     wait_until("the audit log has the refusal", || {

@@ -88,11 +88,21 @@ pub enum Notice {
     Barrier(u64),
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+struct Tenant {
+    /// Its invalidations and its [`Notice::Added`] that are still queued.
+    queued: usize,
+    last_invalidation: u64,
+}
+
 #[derive(Debug)]
 pub(crate) struct Outbox {
     backing: Backing,
     first_generation: u64,
-    pub notices: VecDeque<Notice>,
+    notices: VecDeque<Notice>,
+    /// The misses that need not wait for any notice, so that one tenant's erase holds up no other.
+    misses: VecDeque<Address>,
+    tenants: Vec<Tenant>,
     invalidations: u64,
     acknowledged: u64,
     /// The last [`Notice::Barrier`] that the cold tier has passed.
@@ -112,6 +122,8 @@ impl Outbox {
             backing: config.backing,
             first_generation: config.generations.start,
             notices: VecDeque::new(),
+            misses: VecDeque::new(),
+            tenants: vec![Tenant::default(); config.tenants.len()],
             invalidations: 0,
             acknowledged: 0,
             scrubbed: FIRST_ERASURE - 1,
@@ -125,6 +137,33 @@ impl Outbox {
     /// How many [`Notice::Invalidate`] and [`Notice::Erase`] there have been.
     pub fn invalidations(&self) -> u64 {
         self.invalidations
+    }
+
+    /// Whether the tenant has had no invalidation after the first `count` of all.
+    pub fn is_unchanged_since(&self, tenant: TenantId, count: u64) -> bool {
+        self.tenants[tenant].last_invalidation <= count
+    }
+
+    pub fn first(&self) -> Option<Notice> {
+        self.notices.front().copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.notices.is_empty() && self.misses.is_empty()
+    }
+
+    /// Without `is_first_ready`, only a miss can come out.
+    pub fn pop(&mut self, is_first_ready: bool) -> Option<Notice> {
+        let notice = is_first_ready.then(|| self.notices.pop_front()).flatten();
+        if let Some(
+            Notice::Invalidate(Address { tenant, .. }, _)
+            | Notice::Erase { tenant, .. }
+            | Notice::Added(tenant),
+        ) = notice
+        {
+            self.tenants[tenant].queued -= 1;
+        }
+        notice.or_else(|| self.misses.pop_front().map(Notice::Missed))
     }
 
     pub fn acknowledged(&self) -> u64 {
@@ -142,7 +181,7 @@ impl Outbox {
     pub(super) fn invalidate(&mut self, address: Address, before: u64) {
         if self.backing != Backing::Nothing {
             self.set_archived(&address, false);
-            self.invalidations += 1;
+            self.count_invalidation(address.tenant);
             self.notices.push_back(Notice::Invalidate(address, before));
         }
     }
@@ -158,10 +197,13 @@ impl Outbox {
 
     /// Asks the cold tier for a block that no other has. True if it is on its way.
     pub(super) fn miss(&mut self, address: Address, now: u64) -> bool {
-        if self.notices.len() >= MAX_NOTICES {
+        if self.is_full() {
             return false;
+        } else if self.tenants[address.tenant].queued == 0 {
+            self.misses.push_back(address);
+        } else {
+            self.notices.push_back(Notice::Missed(address));
         }
-        self.notices.push_back(Notice::Missed(address));
         self.archived.contains(&self.hasher.hash_one(address))
             && now - *self.awaited_since.get_or_insert(now) <= OVERDUE_MS
     }
@@ -174,16 +216,16 @@ impl Outbox {
     pub(super) fn offer(&mut self, address: Address, (length, depth): (u32, u32), is_reused: bool) {
         let is_admitted =
             matches!(self.backing, Backing::Cold { keeps_all } if keeps_all || is_reused);
-        if is_admitted
-            && self.notices.len() < MAX_NOTICES
-            && !self.archived.contains(&self.hasher.hash_one(address))
+        if is_admitted && !self.is_full() && !self.archived.contains(&self.hasher.hash_one(address))
         {
             self.notices.push_back(Notice::Admit { address, length, depth });
         }
     }
 
     pub fn add_tenant(&mut self, tenant: TenantId) {
+        self.tenants.push(Tenant::default());
         if self.backing != Backing::Nothing {
+            self.tenants[tenant].queued += 1;
             self.notices.push_back(Notice::Added(tenant));
         }
     }
@@ -194,7 +236,7 @@ impl Outbox {
         let is_purge = !matches!(selector, Selector::CacheSalt(_));
         let before = if is_purge { self.first_generation } else { before };
         if self.backing != Backing::Nothing {
-            self.invalidations += 1;
+            self.count_invalidation(tenant);
             self.drop_last_barrier();
             self.notices.push_back(Notice::Erase { tenant, selector, before, number });
         }
@@ -212,6 +254,16 @@ impl Outbox {
             self.drop_last_barrier();
             self.notices.push_back(Notice::Barrier(number));
         }
+    }
+
+    fn is_full(&self) -> bool {
+        self.notices.len() + self.misses.len() >= MAX_NOTICES
+    }
+
+    fn count_invalidation(&mut self, tenant: TenantId) {
+        self.invalidations += 1;
+        let own = &mut self.tenants[tenant];
+        (own.queued, own.last_invalidation) = (own.queued + 1, self.invalidations);
     }
 
     /// Another is about to follow.

@@ -1,8 +1,8 @@
 //! Takes erased, purged and expired blocks out of every tier, and has their bytes overwritten.
 //!
 //! The blocks are hidden at once. A scan then removes them, from DRAM first, so that flash gets no
-//! more of them. Last, each tier scrubs all of its free room, because a block that was evicted
-//! earlier has left its bytes there too. Erasures are numbered, and the start is the first.
+//! more of them. Last, each tier scrubs its free room, because a block that was evicted earlier
+//! has left its bytes there too. Erasures are numbered, and the start is the first.
 
 use kvdock_proto::counters::{Counter, Tier};
 use kvdock_proto::{SaltTag, fault_point};
@@ -11,7 +11,7 @@ use super::Cache;
 use super::dram::{BlockState, Slot};
 use super::selector::{Provenance, Selection, Selector};
 use super::tasks::{SLICE, Task};
-use crate::TenantId;
+use crate::{TenantConfig, TenantId};
 
 /// The erasure that stands for whatever an earlier run has left undone.
 pub const FIRST_ERASURE: u64 = 1;
@@ -22,9 +22,30 @@ const SWEEP_GAP_MS: (u64, u64) = (1000, 60 * 60 * 1000);
 #[derive(Debug, Default)]
 struct Rules {
     max_age: Option<u32>,
+    expired_through: Option<u32>,
     /// What the present scan is for, and what has come since it began.
-    scanning: Selection,
-    queued: Selection,
+    scanning: Errand,
+    queued: Errand,
+}
+
+impl Rules {
+    /// The last second of the blocks that have expired by the time `wall`.
+    fn last_expired(&self, wall: u32) -> Option<u32> {
+        self.max_age.map(|age| wall.saturating_sub(age)).max(self.expired_through)
+    }
+}
+
+/// What a scan does for one tenant.
+#[derive(Debug, Default)]
+struct Errand {
+    erased: Selection,
+    sweeps: bool,
+}
+
+impl Errand {
+    fn is_empty(&self) -> bool {
+        self.erased.is_empty() && !self.sweeps
+    }
 }
 
 #[derive(Debug)]
@@ -83,7 +104,9 @@ impl Erasures {
 
     /// A block from far in the future expires too, or a clock that is set back would keep it.
     pub fn is_expired(&self, tenant: TenantId, Provenance { stored, .. }: Provenance) -> bool {
-        self.by_tenant[tenant].max_age.is_some_and(|age| self.wall.abs_diff(stored) >= age)
+        let Rules { max_age, expired_through, .. } = self.by_tenant[tenant];
+        max_age.is_some_and(|age| self.wall.abs_diff(stored) >= age)
+            || (Some(stored) <= expired_through && !fault_point!(ReviveExpired))
     }
 
     fn picks(&self, tenant: TenantId, salt: SaltTag, block: (Provenance, u64)) -> bool {
@@ -92,7 +115,7 @@ impl Erasures {
 
     fn is_erased(&self, tenant: TenantId, salt: SaltTag, block: (Provenance, u64)) -> bool {
         let (Rules { scanning, queued, .. }, (own, generation)) = (&self.by_tenant[tenant], block);
-        scanning.picks(salt, own.model, generation) || queued.picks(salt, own.model, generation)
+        [scanning, queued].iter().any(|errand| errand.erased.picks(salt, own.model, generation))
     }
 
     fn review_rules(&mut self) {
@@ -105,25 +128,36 @@ impl Erasures {
 impl Cache {
     /// Erases the selected blocks below the generation `before`, and gives the erasure's number.
     pub fn erase(&mut self, tenant: TenantId, selector: Selector, before: u64) -> u64 {
-        self.erasures.by_tenant[tenant].queued.add(selector, before);
+        self.erasures.by_tenant[tenant].queued.erased.add(selector, before);
         self.erasures.has_rules = true;
         self.cold.erase(tenant, selector, before, self.erasures.begun + 1);
         self.begin_erasure()
     }
 
     /// It takes effect at once. The blocks that it ends go with the next [`Self::sweep_expired`].
-    pub fn set_max_age(&mut self, tenant: TenantId, seconds: Option<u32>) {
-        self.erasures.by_tenant[tenant].max_age = seconds;
+    pub fn set_max_age(&mut self, tenant: TenantId, config: &TenantConfig) {
+        let rules = &mut self.erasures.by_tenant[tenant];
+        (rules.max_age, rules.expired_through) = (config.max_age, config.expired_through);
+        // Once that sweep is over, a limit that has been lifted costs a lookup nothing.
+        rules.queued.sweeps |= config.expired_through.is_some();
+        self.erasures.next_sweep = 0;
         self.erasures.review_rules();
     }
 
     pub fn sweep_expired(&mut self) {
         let Erasures { by_tenant, wall, next_sweep, .. } = &mut self.erasures;
-        let ages = by_tenant.iter().enumerate().filter_map(|(id, own)| Some((id, own.max_age?)));
-        let Some(least) = ages.clone().map(|(_, age)| u64::from(age) * 1000).min() else { return };
-        *next_sweep = self.now + (least / SWEEPS_PER_AGE).clamp(SWEEP_GAP_MS.0, SWEEP_GAP_MS.1);
-        ages.for_each(|(tenant, age)| self.cold.expire(tenant, wall.saturating_sub(age)));
-        self.begin_erasure();
+        let least = by_tenant.iter().filter_map(|own| own.max_age).min().unwrap_or(u32::MAX);
+        let gap = (u64::from(least) * 1000 / SWEEPS_PER_AGE).clamp(SWEEP_GAP_MS.0, SWEEP_GAP_MS.1);
+        *next_sweep = self.now + gap;
+        for (tenant, rules) in by_tenant.iter_mut().enumerate() {
+            rules.queued.sweeps |= rules.max_age.is_some();
+            if let Some(last) = rules.last_expired(*wall).filter(|_| rules.queued.sweeps) {
+                self.cold.expire(tenant, last);
+            }
+        }
+        if by_tenant.iter().any(|rules| rules.queued.sweeps) {
+            self.begin_erasure();
+        }
     }
 
     pub(super) fn sweep_expired_if_due(&mut self) {
@@ -165,6 +199,8 @@ impl Cache {
     pub(super) fn scan(&mut self, scan: Option<Scan>) -> Option<Task> {
         let rest = match scan {
             None => {
+                // The cold tier hears of a sweep there, which a new limit may still be waiting for.
+                self.sweep_expired_if_due();
                 self.erasures.scan_time = self.now;
                 let rules = self.erasures.by_tenant.iter_mut();
                 rules.for_each(|rules| rules.scanning = std::mem::take(&mut rules.queued));
@@ -192,9 +228,13 @@ impl Cache {
     }
 
     fn end_scan(&mut self, number: u64) -> Option<Task> {
-        self.flash.iter_mut().for_each(|flash| flash.scrub_for(number));
         let erasures = &mut self.erasures;
-        erasures.by_tenant.iter_mut().for_each(|rules| rules.scanning = Selection::default());
+        if let Some(flash) = &mut self.flash {
+            let rules = erasures.by_tenant.iter().enumerate();
+            flash
+                .scrub_for(number, rules.filter(|own| !own.1.scanning.is_empty()).map(|own| own.0));
+        }
+        erasures.by_tenant.iter_mut().for_each(|rules| rules.scanning = Errand::default());
         erasures.review_rules();
         erasures.scan_time = 2 * self.now - erasures.scan_time;
         erasures.is_scanning = erasures.begun > number;

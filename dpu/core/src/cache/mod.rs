@@ -21,14 +21,14 @@ use std::collections::VecDeque;
 
 use kvdock_proto::counters::{Counter, Totals};
 use kvdock_proto::fault_point;
-use kvdock_proto::{BlockKey, Item, SaltTag, Status};
+use kvdock_proto::{BlockKey, Item, SaltTag, Spans, Status};
 
 pub(crate) use self::chain::{Chain, Position};
 use self::cold::{Address, Outbox};
 use self::dram::{Block, BlockState, Dram, Slot};
 use self::erasure::Erasures;
 use self::fetch::Verification;
-use self::flash::{Buffer, Flash, Name, NewBlock, ShardPlacement, seal};
+use self::flash::{Buffer, Flash, Footer, Name, NewBlock, ShardPlacement, seal};
 pub use self::relay::Export;
 use self::retention::Retentions;
 use self::selector::Provenance;
@@ -64,6 +64,8 @@ pub(crate) struct Cache {
     pub dram: Dram,
     flash: Option<Flash>,
     pub cold: Outbox,
+    /// What the blocks' placement keys are for. `None` outside a table, where no block will move.
+    pub spans: Option<Spans>,
     /// Blocks that flash has read.
     verifications: VecDeque<Verification>,
     tasks: VecDeque<Task>,
@@ -85,6 +87,7 @@ impl Cache {
             dram: Dram::new(config),
             flash: config.flash.as_ref().map(|flash| Flash::new(placement, flash)),
             cold: Outbox::new(config),
+            spans: None,
             verifications: VecDeque::new(),
             tasks: VecDeque::new(),
             erasures: Erasures::new(),
@@ -293,7 +296,7 @@ impl Cache {
         self.counters.push(Totals::default());
         self.last_requests.push(None);
         self.set_share(self.last_requests.len() - 1, tenant.guaranteed, tenant.cap);
-        self.set_max_age(self.last_requests.len() - 1, tenant.max_age);
+        self.set_max_age(self.last_requests.len() - 1, tenant);
     }
 
     /// In bytes of DRAM. A tenant has the same parts of flash.
@@ -362,8 +365,25 @@ impl Cache {
         let seal = seal((&address.identity, &block.key), generation, length, block.checksum);
         let (after, buffer) = (position.after_on_flash(), buffer_of(&self.dram, slot));
         let provenance = self.dram.provenance(slot);
+        let has_footer = block.placement_key != 0 && flash.takes_footer(address.tenant, length);
+        let known =
+            self.spans.filter(|_| has_footer).zip(self.dram.namespaces.model(block.namespace));
+        let footer = known.map(|(spans, (weights, digest))| {
+            let Block { key, placement_key, .. } = *block;
+            Footer { key, digest, weights: weights.into(), placement_key, spans }
+        });
         if flash.write(
-            NewBlock { name, generation, seal, provenance, length, after, is_again, buffer },
+            NewBlock {
+                name,
+                generation,
+                seal,
+                provenance,
+                length,
+                after,
+                is_again,
+                buffer,
+                footer,
+            },
             block.is_reused(),
         ) {
             self.dram.pin(slot);

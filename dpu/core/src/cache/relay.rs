@@ -4,7 +4,7 @@ use kvdock_proto::counters::Counter;
 use kvdock_proto::{Checksum, Item, Status};
 
 use super::cold::Address;
-use super::dram::{BlockState, Slot};
+use super::dram::BlockState;
 use super::selector::Provenance;
 use super::{Cache, Position, name_in};
 use crate::Memory;
@@ -55,7 +55,7 @@ impl Cache {
         memory: &mut impl Memory,
     ) {
         self.cold.note_answer();
-        if generation.is_some_and(|own| self.insert(address, own, block, memory).is_ok()) {
+        if generation.is_some_and(|own| self.insert(address, (own, 0), block, memory).is_ok()) {
             self.counters[address.tenant][Counter::ColdRestored] += 1;
         }
     }
@@ -64,10 +64,10 @@ impl Cache {
     pub fn insert(
         &mut self,
         address: &Address,
-        generation: u64,
+        (generation, placement_key): (u64, u64),
         (checksum, provenance, mut bytes): (Checksum, Provenance, &[u8]),
         memory: &mut impl Memory,
-    ) -> Result<Slot, Status> {
+    ) -> Result<(), Status> {
         if self.find_address(address).is_some() {
             return Err(Status::Exists);
         } else if self.slot_of(address).is_some() {
@@ -83,6 +83,7 @@ impl Cache {
         let reserved =
             self.dram.reserve(namespace, &item, (generation, provenance.stored), &mut budget);
         if let Ok(slot) = reserved {
+            self.dram.place(slot, placement_key);
             self.dram.start_write(slot, checksum);
             for range in self.dram.ranges(slot) {
                 let piece = memory.bytes_mut(range);
@@ -95,7 +96,7 @@ impl Cache {
             self.dram.unpin(slot);
         }
         self.dram.namespaces.release(namespace);
-        reserved
+        reserved.map(drop)
     }
 
     /// Drops this generation of a block that another node has taken. False if it has gone already.

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use kvdock_proto::{BlockKey, Item, Pin, Status, fault_point};
+use kvdock_proto::{BlockKey, Item, Retained, Status, fault_point};
 
 use super::cold::Address;
 use super::dram::ghost_key;
@@ -20,8 +20,8 @@ use crate::namespaces::NamespaceId;
 const OVERHEAD: usize = 8;
 /// A retention ends in one turn, so it can have only so many blocks on a shard.
 const MAX_BLOCKS: usize = 65_536;
-/// So many of a tenant's pins are searched for each block that moves.
-const PINS_SEARCHED: usize = 256;
+/// So many of a tenant's retentions are searched for each retained block that moves.
+const MOST_SEARCHED: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Id {
@@ -104,18 +104,34 @@ impl Cache {
         Ok(())
     }
 
-    /// The pins that hold a block, the latest first.
-    pub fn pins_of(&self, address: &Address) -> impl Iterator<Item = Pin> {
+    /// What holds a block: the pins, and then the retentions that last longest.
+    pub fn retentions_of(&self, address: &Address) -> impl Iterator<Item = Retained> {
+        let is_kept = match self.flash_name(address) {
+            Some((flash, name)) => flash.is_kept(name),
+            None => self.dram.is_kept(ghost_key(address.tenant, &address.key)),
+        };
         let own = &self.retentions.tenants[address.tenant];
-        let pins = own
-            .order
-            .iter()
-            .rev()
-            .take(PINS_SEARCHED)
-            .take_while(|(keep, ..)| *keep == Keep::Pinned);
-        pins.filter(|(.., id)| id.identity == address.identity).filter_map(|(.., id)| {
-            Some(Pin { name: id.name, depth: *own.by_id.get(id)?.depths.get(&address.key)? })
+        let all = own.order.iter().rev().take(if is_kept { MOST_SEARCHED } else { 0 });
+        all.filter(|(.., id)| id.identity == address.identity).filter_map(|&(keep, time, id)| {
+            let depth = *own.by_id.get(&id)?.depths.get(&address.key)?;
+            let lasts_ms = match keep {
+                Keep::Pinned => 0,
+                Keep::Retained => u32::try_from(time.checked_sub(self.now)?).ok()?.max(1),
+            };
+            Some(Retained { name: id.name, depth, lasts_ms })
         })
+    }
+
+    /// Retains a block that has moved here. It never shortens what a host has asked for since.
+    pub fn retain_moved(&mut self, namespace: NamespaceId, key: BlockKey, retained: Retained) {
+        let Address { tenant, identity, .. } = self.address(namespace, key);
+        let id = Id { name: retained.name, keep: Keep::Retained, identity };
+        let known = self.retentions.tenants[tenant].by_id.get(&id);
+        let left = known.and_then(|own| own.time.checked_sub(self.now)?.try_into().ok());
+        let ms = (retained.lasts_ms > 0).then(|| retained.lasts_ms.max(left.unwrap_or(0)));
+        let item = Item { generation: retained.name, depth: retained.depth, ..Item::new(key) };
+        // With no room for that, the block is still better here than not.
+        let _ = self.retain(namespace, &item, ms);
     }
 
     /// Ends the tenant's retentions and pins of this name, and releases their blocks.

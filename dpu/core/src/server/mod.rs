@@ -33,7 +33,7 @@ use slab::Slab;
 use self::admission::HeldBack;
 pub use self::requests::Rejected;
 pub use self::stats::Usage;
-pub use self::tenants::{Denial, Fate};
+pub use self::tenants::{Denial, Erased, Fate};
 pub use self::transfers::TransferEnd;
 use crate::cache::Cache;
 use crate::counters::Counters;
@@ -99,6 +99,7 @@ pub struct Shard {
     handover_ends: Option<u64>,
     moves: Moves,
     denials: Vec<Denial>,
+    erased: Vec<Erased>,
     cache: Cache,
     reservations: Reservations,
     sessions: Slab<Session>,
@@ -130,6 +131,7 @@ impl Shard {
             handover_ends: None,
             moves: Moves::default(),
             denials: Vec::new(),
+            erased: Vec::new(),
             waiting: Vec::new(),
             held_back: Vec::new(),
             counters: vec![Counters::default(); config.tenants.len()],

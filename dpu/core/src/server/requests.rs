@@ -229,6 +229,10 @@ impl Shard {
         }
         in_flight.awaits = (identity, self.cache.cold.invalidations());
         in_flight.erasure = self.cache.erasures_begun();
+        if head.op == Op::Erase {
+            let position = in_flight.origin.session_position;
+            self.note_erase(position, items.len());
+        }
         Ok(())
     }
 

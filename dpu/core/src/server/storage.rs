@@ -64,19 +64,18 @@ impl Shard {
     /// An invalidation comes out only once flash has its tombstone. So a device in use has applied
     /// all that the driver has heard of.
     pub fn poll_notice(&mut self) -> Option<Notice> {
-        match self.cache.cold.notices.front().copied() {
-            Some(Notice::Invalidate(address, _)) if !self.cache.write_tombstone(&address) => None,
-            Some(Notice::Erase { selector: Selector::CacheSalt(_), number, .. })
-                if !self.cache.has_recorded_erasure(number) =>
-            {
-                None
+        let is_ready = match self.cache.cold.first() {
+            Some(Notice::Invalidate(address, _)) => self.cache.write_tombstone(&address),
+            Some(Notice::Erase { selector: Selector::CacheSalt(_), number, .. }) => {
+                self.cache.has_recorded_erasure(number)
             }
-            _ => self.cache.cold.notices.pop_front(),
-        }
+            _ => true,
+        };
+        self.cache.cold.pop(is_ready)
     }
 
     pub fn has_notices(&self) -> bool {
-        !self.cache.cold.notices.is_empty()
+        !self.cache.cold.is_empty()
     }
 
     /// A copy of a block. It must not overtake any notice on its way out.
@@ -117,7 +116,7 @@ impl Shard {
     }
 
     /// Takes in a verified block from the cold tier, which had acted on `invalidations` invalidations
-    /// when it let the block go. A later one could be for this very block, which is then dropped.
+    /// when it let the block go. A later one of its tenant could be for this very block, which is then dropped.
     /// False if it should be offered again in the next turn.
     pub fn restore(
         &mut self,
@@ -127,7 +126,7 @@ impl Shard {
         memory: &mut impl Memory,
     ) -> bool {
         let (length, dram) = (bytes.len().try_into().unwrap_or(u32::MAX), &self.cache.dram);
-        let is_current = (invalidations == self.cache.cold.invalidations()
+        let is_current = (self.cache.cold.is_unchanged_since(address.tenant, invalidations)
             || fault_point!(RestoreOverInvalidation))
             && length <= self.config.largest_block(dram.account(address.tenant).share.cap);
         let lacks_memory = self.cache.lacks_memory(address.tenant, dram.charge(length), true);

@@ -55,6 +55,8 @@ pub struct TenantConfig {
     pub bytes_in_flight: Option<u64>,
     /// In seconds, from when a block was first stored.
     pub max_age: Option<u32>,
+    /// The blocks of this second and earlier ones have expired under an earlier `max_age`.
+    pub expired_through: Option<u32>,
     /// A purge replaces this, or a model's. Blocks are filed under their identity and both salts,
     /// so no tier can give back one from before, whatever it was doing at the time.
     pub salt: u64,
@@ -75,6 +77,7 @@ impl TenantConfig {
             bytes_per_s: None,
             bytes_in_flight: None,
             max_age: None,
+            expired_through: None,
             salt: 0,
             model_salts: BTreeMap::new(),
             purge_salt: 0,

@@ -17,6 +17,14 @@ pub struct Denial {
     pub op: Op,
 }
 
+/// The cache salts that a credential has erased since the driver last took this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Erased {
+    pub tenant: TenantId,
+    pub credential: CredentialId,
+    pub cache_salts: usize,
+}
+
 /// What a shard knows of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
@@ -43,8 +51,8 @@ impl Shard {
             self.requests.meters[id].forgive();
         }
         self.cache.set_share(id, new.guaranteed, new.cap);
-        if old.max_age != new.max_age {
-            self.cache.set_max_age(id, new.max_age);
+        if (old.max_age, old.expired_through) != (new.max_age, new.expired_through) {
+            self.cache.set_max_age(id, &new);
             self.cache.sweep_expired();
         }
         let purged: Vec<_> = match old.salt == new.salt {
@@ -60,6 +68,11 @@ impl Shard {
 
     pub fn poll_denial(&mut self) -> Option<Denial> {
         self.denials.pop()
+    }
+
+    /// An erase goes to every shard, so only the first one tells of it.
+    pub fn poll_erased(&mut self) -> Option<Erased> {
+        self.erased.pop()
     }
 
     pub fn poll_sighting(&mut self) -> Option<Sighting> {
@@ -98,6 +111,9 @@ impl Shard {
 
     /// Counts as no use of the block.
     pub fn fate(&self, tenant: TenantId, identity: &CacheIdentity, key: &BlockKey) -> Fate {
+        if key.shard(self.config.shards) != self.config.shard {
+            return Fate::Unknown;
+        }
         let identity = self.config.tenants[tenant].file_under(&identity.weights, identity.digest());
         let address = Address { tenant, identity, key: *key };
         if self.cache.find_address(&address).is_some() {
@@ -119,6 +135,16 @@ impl Shard {
                 credential: session.credential,
                 op,
             });
+        }
+    }
+
+    pub(super) fn note_erase(&mut self, position: usize, cache_salts: usize) {
+        let (tenant, credential) =
+            (self.sessions[position].tenant, self.sessions[position].credential);
+        match self.erased.iter_mut().find(|own| own.credential == credential) {
+            Some(own) => own.cache_salts += cache_salts,
+            None if self.config.shard > 0 => {}
+            None => self.erased.push(Erased { tenant, credential, cache_salts }),
         }
     }
 

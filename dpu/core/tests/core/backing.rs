@@ -31,8 +31,8 @@ fn misses_and_blocks_worth_keeping_are_told_to_a_cold_tier_alone() {
     for (backing, told) in [
         (Backing::Nothing, vec![]),
         (Backing::Journal, vec![]),
-        (Backing::Cold { keeps_all: false }, vec![missed, admitted]),
-        (Backing::Cold { keeps_all: true }, vec![admitted, missed, admitted]),
+        (Backing::Cold { keeps_all: false }, vec![admitted, missed]),
+        (Backing::Cold { keeps_all: true }, vec![admitted, admitted, missed]),
     ] {
         let (mut rig, mut host) = with(backing);
         rig.fill(&mut host, 1..2);
@@ -180,4 +180,19 @@ fn a_lookup_says_that_an_archived_block_is_on_its_way_until_that_is_overdue() {
         &mut rig.arena
     ));
     assert_eq!(coming(&mut rig), [false, true, false, false]);
+}
+
+#[test]
+fn one_tenants_erase_holds_up_no_restore_of_another() {
+    let backing = Backing::Cold { keeps_all: false };
+    let mut disks = Disks::new(ShardConfig { backing, ..with_flash(4, &[200]) });
+    disks.holds = |io| io.kind == kvdock_core::flash::IoKind::Flush;
+    let mut other = disks.rig.connect(1);
+    crate::erasure::begin_erase(&mut disks.rig, &mut other, "ann");
+    let wanted = small(1);
+    assert_eq!(disks.status(Op::Lookup, &wanted), Status::Absent);
+    assert_eq!(notices(&mut disks.rig), [Notice::Missed(address(1))]);
+    let restored = (wanted.item.checksum, provenance(), &wanted.bytes[..]);
+    assert!(disks.rig.shard.restore(&address(1), restored, 0, &mut disks.rig.arena));
+    assert!(disks.loads(&wanted));
 }

@@ -8,7 +8,7 @@ use kvdock_proto::{CacheIdentity, Op, RequestHead, Status};
 use crate::disks::{Disks, small, with_flash};
 use crate::rig::{Block, Host, PAGE, Rig, Started, block, block_version, config};
 
-fn begin_erase(rig: &mut Rig, host: &mut Host, cache_salt: &str) -> Started {
+pub fn begin_erase(rig: &mut Rig, host: &mut Host, cache_salt: &str) -> Started {
     let tenant = rig.shard.tenants()[host.tenant].name.clone();
     rig.shard.handle_register(host.handle, 1, &CacheIdentity::of_erase(&tenant));
     let head = RequestHead { namespace: 1, ..host.head(Op::Erase) };
@@ -160,6 +160,36 @@ fn an_age_counts_from_the_first_store_through_uses_and_restarts() {
     assert_eq!(disks.status(Op::Put, &small(1)), Status::Ok);
     disks.rig.shard.handle_wall_time(900);
     assert_eq!(disks.present(0..2), []);
+}
+
+#[test]
+fn a_block_that_has_expired_stays_gone_though_the_limit_is_lifted_while_the_node_is_down() {
+    let mut disks = Disks::new(with_flash(4, &[200]));
+    for (now, name) in [(1000, 0), (1001, 1)] {
+        disks.rig.shard.handle_wall_time(now);
+        disks.fill(name..name + 1);
+    }
+    disks.config.tenants[0].expired_through = Some(1000);
+    disks.stop_and_start();
+    assert_eq!(disks.present(0..2), [1]);
+    disks.pass(1200);
+    assert!(!shows(&disks.images[0], &small(0)) && disks.loads(&small(1)));
+}
+
+#[test]
+fn an_erase_spends_no_writes_on_what_another_tenant_has_left() {
+    let mut disks = Disks::new(with_flash(4, &[200]));
+    erase(&mut disks, "what the start has found");
+    disks.fill(0..1);
+    disks.pass(1200);
+    disks.run(Op::Invalidate, &small(0));
+    let mut other = disks.rig.connect(1);
+    begin_erase(&mut disks.rig, &mut other, "ann");
+    disks.pass(1200);
+    assert!(is_scrubbed(&disks.rig, Tier::Flash) && shows(&disks.images[0], &small(0)));
+    while disks.rig.next_action().is_some() {}
+    erase(&mut disks, "ann");
+    assert!(is_scrubbed(&disks.rig, Tier::Flash) && !shows(&disks.images[0], &small(0)));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use kvdock_proto::{
     CacheIdentity, Item, LONGEST_REMOVAL, Layout, Op, RequestHead, Route, Routes, Spans, Status,
 };
 
+use crate::disks::{Disks, with_flash};
 use crate::rig::{Block, Host, Rig, block, config};
 
 const LOOK_BACK_S: u32 = 600;
@@ -82,6 +83,56 @@ fn a_moved_block_keeps_its_age_and_its_pins() {
         new.shard.handle_wall_time(now);
         assert_eq!(new.status(&mut at_new, Op::Lookup, &block(1)), status);
     }
+}
+
+#[test]
+fn a_moved_block_is_retained_for_the_time_that_was_left() {
+    let [(mut old, mut at_old), (mut new, _)] = drained_with(&placed(1));
+    let retain = RequestHead { reserve_ms: 5000, ..at_old.head(Op::Retain) };
+    old.send(&at_old, retain, &[block(1).with_generation(5)]);
+    old.pass(2000);
+    assert_eq!(arrive(&mut new, &departures(&mut old)[0]), Status::Ok);
+    for (ms, retained) in [(2800, 1), (300, 0)] {
+        new.pass(ms);
+        assert_eq!(new.stat(0, "retained_blocks"), retained);
+    }
+}
+
+#[test]
+fn a_drain_finds_the_blocks_on_flash_after_a_restart_unless_a_footer_is_damaged() {
+    let [_, (mut new, mut at_new)] = drained_with(&placed(0));
+    let mut old = Disks::new(with_flash(4, &[200]));
+    adopt(&mut old.rig, 0, 2, 0);
+    old.host = old.rig.connect(0);
+    (1..=10).for_each(|name| assert_eq!(old.status(Op::Put, &placed(name)), Status::Ok));
+    old.stop_and_start();
+    old.rot(0, old.find(&block(10)) + 4096);
+    adopt(&mut old.rig, 0, 3, 1);
+    for _ in 0..50 {
+        for departure in departures(&mut old.rig) {
+            old.rig.shard.handle_moved(departure.ticket, arrive(&mut new, &departure));
+        }
+        old.settle();
+    }
+    (1..10).for_each(|name| assert_eq!(new.load(&mut at_new, &block(name)), Ok(block(name).bytes)));
+    old.host = old.rig.connect(0);
+    assert!(old.rig.shard.blocks_held() == 1 && old.loads(&block(10)));
+}
+
+#[test]
+fn a_footer_has_the_bytes_that_the_manual_gives() {
+    let mut disks = Disks::new(with_flash(4, &[200]));
+    adopt(&mut disks.rig, 0, 2, 0);
+    disks.host = disks.rig.connect(0);
+    disks.run(Op::Put, &placed(1));
+    disks.stop_and_start();
+    let identity = CacheIdentity::opaque("a", "model");
+    let numbers = [77, 0, 0, 0, 0, 0, 0, 0, 0, 69, 0];
+    let key = block(1).item.key.0;
+    let mut page = [&key[..], &identity.digest(), &numbers, identity.weights.as_bytes()].concat();
+    page.resize(4092, 0);
+    page.extend(crc32fast::hash(&page).to_le_bytes());
+    assert_eq!(disks.images[0][disks.find(&block(1)) + 4096..][..4096], page);
 }
 
 #[test]

@@ -42,7 +42,7 @@ pub struct Arguments {
     #[arg(long, visible_alias = "cache-salt", value_name = "TEXT", conflicts_with = "identities")]
     salt: Option<String>,
     /// Another tenant than the token's, for an operator
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = crate::tenant::arguments::tenant_name)]
     tenant: Option<String>,
 }
 
@@ -60,8 +60,7 @@ struct Explained {
 }
 
 pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Result<Output> {
-    let named = arguments.tenant.as_ref().map(|name| name.trim().to_ascii_lowercase());
-    let tenant = named.as_deref().unwrap_or(node.client().tenant());
+    let tenant = arguments.tenant.as_deref().unwrap_or(node.client().tenant());
     let probe = Probe { node, control, tenant };
     let known = probe.identities()?;
     let prompt = match (&arguments.name, &arguments.tokens) {
@@ -70,7 +69,7 @@ pub fn run(node: &Node, control: &Control, arguments: &Arguments) -> anyhow::Res
             salt: arguments.salt.clone().unwrap_or_default(),
         },
         (_, Some(path)) => Prompt::read(path, arguments.salt.clone())?,
-        _ => return Ok(list(&known)),
+        _ => return Ok(list(&probe, &known)),
     };
     let identity = match (&arguments.identity, &prompt, &known[..]) {
         (Some(given), ..) => choose(tenant, &known, given)?,
@@ -138,10 +137,7 @@ fn explain(
 
 fn by_fate(control: &Control, keys: &KeySpace, block: &BlockId) -> anyhow::Result<Option<Finding>> {
     let request = Request::Fate { identity: Identity(keys.identity().clone()), key: block.key().0 };
-    let mut fates = control.ask_each::<Fate>(&request);
-    if fates.iter().all(|(_, fate)| fate.is_err()) {
-        return fates.remove(0).1.map(|_| None);
-    }
+    let fates = control.ask_any::<Fate>(&request)?;
     let with = |wanted: Fate| {
         fates
             .iter()
@@ -245,9 +241,13 @@ fn id(identity: &CacheIdentity) -> String {
     hex::encode(&identity.digest()[..6])
 }
 
-fn list(known: &[CacheIdentity]) -> Output {
+fn list(probe: &Probe, known: &[CacheIdentity]) -> Output {
+    let names = probe.model_names();
     let fields = |identity: &CacheIdentity| {
-        [("id", id(identity))].into_iter().chain(identity.fields().into_iter().skip(1))
+        let model = Vec::from_iter(names.get(&identity.weights).into_iter().flatten().cloned());
+        [("id", id(identity)), ("model", model.join(", "))]
+            .into_iter()
+            .chain(identity.fields().into_iter().skip(1))
     };
     let row = |identity| fields(identity).map(|(name, text)| (name, Value::Text(text))).collect();
     let lines = |identity| {

@@ -1,8 +1,10 @@
 //! Finds out what a tenant has: by lookups if it is the token's own, and else from the nodes' control
 //! planes, since not even an operator's token reaches another tenant's blocks.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use kvdock::{BlockId, CacheIdentity};
-use kvdock_fleet::admin::{Identity, MAX_REQUEST, Request};
+use kvdock_fleet::admin::{Identity, MAX_REQUEST, Models, Request};
 use serde::de::DeserializeOwned;
 
 use crate::control::Control;
@@ -29,6 +31,16 @@ impl Probe<'_> {
         known.sort_by_cached_key(CacheIdentity::digest);
         known.dedup();
         Ok(known)
+    }
+
+    /// What people call the models, by their weights.
+    pub fn model_names(&self) -> BTreeMap<String, BTreeSet<String>> {
+        let known = self.answers::<Models>(&Request::Models { tenant: self.tenant.into() });
+        let mut all = BTreeMap::<_, BTreeSet<_>>::new();
+        for (weights, names) in known.into_iter().flatten().flatten() {
+            all.entry(weights).or_default().extend(names);
+        }
+        all
     }
 
     /// Its position, and whether it is on its way from the cold tier.
@@ -63,11 +75,6 @@ impl Probe<'_> {
 
     /// Those of the nodes that give one. It fails if none does.
     fn answers<T: DeserializeOwned + Send>(&self, request: &Request) -> anyhow::Result<Vec<T>> {
-        let all = self.control.ask_each::<T>(request).into_iter();
-        let mut answers: Vec<_> = all.map(|(_, answer)| answer).collect();
-        if answers.iter().all(Result::is_err) {
-            answers.remove(0)?;
-        }
-        Ok(answers.into_iter().flatten().collect())
+        Ok(self.control.ask_any(request)?.into_iter().flat_map(|(_, answer)| answer).collect())
     }
 }

@@ -19,8 +19,7 @@ pub enum Prompt {
 
 #[derive(Debug)]
 pub enum Salt {
-    None,
-    /// As `with_cache_salt` takes it.
+    /// As `with_cache_salt` takes it, so an empty one is none.
     OfKeys(String),
     /// Among the extras of `chain`.
     Extra(String),
@@ -50,13 +49,14 @@ impl Prompt {
                 .with_context(|| format!("item {} of {path:?} is not a token's number", at + 1))
         };
         let tokens = words.enumerate().map(token).collect::<Result<_, _>>()?;
-        Ok(Self::Tokens { tokens, salt: salt.map_or(Salt::None, Salt::OfKeys) })
+        Ok(Self::Tokens { tokens, salt: Salt::OfKeys(salt.unwrap_or_default()) })
     }
 
     /// The same prompt, if its salt was given to `chain` in the other way.
     pub fn with_salt_as_extra(&self) -> Option<Self> {
         let Self::Tokens { tokens, salt: Salt::OfKeys(salt) } = self else { return None };
-        Some(Self::Tokens { tokens: tokens.clone(), salt: Salt::Extra(salt.clone()) })
+        (!salt.is_empty())
+            .then(|| Self::Tokens { tokens: tokens.clone(), salt: Salt::Extra(salt.clone()) })
     }
 
     pub fn ids(&self, keys: &KeySpace) -> Ids {
@@ -72,7 +72,6 @@ impl Prompt {
             Self::Tokens { tokens, salt: Salt::OfKeys(salt) } => {
                 (tokens, keys.with_cache_salt(salt.as_bytes()))
             }
-            Self::Tokens { tokens, salt: Salt::None } => (tokens, keys.clone()),
         };
         if keys.identity().layout.starts_with("vllm") {
             as_vllm_names_them(&keys, tokens)

@@ -110,7 +110,7 @@ impl LimitFlags {
     }
 }
 
-fn tenant_name(text: &str) -> Result<String, kvdock::TokenError> {
+pub fn tenant_name(text: &str) -> Result<String, kvdock::TokenError> {
     kvdock::Token::new(text.trim(), [0; 32]).map(|token| token.tenant().into())
 }
 

@@ -1,6 +1,6 @@
 //! `kvdock tenant`: tenants, their limits and their credentials.
 
-mod arguments;
+pub mod arguments;
 mod purge;
 
 use std::time::{Duration, SystemTime};

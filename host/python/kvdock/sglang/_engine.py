@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_context
 
 from .._model.source import private_weights
+from ._salts import follow_cache_salts
 from ._weights import Weights
 
 # A backend can be detached and attached again, and the weights can change in between.
@@ -34,6 +35,7 @@ def weights_of_this_process(model_name: str, *, has_namespace: bool) -> Weights 
             raise ValueError("outside an SGLang server, kvdock needs a 'namespace'")
         return NoWeights(str(model_name))
     if scheduler not in _watched:
+        follow_cache_salts()
         _watched[scheduler] = Weights(scheduler)
     weights = _watched[scheduler]
     if weights.origin.unknown and not has_namespace:

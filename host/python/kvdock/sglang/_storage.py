@@ -16,6 +16,7 @@ from .._model.source import name_of
 from ._engine import weights_of_this_process
 from ._pool import Pool
 from ._release import installed
+from ._salts import cache_salt_of
 
 # Beside MLA's KV, these are equal on all ranks too. Any other kind is kept for each rank.
 _REPLICATED_POOLS = (
@@ -74,7 +75,9 @@ class KvdockStorage(HiCacheStorage):
     ) -> list[bool]:
         """Reads the weights' name once, so a call that an update overtakes keeps the old one."""
         weights = self._weights.name
-        if weights is None or not keys:
+        # A call's pages are those of one request.
+        cache_salt = cache_salt_of(keys[0]) if keys else None
+        if weights is None or cache_salt is None:
             return [False] * len(keys)
         pool, pool_name = self._pools[name]
         cache = self._caches.get(name)
@@ -83,7 +86,8 @@ class KvdockStorage(HiCacheStorage):
             model_name = name_of(str(self._config.model_name))
             cache = (weights, self._client.namespace(namespace, model_name=model_name))
             self._caches[name] = cache
-        return method(pool, cache[1], keys, *pages)
+        salted = cache[1].with_cache_salt(cache_salt) if cache_salt else cache[1]
+        return method(pool, salted, keys, *pages)
 
     def clear(self) -> None:
         """A node cannot drop a namespace, so this server leaves it for one of its own."""

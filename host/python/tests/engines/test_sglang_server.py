@@ -29,6 +29,21 @@ def tensors(file):
     return [base64.b64encode(pickle.dumps(named)).decode()]
 
 
+def assert_erases_by_salt(node, one, two, asked):
+    # SGLang escapes the second, since it starts like one of its own.
+    salts = ["ann", "sglang-mm-v1:eve", "bob", None]
+    for salt in salts:
+        one.ask(asked, cache_salt=salt)
+    assert [two.ask(asked, cache_salt=salt).loaded for salt in salts] == [CACHED] * 4
+    node.client().erase(salts[:2])
+    assert [two.ask(asked, cache_salt=salt).loaded for salt in salts] == [0, 0, CACHED, CACHED]
+
+
+def test_an_erase_finds_what_went_through_host_buffers(node, models):
+    with Server(node, models[0], hicache_host_memory_mode="buffer_only") as server:
+        assert_erases_by_salt(node, server, server, prompt(21))
+
+
 class TestTwoServers:
     """They have the same model and adapter, under other names, and differ in harmless ways."""
 
@@ -51,6 +66,9 @@ class TestTwoServers:
         computed, loaded = (server.ask(prompt(1)) for server in servers)
         assert (computed.loaded, loaded.loaded) == (0, CACHED) and loaded.is_like(computed)
         assert servers[1].ask(prompt(1), cache_salt="other").loaded == 0
+
+    def test_an_erase_takes_one_users_pages(self, node, servers):
+        assert_erases_by_salt(node, *servers, prompt(20))
 
     def test_an_adapter_is_known_by_its_content(self, servers, tmp_path):
         one, two = servers

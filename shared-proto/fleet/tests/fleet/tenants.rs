@@ -130,3 +130,22 @@ fn a_model_never_has_an_earlier_salt_again() {
     }
     assert_eq!(salt_of(&state, "never purged"), 0);
 }
+
+#[test]
+fn what_has_expired_stays_so_under_a_longer_maximum_age() {
+    let mut state = with_acme();
+    let steps = [
+        (100, None),
+        (50, None),
+        (200, Some(950)),
+        (0, Some(950)),
+        (10, Some(950)),
+        (0, Some(990)),
+    ];
+    for (age, expired_through) in steps {
+        make(&mut state, &Set { limits: Limits { max_age: Some(age), ..Limits::default() } });
+        let stored = FleetState::decode(&state.encode()).unwrap();
+        assert_eq!(stored.tenants["acme"].expired_through, expired_through);
+    }
+    assert!(state.encode().starts_with(br#"{"version":2"#));
+}

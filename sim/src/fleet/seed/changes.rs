@@ -5,7 +5,7 @@ use kvdock_core::Shard;
 use kvdock_fleet::TableChange;
 use kvdock_proto::{BlockId, Op};
 
-use super::Run;
+use super::{QUIET_MS, Run};
 use crate::fleet::host::{Host, TIMEOUT_MS};
 use crate::fleet::operator;
 use crate::fleet::plan::{LOOK_BACK_S, TENANTS, name};
@@ -25,7 +25,8 @@ impl Run {
         self.expect(Op::Put, &ids, Outcome::Done);
 
         self.change(&TableChange::Add(vec![name(added)]));
-        if self.context.rng.bool() {
+        let changes_spans = self.context.rng.bool();
+        if changes_spans {
             self.change(&TableChange::ShortSpans(!self.store.view.state.table.has_short_spans));
         }
         if self.context.rng.bool() {
@@ -38,9 +39,12 @@ impl Run {
         (0..4).for_each(|_| self.expect(Op::Get, &ids, Outcome::Done));
         (0..20).for_each(|_| self.tick(20));
 
+        if self.context.plan.has_flash && !changes_spans {
+            self.empty_memory(drained);
+        }
         self.change(&TableChange::Drain(vec![name(drained)]));
         self.expect(Op::Lookup, &ids, Outcome::Done);
-        (0..20).for_each(|_| self.tick(20));
+        (0..80).for_each(|_| self.tick(20));
         // A bucket may have given back a block that had moved.
         let left: u64 = self.nodes[drained].shards().map(Shard::blocks_held).sum();
         promise!("keeps_hits", left == 0 || self.context.plan.has_bucket, "{left} blocks stay");
@@ -56,6 +60,13 @@ impl Run {
         self.expect(Op::Lookup, &ids, Outcome::Absent);
         let asked = self.context.oracle.items_answered - before;
         promise!("bounded", asked == ids.len(), "a settled fleet was asked for {asked} blocks");
+    }
+
+    /// Restarts a node once its blocks are durable on flash.
+    fn empty_memory(&mut self, node: usize) {
+        (0..30).for_each(|_| self.tick(50));
+        self.nodes[node].stop(&mut self.context);
+        (0..QUIET_MS / 100).for_each(|_| self.tick(100));
     }
 
     fn chain(&self, name: &[u8]) -> Vec<BlockId> {

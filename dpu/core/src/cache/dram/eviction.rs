@@ -21,6 +21,10 @@ impl Dram {
         self.accounts[tenant].share.is_active = is_active;
     }
 
+    pub(in crate::cache) fn is_kept(&self, name: u64) -> bool {
+        self.policy.kept(name).is_some()
+    }
+
     pub(in crate::cache) fn set_kept(&mut self, name: u64, keep: Keep, is_kept: bool) {
         self.policy.set_kept(name, keep, is_kept);
     }

@@ -59,7 +59,7 @@ pub(crate) struct Block {
     pub key: BlockKey,
     pub generation: u64,
     pub checksum: Checksum,
-    /// What picks its node, or zero if no host has said. Flash does not keep it.
+    /// What picks its node, or zero if no host has said.
     pub placement_key: u64,
     pub length: u32,
     pub extents: ExtentId,

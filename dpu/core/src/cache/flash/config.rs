@@ -1,5 +1,6 @@
 //! A shard's flash, and the memory that it takes.
 
+use super::footers::FooterBuffers;
 use super::format::{ENTRIES_PER_PAGE, Label, PAGE};
 use super::geometry::Geometry;
 use super::io::ZEROES;
@@ -26,6 +27,8 @@ pub struct FlashConfig {
     /// About how much DRAM the index may take. It takes whole pages of each table.
     pub index_bytes: u64,
     pub bytes_per_day: Option<u64>,
+    /// A shorter block gets no footer, which would take too much room beside it.
+    pub least_with_footer: u32,
     pub missed: Missed,
     pub scoreboard: Scoreboard,
 }
@@ -68,7 +71,8 @@ impl FlashConfig {
 
     /// What a shard needs of the driver's memory, besides its arena.
     pub fn staging_bytes(&self) -> u64 {
-        self.geometries(0).map(|(.., geometry)| Staging::bytes(&geometry)).sum::<u64>() + ZEROES
+        let of_zone = |own: Geometry| Staging::bytes(&own) + FooterBuffers::bytes(&own);
+        self.geometries(0).map(|(.., geometry)| of_zone(geometry)).sum::<u64>() + ZEROES
     }
 
     /// Whether a start keeps all of a table of so many pages on that device.

@@ -288,13 +288,16 @@ impl PageName {
     }
 }
 
-/// The pages that a block of `length` takes.
+/// The bit of an entry's length that says that a footer follows the payload.
+pub(super) const HAS_FOOTER: u32 = 1 << 31;
+
+/// The pages that a block takes, given its entry's length.
 pub(super) fn pages_for(length: u32) -> u64 {
-    u64::from(length).div_ceil(PAGE).max(1)
+    u64::from(length & !HAS_FOOTER).div_ceil(PAGE).max(1) + u64::from(length & HAS_FOOTER != 0)
 }
 
 /// Writes the fields in order, and zeroes after them.
-fn fill(mut bytes: &mut [u8], fields: &[&[u8]]) {
+pub(super) fn fill(mut bytes: &mut [u8], fields: &[&[u8]]) {
     for field in fields {
         let (written, rest) = bytes.split_at_mut(field.len());
         written.copy_from_slice(field);
@@ -304,7 +307,7 @@ fn fill(mut bytes: &mut [u8], fields: &[&[u8]]) {
 }
 
 /// Ends `bytes` with the CRC-32 of the rest.
-fn add_crc(bytes: &mut [u8]) {
+pub(super) fn add_crc(bytes: &mut [u8]) {
     if let Some((body, crc)) = bytes.split_last_chunk_mut() {
         *crc = crc32fast::hash(body).to_le_bytes();
     }
@@ -324,7 +327,7 @@ impl Fields<'_> {
         *field
     }
 
-    fn u16(&mut self) -> u16 {
+    pub fn u16(&mut self) -> u16 {
         u16::from_le_bytes(self.take())
     }
 

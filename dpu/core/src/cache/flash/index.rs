@@ -8,6 +8,7 @@ use kvdock_proto::{SaltTag, fault_point};
 use super::accounts::{Accounts, Holding};
 use super::config::{FlashConfig, ShardPlacement};
 use super::dirty::Need;
+use super::footers::FooterBuffers;
 use super::format::{PAGE, Record, pages_for, salt_tag};
 use super::io::{TableIo, ZEROES};
 use super::missed::Missed;
@@ -35,9 +36,11 @@ impl Index {
         let (mut zones, mut slots, mut memory) = (Vec::new(), 0, placement.staging_start + ZEROES);
         for plan in flash.zones(placement.shard) {
             let staging = Staging::new(plan.geometry, memory);
+            memory += Staging::bytes(&plan.geometry);
+            let buffers = (staging, FooterBuffers::new(&plan.geometry, memory));
             let is_blank = flash.blank.contains(&flash.devices[plan.device].id);
-            zones.push(Zone::new((plan.device, is_blank), slots..slots + plan.slots, staging));
-            (slots, memory) = (slots + plan.slots, memory + Staging::bytes(&plan.geometry));
+            zones.push(Zone::new((plan.device, is_blank), slots..slots + plan.slots, buffers));
+            (slots, memory) = (slots + plan.slots, memory + FooterBuffers::bytes(&plan.geometry));
         }
         let capacity = flash.capacity();
         Self {
@@ -190,9 +193,13 @@ impl Index {
         self.policy.set_kept(name.ghost_key(), keep, is_kept);
     }
 
+    pub fn is_kept(&self, name: Name) -> bool {
+        self.policy.kept(name.ghost_key()).is_some()
+    }
+
     /// As [`Recency::release`]. False if the block is retained.
     pub fn release(&mut self, name: Name, after: Option<Name>, only_if_parked: bool) -> bool {
-        let is_free = self.policy.kept(name.ghost_key()).is_none();
+        let is_free = !self.is_kept(name);
         if let Some(slot) = self.find_held(name).filter(|_| is_free) {
             let before = after.and_then(|after| self.find_held(after));
             self.recency.release(name.account.into(), slot, before, only_if_parked);

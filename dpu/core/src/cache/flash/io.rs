@@ -95,6 +95,8 @@ pub(super) enum Purpose {
     Table(Range<u64>),
     /// With the pages of the data that it zeroes.
     Scrub(Range<u64>),
+    /// With its block's account, and its memory.
+    Footer(u16, Range<u64>),
 }
 
 #[derive(Debug)]
@@ -221,6 +223,15 @@ impl Scheduler {
         self.issue(zone, (IoKind::Write, offset), pieces, Purpose::Scrub(pages));
     }
 
+    pub fn start_footer_read(&mut self, zone: usize, offset: u64, account: u16, page: Range<u64>) {
+        self.issue(
+            zone,
+            (IoKind::Read, offset),
+            vec![page.clone()],
+            Purpose::Footer(account, page),
+        );
+    }
+
     pub fn start_table_io(&mut self, zone: usize, TableIo { kind, offset, memory }: TableIo) {
         let pieces = Vec::from_iter((!memory.is_empty()).then(|| memory.clone()));
         self.issue(zone, (kind, offset), pieces, Purpose::Table(memory));
@@ -273,7 +284,7 @@ impl Scheduler {
     }
 }
 
-/// Pairs ranges of a device with pieces of memory, which are as long in all.
+/// Pairs ranges of a device with pieces of memory, for as long as the memory lasts.
 pub(super) fn cut_into_parts(
     on_device: impl Iterator<Item = Range<u64>>,
     in_memory: &[Range<u64>],
@@ -293,7 +304,14 @@ pub(super) fn cut_into_parts(
                 pieces.push(rest.start..end);
                 piece = end..rest.end;
             }
-            parts.push(Part { offset: run.start, pieces, bytes, jobs: vec![job] });
+            if left < bytes {
+                parts.push(Part {
+                    offset: run.start,
+                    pieces,
+                    bytes: bytes - left,
+                    jobs: vec![job],
+                });
+            }
             run.start += bytes;
         }
     }

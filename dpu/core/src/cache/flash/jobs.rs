@@ -46,6 +46,8 @@ struct Job {
     /// The block's slot, and then its pieces'. Each is pinned.
     slots: Vec<usize>,
     bytes: u64,
+    /// The memory of the footer that it writes.
+    footer: Option<Range<u64>>,
     parts_left: usize,
     /// Nobody waits for it any more, and a write is out of the backlog.
     has_failed: bool,
@@ -67,13 +69,19 @@ impl Jobs {
 
     pub fn read(&mut self, slot: usize, buffer: &Buffer, index: &mut Index, io: &mut Scheduler) {
         let (zone, account) = (index.zone_of(slot), index.entry(slot).name.account);
-        for part in self.begin(IoKind::Read, slot, buffer, index) {
+        for part in self.begin(IoKind::Read, slot, (buffer, None), index) {
             io.queue_read(zone, account, part);
         }
     }
 
-    pub fn write(&mut self, slot: usize, buffer: &Buffer, index: &mut Index, io: &mut Scheduler) {
-        for part in self.begin(IoKind::Write, slot, buffer, index) {
+    pub fn write(
+        &mut self,
+        slot: usize,
+        memory: (&Buffer, Option<Range<u64>>),
+        index: &mut Index,
+        io: &mut Scheduler,
+    ) {
+        for part in self.begin(IoKind::Write, slot, memory, index) {
             io.queue_write(index.zone_of(slot), part);
         }
     }
@@ -113,7 +121,7 @@ impl Jobs {
         if self.jobs[job].parts_left > 0 {
             return;
         }
-        let Job { kind, token, slots, bytes, has_failed, .. } = self.jobs.remove(job);
+        let Job { kind, token, slots, bytes, footer, has_failed, .. } = self.jobs.remove(job);
         if kind == IoKind::Read {
             index.accounts[name.account].counters[Counter::FlashReadBytes] += bytes;
         } else if !has_failed {
@@ -122,6 +130,7 @@ impl Jobs {
         }
         let zone = index.zone_of(slot);
         slots.into_iter().for_each(|slot| index.zones[zone].table.unpin(slot));
+        footer.into_iter().for_each(|page| index.zones[zone].footers.give_back(page));
         let is_filled = kind == IoKind::Read && !has_failed;
         self.events.push_back(if is_filled {
             Event::Read { token, seal }
@@ -134,7 +143,7 @@ impl Jobs {
         &mut self,
         kind: IoKind,
         slot: usize,
-        buffer: &Buffer,
+        (buffer, footer): (&Buffer, Option<Range<u64>>),
         index: &mut Index,
     ) -> Vec<Part> {
         let zone = index.zone_of(slot);
@@ -144,9 +153,10 @@ impl Jobs {
             let start = zone.geometry().data_offset(run.start);
             start..start + (run.end - run.start) * PAGE
         });
-        let parts = cut_into_parts(on_device, &buffer.pieces, self.jobs.vacant_key());
+        let in_memory = Vec::from_iter(buffer.pieces.iter().chain(&footer).cloned());
+        let parts = cut_into_parts(on_device, &in_memory, self.jobs.vacant_key());
         let (token, bytes, parts_left) = (buffer.token, buffer.bytes(), parts.len());
-        self.jobs.insert(Job { kind, token, slots, bytes, parts_left, has_failed: false });
+        self.jobs.insert(Job { kind, token, slots, bytes, footer, parts_left, has_failed: false });
         parts
     }
 

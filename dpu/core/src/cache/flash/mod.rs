@@ -10,6 +10,7 @@ mod budget;
 mod checkpoint;
 mod config;
 mod dirty;
+mod footers;
 mod format;
 mod geometry;
 mod index;
@@ -37,8 +38,10 @@ pub(crate) use self::config::ShardPlacement;
 use self::config::scale;
 pub use self::config::{FlashConfig, INDEX_BYTES_PER_BLOCK, MAX_DEVICES};
 use self::dirty::Need;
-use self::format::fingerprint;
+pub(crate) use self::footers::Footer;
+use self::footers::Walk;
 pub(crate) use self::format::seal;
+use self::format::{HAS_FOOTER, fingerprint};
 pub use self::format::{Label, LabelError, PAGE, PAGE_LEN, VERSION};
 use self::index::Index;
 pub use self::io::{FlashIo, IoId, IoKind};
@@ -80,6 +83,8 @@ pub(crate) struct Flash {
     jobs: Jobs,
     io: Scheduler,
     budget: WriteBudget,
+    least_with_footer: u32,
+    walk: Walk,
     /// Where the driver's memory has zeroes for the scrub.
     zeroes: u64,
     is_recovered: bool,
@@ -103,6 +108,8 @@ impl Flash {
             writer: Writer::new(placement.hash_seed),
             jobs: Jobs::default(),
             budget: WriteBudget::new(flash.bytes_per_day),
+            least_with_footer: flash.least_with_footer,
+            walk: Walk::default(),
             zeroes: placement.staging_start,
             is_recovered: false,
             doomed: Vec::new(),
@@ -140,7 +147,11 @@ impl Flash {
     /// The block, if it can be read now.
     pub fn find(&self, name: Name) -> Option<Found> {
         let entry @ &Entry { generation, length, .. } = self.index.entry(self.servable(name)?);
-        Some(Found { generation, length, provenance: self.index.provenance(entry) })
+        Some(Found {
+            generation,
+            length: length & !HAS_FOOTER,
+            provenance: self.index.provenance(entry),
+        })
     }
 
     /// Whether a block has a generation that `is_meant` picks, on any device, even one that failed.
@@ -167,6 +178,10 @@ impl Flash {
 
     pub fn set_kept(&mut self, name: Name, keep: Keep, is_kept: bool) {
         self.index.set_kept(name, keep, is_kept);
+    }
+
+    pub fn is_kept(&self, name: Name) -> bool {
+        self.index.is_kept(name)
     }
 
     /// Has a block evicted first, and before the one that it comes `after`. False if it is retained.
@@ -213,6 +228,14 @@ impl Flash {
         self.writer.push(block, self.io.now);
         self.has_news = true;
         true
+    }
+
+    /// The largest blocks have no room for one.
+    pub fn takes_footer(&self, tenant: TenantId, length: u32) -> bool {
+        let (length, is_worth_it) = (length | HAS_FOOTER, length >= self.least_with_footer);
+        let cap = self.index.accounts[self.index.accounts.of_tenant(tenant)].share.cap;
+        let fits = |zone: &Zone| format::pages_for(length) <= zone.geometry().largest_block();
+        is_worth_it && self.index.weight(length) <= cap && self.zones_in_use().any(fits)
     }
 
     /// Bytes that wait for their write.
@@ -273,9 +296,10 @@ impl Flash {
         slots.last().filter(|_| slots.len() == most).map(|last| last + 1)
     }
 
-    /// The blocks of the erasures up to this one have been killed.
-    pub fn scrub_for(&mut self, number: u64) {
-        self.index.zones.iter_mut().for_each(|zone| zone.table.scrub.ask(number));
+    /// The blocks of the erasures up to this one have been killed. The new ones were these tenants'.
+    pub fn scrub_for(&mut self, number: u64, tenants: impl Iterator<Item = TenantId>) {
+        let accounts = Vec::from_iter(tenants.map(|tenant| self.index.accounts.of_tenant(tenant)));
+        self.index.zones.iter_mut().for_each(|zone| zone.table.scrub.ask(number, &accounts));
         self.has_news = true;
     }
 
@@ -302,8 +326,10 @@ impl Flash {
         }
         for zone in 0..self.index.zones.len() {
             let is_late = |io: &InFlight| {
-                matches!((io.kind, &io.purpose), (IoKind::Read, Purpose::Blocks(_)))
-                    && now - io.since > SLOW_MS
+                matches!(
+                    (io.kind, &io.purpose),
+                    (IoKind::Read, Purpose::Blocks(_) | Purpose::Footer(..))
+                ) && now - io.since > SLOW_MS
             };
             if !self.index.zones[zone].is_in_use() {
                 continue;
@@ -369,6 +395,12 @@ impl Flash {
                 self.index.zones[zone].table.mark_zeroed(pages);
             }
             Purpose::Scrub(_) => {}
+            Purpose::Footer(account, page) => {
+                let footer = Footer::decode(memory.bytes(page.clone())).filter(|_| is_done);
+                self.walk.read.extend(self.index.accounts[account].tenant.zip(footer));
+                self.walk.reading -= 1;
+                self.index.zones[zone].footers.give_back(page);
+            }
         }
         self.has_news = true;
     }

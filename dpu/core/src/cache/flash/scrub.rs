@@ -1,13 +1,15 @@
 //! Follows which of a zone's pages hold the bytes of removed blocks, and which erasures are over.
 //!
 //! An erasure is *recorded* once its tombstones are durable, and the superblock says that the zone
-//! needs a scrub. A round then zeroes all the leftovers that there are, unless a new block
-//! overwrites them first. The erasure is done with the checkpoint that flushes those writes.
+//! needs a scrub. A round then zeroes all the leftovers of its tenant, unless a new block
+//! overwrites them first. The erasure is done with the checkpoint that flushes those writes. Other
+//! tenants' leftovers stay, so that no tenant can double what the others write.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use kvdock_proto::fault_point;
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 use super::format::{PAGE, Superblock};
 use crate::FIRST_ERASURE;
@@ -31,8 +33,11 @@ pub(super) struct Scrub {
     data_pages: u64,
     /// No page from here on has been written. It spares a start from suspecting a whole new drive.
     touched: u64,
-    /// The pages of removed blocks. Those that the present round must clean are in `due`.
-    leftovers: RangeSet<u64>,
+    /// The pages of removed blocks, each with its account if that is known. Those that the present
+    /// round must clean are in `due`.
+    leftovers: RangeMap<u64, Option<u16>>,
+    /// The last erasure of each account that no round has begun for.
+    erasing: BTreeMap<u16, u64>,
     due: RangeSet<u64>,
     round: Option<u64>,
     pub progress: Progress,
@@ -52,14 +57,16 @@ impl Scrub {
         Self {
             data_pages,
             touched,
-            leftovers: leftovers.filter(|run| !run.is_empty()).collect(),
+            leftovers: leftovers.filter(|run| !run.is_empty()).map(|run| (run, None)).collect(),
             progress: Progress { asked: FIRST_ERASURE, recorded: done, zeroed: done, done },
             ..Self::default()
         }
     }
 
-    /// All the blocks of the erasures up to this one have been killed.
-    pub fn ask(&mut self, number: u64) {
+    /// All the blocks of the erasures up to this one have been killed. The new ones were for these
+    /// accounts.
+    pub fn ask(&mut self, number: u64, accounts: &[u16]) {
+        self.erasing.extend(accounts.iter().map(|&account| (account, number)));
         self.progress.asked = number;
     }
 
@@ -67,9 +74,9 @@ impl Scrub {
         self.touched = self.touched.max(run.end);
     }
 
-    pub fn note_dead(&mut self, run: Range<u64>) {
+    pub fn note_dead(&mut self, run: Range<u64>, account: u16) {
         if !run.is_empty() {
-            self.leftovers.insert(run);
+            self.leftovers.insert(run, Some(account));
         }
     }
 
@@ -82,17 +89,26 @@ impl Scrub {
 
     /// The pages that are to be zeroed. Some may not be free yet.
     pub fn due(&mut self) -> impl Iterator<Item = &Range<u64>> {
-        let Progress { recorded, zeroed, .. } = &mut self.progress;
-        while self.due.is_empty() && *zeroed < *recorded {
+        let recorded = self.progress.recorded;
+        while self.due.is_empty() && self.progress.zeroed < recorded {
             match self.round.take() {
-                Some(number) => *zeroed = number,
-                None if fault_point!(SkipFlashScrub) => *zeroed = *recorded,
-                None => {
-                    (self.round, self.due) = (Some(*recorded), std::mem::take(&mut self.leftovers))
-                }
+                Some(number) => self.progress.zeroed = number,
+                None if fault_point!(SkipFlashScrub) => self.progress.zeroed = recorded,
+                None => self.begin_round(recorded),
             }
         }
         self.due.iter()
+    }
+
+    fn begin_round(&mut self, number: u64) {
+        for (run, account) in std::mem::take(&mut self.leftovers) {
+            match account.is_none_or(|account| self.erasing.contains_key(&account)) {
+                true => self.due.insert(run),
+                false => self.leftovers.insert(run, account),
+            }
+        }
+        self.erasing.retain(|_, last| *last > number);
+        self.round = Some(number);
     }
 
     /// Whether a block of so many pages stays within what the device's superblock allows.

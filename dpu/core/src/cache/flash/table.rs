@@ -47,6 +47,7 @@ pub(super) struct Entry {
     /// Its number in the account, and the rest of the block's provenance.
     pub model: u16,
     pub stored: u32,
+    /// With the bit for a footer.
     pub length: u32,
     location: [u8; 5],
     pub life: Life,
@@ -199,6 +200,10 @@ impl Table {
     /// A block's own slot, and then those of its pieces.
     pub fn slots_of_block(&self, slot: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(slot), |&slot| self.next_piece(slot))
+    }
+
+    pub fn last_page(&self, slot: usize) -> Option<u64> {
+        self[self.slots_of_block(slot).last()?].run().next_back()
     }
 
     /// Keeps a block's pages from being used again. Gives each of its slots with its pages.
@@ -374,7 +379,7 @@ impl Table {
         let run = self[slot].run();
         self.dying.pages += run.end - run.start;
         self.dying.slots += 1;
-        self.scrub.note_dead(run);
+        self.scrub.note_dead(run, self[slot].name.account);
         if self[slot].life == Life::Listed {
             self.set_life(slot, Life::Dead);
             self.mark(slot, Need::Entries);

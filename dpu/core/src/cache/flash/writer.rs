@@ -6,7 +6,8 @@ use foldhash::fast::FixedState;
 
 use kvdock_proto::counters::Counter;
 
-use super::format::{PAGE, pages_for};
+use super::footers::Footer;
+use super::format::{HAS_FOOTER, PAGE, pages_for};
 use super::index::Index;
 use super::io::{MOST_BYTES, Scheduler};
 use super::jobs::{Buffer, Jobs};
@@ -36,6 +37,13 @@ pub(crate) struct NewBlock {
     /// Whether it has been in DRAM for a while, and flash has lost or skipped it.
     pub is_again: bool,
     pub buffer: Buffer,
+    pub footer: Option<Footer>,
+}
+
+impl NewBlock {
+    fn entry_length(&self) -> u32 {
+        if self.footer.is_some() { self.length | HAS_FOOTER } else { self.length }
+    }
 }
 
 #[derive(Debug)]
@@ -121,9 +129,8 @@ impl Writer {
         }
         // Small blocks go to one zone together, so that they can share a write.
         let mut batch: Option<(usize, u64)> = None;
-        while let Some(&Queued { block: NewBlock { name, generation, length, .. }, .. }) =
-            self.queue.front()
-        {
+        while let Some(Queued { block, .. }) = self.queue.front() {
+            let (name, generation, length) = (block.name, block.generation, block.entry_length());
             let is_wanted = self.has(name, generation);
             let placement = match is_wanted {
                 true => self.find_zone(name, length, batch.map(|batch| batch.0), index, io),
@@ -201,6 +208,7 @@ impl Writer {
 
         zones.retain(|&zone| index.zones[zone].has_room(pages));
         self.needs_room = zones.is_empty();
+        zones.retain(|&zone| length & HAS_FOOTER == 0 || index.zones[zone].footers.free() > 0);
         let free_part = |&zone: &usize| {
             let zone = &index.zones[zone];
             (u128::from(zone.table.free().pages) << 32) / u128::from(zone.geometry().data_pages)
@@ -213,12 +221,15 @@ impl Writer {
 }
 
 fn write(
-    NewBlock { name, generation, seal, provenance, length, after, is_again, buffer }: NewBlock,
+    block: NewBlock,
     zone: usize,
     index: &mut Index,
     (io, jobs): (&mut Scheduler, &mut Jobs),
     memory: &mut impl Memory,
 ) {
+    let length = block.entry_length();
+    let NewBlock { name, generation, seal, provenance, after, is_again, buffer, footer, .. } =
+        block;
     // A copy on a slow device counted as absent.
     index.kill_all(name);
     // A tenant whose cap has been lowered shrinks as it writes.
@@ -230,7 +241,7 @@ fn write(
         freed += evicted;
     }
     // What the memory held before, which may be another tenant's, must not reach the device.
-    let padding = pages_for(length) * PAGE - u64::from(length);
+    let padding = pages_for(block.length) * PAGE - u64::from(block.length);
     if let Some(last) = buffer.pieces.last().filter(|_| padding > 0) {
         memory.bytes_mut(last.end - padding..last.end).fill(0);
     }
@@ -239,5 +250,10 @@ fn write(
     let model = index.accounts[name.account].models.number(provenance.model);
     let entry = Entry::new(name, (generation, seal), length, (model, provenance.stored));
     let slot = index.insert(zone, entry, after);
-    jobs.write(slot, &buffer, index, io);
+    let page = footer.and_then(|footer| {
+        let page = index.zones[zone].footers.take()?;
+        footer.encode(memory.bytes_mut(page.clone()));
+        Some(page)
+    });
+    jobs.write(slot, (&buffer, page), index, io);
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
 use super::dirty::Need;
+use super::footers::FooterBuffers;
 use super::format::{ENTRIES_PER_PAGE, PAGE, Record, Superblock};
 use super::geometry::Geometry;
 use super::io::TableIo;
@@ -45,6 +46,7 @@ pub(super) struct Zone {
     pub device: usize,
     pub health: Health,
     pub table: Table,
+    pub footers: FooterBuffers,
     staging: Staging,
     task: Task,
     superblock: Superblock,
@@ -55,11 +57,16 @@ pub(super) struct Zone {
 }
 
 impl Zone {
-    pub fn new((device, is_blank): (usize, bool), slots: Range<usize>, staging: Staging) -> Self {
+    pub fn new(
+        (device, is_blank): (usize, bool),
+        slots: Range<usize>,
+        (staging, footers): (Staging, FooterBuffers),
+    ) -> Self {
         Self {
             device,
             health: Health::Good,
             table: Table::new(slots),
+            footers,
             staging,
             task: Task::Recovering(Recovery::new(is_blank)),
             superblock: Superblock::default(),

@@ -3,16 +3,17 @@
 //! The driver takes [`Departure`]s from one node's shard, has the other node's shard
 //! [take each in](Shard::handle_move), and [reports the answer](Shard::handle_moved).
 
+mod drain;
 mod fence;
 
 use std::collections::BTreeMap;
 
 use kvdock_proto::counters::Counter;
-use kvdock_proto::{BlockKey, Item, Move, Pin, Placement, Routes, SaltTag, Status, fault_point};
+use kvdock_proto::{BlockKey, Move, Placement, Retained, Routes, SaltTag, Status, fault_point};
 
+use self::drain::Drain;
 pub(crate) use self::fence::{Fence, Removal};
 use super::Shard;
-use crate::cache::dram::{BlockState, Slot};
 use crate::cache::{Cache, Export};
 use crate::namespaces::NamespaceId;
 use crate::{Address, Memory, ModelTag, Provenance, TenantConfig};
@@ -22,8 +23,6 @@ const MAX_QUEUED: usize = 8192;
 /// One poll copies so many blocks, or stops at so many bytes. That takes about a millisecond.
 const BATCH_BLOCKS: usize = 256;
 const BATCH_BYTES: u64 = 4 << 20;
-/// One poll of a drained node looks at so many slots.
-const SCANNED_SLOTS: usize = 16_384;
 
 /// A node's place in a table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,7 +67,7 @@ pub(crate) struct Moves {
     ends_at: u64,
     /// Blocks to move, each with its placement key.
     queue: BTreeMap<Address, u64>,
-    next_slot: Slot,
+    drain: Drain,
 }
 
 impl Moves {
@@ -98,27 +97,13 @@ impl Moves {
         let owner = self.placement.owner(placement_key, |_| true);
         owner.filter(|_| placement_key != 0 && owner != self.position)
     }
-
-    /// Queues the next of the blocks in DRAM whose placement key is known.
-    fn scan(&mut self, cache: &Cache) {
-        for _ in 0..SCANNED_SLOTS.min(cache.dram.slots()) {
-            if self.queue.len() >= BATCH_BLOCKS {
-                break;
-            }
-            self.next_slot = (self.next_slot + 1) % cache.dram.slots();
-            let block = cache.dram.get(self.next_slot).filter(|block| block.placement_key != 0);
-            if let Some(block) = block.filter(|block| block.state == BlockState::Committed) {
-                self.queue.insert(cache.address(block.namespace, block.key), block.placement_key);
-            }
-        }
-    }
 }
 
 impl Shard {
     /// The next blocks to move. Report on them before polling again, or some come twice.
     pub fn poll_departures(&mut self, memory: &impl Memory) -> Vec<Departure> {
         if self.moves.is_due && self.moves.is_drained && !fault_point!(KeepDrainedBlocks) {
-            self.moves.scan(&self.cache);
+            self.queue_drained_blocks();
         }
         let next: Vec<_> =
             self.moves.queue.iter().take(BATCH_BLOCKS).map(|(a, k)| (*a, *k)).collect();
@@ -182,7 +167,9 @@ impl Shard {
         (moves.adopted_at, moves.ends_at) = (now, now + 1000 * u64::from(lasts_s.unwrap_or(0)));
         moves.shares_purges = membership.is_some_and(|own| own.shares_purges);
         moves.is_drained = own.is_some_and(|own| own.weight == 0);
+        moves.drain = Drain::default();
         moves.handle_time(now);
+        self.cache.spans = membership.map(|_| routes.spans);
     }
 
     fn depart(&self, address: Address, placement_key: u64, export: Export) -> Option<Departure> {
@@ -210,7 +197,7 @@ impl Shard {
             checksum,
             stored,
             purge_salt: config.purge_salt_of(weights),
-            pins: self.cache.pins_of(&address).take(Pin::MOST).collect(),
+            retentions: self.cache.retentions_of(&address).take(Retained::MOST).collect(),
         };
         let ticket = Ticket { address, generation: found.generation, epoch };
         Some(Departure { to, head, bytes, ticket })
@@ -254,15 +241,16 @@ impl Shard {
         let namespace = namespaces.acquire_model((tenant, config), &head.weights, head.identity);
         let address = self.cache.address(namespace, head.key);
         let provenance = Provenance { model: ModelTag::of(&head.weights), stored: head.stored };
-        let stored =
-            self.cache.insert(&address, generation, (head.checksum, provenance, bytes), memory);
-        for pin in head.pins.iter().filter(|_| matches!(stored, Ok(_) | Err(Status::Exists))) {
-            let item = Item { generation: pin.name, depth: pin.depth, ..Item::new(head.key) };
-            // With no room for the pin, the block is still better here than not.
-            let _ = self.cache.retain(namespace, &item, None);
+        let (block, placed) =
+            ((head.checksum, provenance, bytes), (generation, head.placement_key));
+        let stored = self.cache.insert(&address, placed, block, memory);
+        if matches!(stored, Ok(()) | Err(Status::Exists)) {
+            head.retentions
+                .iter()
+                .for_each(|&own| self.cache.retain_moved(namespace, head.key, own));
         }
         self.cache.dram.namespaces.release(namespace);
-        self.cache.dram.place(stored?, head.placement_key);
+        stored?;
         self.counters[tenant][Counter::MovedIn] += 1;
         Ok(())
     }
