@@ -215,6 +215,7 @@ impl<P> Call<P> {
 
     /// Gives every block an outcome, and joins the nodes' answers to a broadcast.
     pub(super) fn conclude(&mut self, routes: &Routes) {
+        self.recall_restores();
         let (silent, causes): (Vec<_>, Vec<_>) = self.silent.drain(..).unzip();
         let is_cancelled = causes.contains(&Error::Cancelled);
         let cause = causes.into_iter().next();

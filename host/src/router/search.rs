@@ -19,6 +19,8 @@ pub(super) struct Search {
     held: Vec<usize>,
     /// The store, while its call is a lookup.
     store: Option<Ask>,
+    /// Blocks that some node is restoring from its bucket. Another may have them at hand.
+    on_their_way: Vec<usize>,
     is_over: bool,
 }
 
@@ -98,8 +100,24 @@ impl<P> Call<P> {
             return self.resume_store();
         }
         self.search.round += 1;
-        blocks.iter().for_each(|&block| self.items[block].status = Status::Ok);
+        for &block in &blocks {
+            let item = &mut self.items[block];
+            if (item.status, item.generation) == (Status::Absent, Item::ON_ITS_WAY) {
+                item.generation = 0;
+                self.search.on_their_way.push(block);
+            }
+            item.status = Status::Ok;
+        }
         Some(blocks)
+    }
+
+    /// A later round's plain miss does not hide that a block is on its way.
+    pub(super) fn recall_restores(&mut self) {
+        for block in self.search.on_their_way.drain(..) {
+            if self.outcomes[block] == Some(Outcome::Absent) {
+                self.items[block].generation = Item::ON_ITS_WAY;
+            }
+        }
     }
 
     /// The call gets no further round.
@@ -126,7 +144,7 @@ impl<P> Call<P> {
         // A node takes a retain or a release whether or not it has the block.
         let is_for_all = matches!(self.ask.op(), Some(Op::Retain | Op::Release));
         let is_unsettled = |&block: &usize| match self.outcomes[block] {
-            Some(Outcome::Absent) => self.items[block].generation != Item::ON_ITS_WAY,
+            Some(Outcome::Absent) => true,
             outcome => is_for_all && outcome.is_some(),
         };
         let blocks = (0..self.items.len()).filter(|_| !self.ask.is_broadcast());
