@@ -19,7 +19,9 @@ mod spdk {
 
     const PACKAGES: [&str; 4] =
         ["spdk_event_bdev", "spdk_bdev_modules", "spdk_env_dpdk", "spdk_syslibs"];
-    const HEADERS: [&str; 6] = ["bdev", "env", "init", "log", "rpc", "thread"];
+    /// The feature `rdma` puts archives of these names on the search path, which lack calls of SPDK's.
+    const RDMA_LIBRARIES: [&str; 3] = ["ibverbs", "mlx5", "rdmacm"];
+    const HEADERS: [&str; 7] = ["bdev", "env", "init", "log", "rpc", "thread", "version"];
 
     pub fn build() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-env-changed=PKG_CONFIG_PATH");
@@ -41,7 +43,12 @@ mod spdk {
         for name in archives {
             println!("cargo::rustc-link-lib=static:+whole-archive,-bundle={name}");
         }
-        shared.iter().for_each(|name| println!("cargo::rustc-link-lib={name}"));
+        for name in shared {
+            match RDMA_LIBRARIES.contains(&&**name) {
+                true => println!("cargo::rustc-link-lib=dylib:+verbatim=lib{name}.so"),
+                false => println!("cargo::rustc-link-lib={name}"),
+            }
+        }
 
         let includes = found.iter().flat_map(|one| &one.include_paths);
         let header = HEADERS.map(|name| format!("#include <spdk/{name}.h>\n")).concat();
@@ -56,7 +63,13 @@ mod spdk {
             .allowlist_function(
                 "spdk_bdev_(get_(io_channel|block_size|num_blocks)|io_type_supported)",
             )
-            .allowlist_var("SPDK_RPC_RUNTIME")
+            .allowlist_function(
+                "spdk_bdev_(first|next|get_module_name|has_write_cache|nvme_io_passthru)",
+            )
+            // Bindgen lays NVMe's packed unions out wrongly, and only a pointer is needed.
+            .blocklist_type("spdk_nvm[ef]_.*")
+            .raw_line("pub enum spdk_nvme_cmd {}")
+            .allowlist_var("SPDK_(RPC_RUNTIME|VERSION_MAJOR|VERSION_MINOR)")
             .derive_default(true)
             .generate_comments(false)
             .prepend_enum_name(false)

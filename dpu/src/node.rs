@@ -14,7 +14,7 @@ use crate::config::machine;
 use crate::config::{Config, DEFAULT_TENANT};
 use crate::control::{Bootstrap, Control, OwnRun, Shards};
 use crate::net::acceptor::{Acceptor, Terms};
-use crate::net::hardware::Hardware;
+use crate::net::hardware::{Hardware, Offers};
 use crate::net::listener::{Listener, bind};
 use crate::shard::{Worker, WorkerReport};
 use crate::storage::data_dir::DataDir;
@@ -38,7 +38,7 @@ impl Node {
         let admin = config.admin.map(|address| bind(address, "--admin")).transpose()?;
         let data_dir = Arc::new(DataDir::open(&config.data_dir)?);
         let (unix, shm_offer) = listen_for_shm(config)?.unzip();
-        let hardware = Hardware::open(&config.links, shm_offer)?;
+        let mut hardware = Hardware::open(&config.links, shm_offer)?;
         let (mut past, stores) = (Past::read(&data_dir)?, Stores::find(config)?);
         let inheritance = if past.is_new { stores.inheritance(config)? } else { None };
         let bootstrap = Bootstrap::new(config, data_dir.clone(), address, &mut past, inheritance)?;
@@ -67,7 +67,8 @@ impl Node {
         let reports = reports.iter().map(|report| report.recv()?);
         let reports: Vec<WorkerReport> = reports.collect::<Result<_, _>>()?;
         let failed: Vec<_> = reports.iter().flat_map(|report| &report.failed_links).collect();
-        let offers = hardware.offers(&failed)?;
+        hardware.leave_out(&failed)?;
+        let offers = hardware.offers();
         let mut links: Vec<_> =
             offers.iter().map(|offer| offer.link.name()).chain(["tcp"]).collect();
         links.dedup();
@@ -94,6 +95,10 @@ impl Node {
         let Control { auth_table, requests, is_ready } = control;
         is_ready.recv()??;
         let listeners = unix.into_iter().chain([tcp]).collect();
+        let offers = Offers::new(Arc::new(offers).into());
+        if let Some(watch) = hardware.watcher(offers.clone(), node.stop.clone()) {
+            node.spawn("rdma-ports".into(), watch)?;
+        }
         let terms = Terms { auth_table, takes_plain: config.security.takes_plain(), offers };
         let acceptor =
             Acceptor::new(listeners, node.stop.clone(), terms, (inboxes, requests), reporter);

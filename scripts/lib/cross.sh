@@ -21,3 +21,13 @@ for built in map(json.loads, sys.stdin):
         print(built["executable"], built["target"]["name"])
 ' | while read -r program name; do ln -sf "$program" "$arm/debug/suites/$name"; done
 }
+
+# package_arm_tests DIR: puts a package of those programs there.
+package_arm_tests() {
+  local name stripped=$arm/debug/stripped
+  mkdir -p "$stripped"
+  for name in kvdock{,d,-sim}; do
+    aarch64-linux-gnu-strip -o "$stripped/$name" "$arm/debug/test-$name"
+  done
+  scripts/package --arch arm64 --binaries "$stripped" --output "$1"
+}

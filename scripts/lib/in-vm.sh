@@ -14,13 +14,12 @@ build_arm_tests
 dir=$(mktemp -d)
 trap 'kill "${guest-}" 2>/dev/null || true; wait; rm -rf "$dir"' EXIT
 payload=$dir/payload
-mkdir "$payload" "$dir/programs"
+mkdir "$payload"
 for program in "$arm"/debug/{suites/{conformance,system},test-kvdock{,d,-sim}}; do
   aarch64-linux-gnu-strip -o "$payload/${program##*/}" "$(realpath "$program")"
 done
 if [ "$2" = slice ]; then
-  for name in kvdock{,d,-sim}; do cp "$payload/test-$name" "$dir/programs/$name"; done
-  scripts/package --arch arm64 --binaries "$dir/programs" --output "$payload"
+  package_arm_tests "$payload"
 else
   scripts/package --arch arm64 --output "$payload"
 fi

@@ -177,7 +177,6 @@ for tools in "$@"; do
     need curl curl --version
     command -v etcd >/dev/null || environment etcd make_etcd
     ;;
-  bindgen) need libclang-dev dpkg --status libclang-dev ;;
   rdma)
     need libclang-dev dpkg --status libclang-dev
     need cmake cmake --version

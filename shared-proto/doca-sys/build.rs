@@ -17,9 +17,15 @@ mod doca {
     pub const REMEDY: &str = if cfg!(feature = "double") {
         "its test double needs a C compiler and libclang"
     } else {
-        "install libclang and the DOCA SDK (doca-common, doca-comch and doca-dma), and add the \
+        "install libclang and the DOCA SDK 3.0 or later (doca-common, doca-comch and doca-dma), and add the \
          SDK's pkgconfig directory to PKG_CONFIG_PATH"
     };
+
+    const LATE_CALLS: [&str; 3] = [
+        "doca_comch_server_event_connection_status_changed_register",
+        "doca_pe_set_event_mode",
+        "doca_task_submit_ex",
+    ];
 
     pub fn build() -> Result<(), Box<dyn Error>> {
         // Static inline functions have no symbol and get no binding. The driver calls what they do.
@@ -30,6 +36,9 @@ mod doca {
             .generate_comments(false)
             .prepend_enum_name(false)
             .generate()?;
+        if let Some(name) = LATE_CALLS.iter().find(|name| !bindings.to_string().contains(*name)) {
+            return Err(format!("this DOCA is too old, and lacks {name}").into());
+        }
         Ok(bindings.write_to_file(PathBuf::from(std::env::var("OUT_DIR")?).join("bindings.rs"))?)
     }
 

@@ -1,7 +1,9 @@
 //! The DOCA driver under the faults that its test double injects into the node.
 
-use crate::support::node::{KVDOCKD, Node, program};
-use crate::support::{assert_loads, assert_stores, blanks, chain, doca_flags, wait_until};
+use crate::support::node::{KVDOCKD, Node, Ran, program};
+use crate::support::{
+    assert_contains, assert_loads, assert_stores, blanks, chain, doca_flags, wait_until,
+};
 
 fn node_with(faults: &str) -> Node {
     let mut command = program(KVDOCKD);
@@ -52,5 +54,16 @@ fn other_faults_end_links_and_give_no_wrong_block() {
         options.link = Some(kvdock::Link::Tcp);
         let client = kvdock::Client::new(options).unwrap();
         wait_until("nothing is pinned", || client.stats().unwrap().counters["pinned_bytes"] == 0);
+    }
+}
+
+#[test]
+fn doctor_tries_a_dma_copy() {
+    let directory = tempfile::tempdir().unwrap();
+    for (faults, found) in [("seed=1", "a DMA copy works"), ("dma_fail=1", "fail   doca")] {
+        let mut command = program(KVDOCKD);
+        command.args(["doctor", "--listen=127.0.0.1:0", "--data-dir=data"]);
+        command.args(doca_flags().split_whitespace()).env("KVDOCK_DOCA_DOUBLE", faults);
+        assert_contains(&Ran::of(command.current_dir(&directory)).stdout, found);
     }
 }

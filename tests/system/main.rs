@@ -12,6 +12,8 @@ mod flash;
 mod fleet;
 mod history;
 mod link;
+#[cfg(feature = "spdk")]
+mod nvme;
 mod observe;
 mod privacy;
 #[cfg(feature = "rdma")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvdock::{Client, Link, Namespace, SharedBuffer};
 
-use crate::support::node::Node;
+use crate::support::node::{KVDOCKD, Node, Ran};
 use crate::support::{
     assert_contains, assert_loads, assert_stores, blanks, cache_of, chain, wait_until,
 };
@@ -112,4 +112,72 @@ fn a_cut_in_the_middle_of_a_store_falls_back_to_tcp() {
     assert_eq!((&stats.links[..], stats.counters["put.aborted"] > 0), (&[Link::Tcp][..], true));
     assert!(cache.load(&mut loaded).prefix() == 3 && loaded == blocks);
     wait_until("nothing is pinned", || over_tcp(&node, "pinned_bytes") == 0);
+}
+
+fn sh(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+#[test]
+#[ignore = "needs the vm profile's guest"]
+fn a_port_that_comes_late_is_offered_and_its_gid_may_move() {
+    struct Wires;
+    impl Drop for Wires {
+        fn drop(&mut self) {
+            sh("for n in 2 3; do rdma link delete rxe$n; ip link delete own$n; done");
+        }
+    }
+    let _wires = Wires;
+    sh("for n in 2 3; do
+          ip link add own$n type veth peer name far$n; ip link set far$n up
+          echo 1 >/proc/sys/net/ipv6/conf/own$n/disable_ipv6
+          ip address add 10.7$n.0.1/24 dev own$n; rdma link add rxe$n type rxe netdev own$n
+        done; ip link set own2 up");
+    let has_gid = |name: &str| {
+        let gid = std::fs::read_to_string(format!("/sys/class/infiniband/{name}/ports/1/gids/1"));
+        gid.is_ok_and(|gid| gid.contains("ffff:0a"))
+    };
+    wait_until("the first port is up", || has_gid("rxe2"));
+    let node = Node::start("--links rdma --rdma rxe2 --rdma rxe3 --shards 1");
+    let carries_blocks = |seed| {
+        let cache = cache_of(&client(&node, Some(Link::Rdma), &["rxe3"]));
+        let blocks = chain(&cache, seed, 2, 65_536);
+        assert_stores(&cache, &blocks);
+        assert_loads(&cache, &blocks);
+    };
+    sh("ip link set own3 up; ip link set own2 down");
+    node.process.logged("RDMA is no longer on rxe2");
+    node.process.logged("RDMA on rxe3:1:1");
+    carries_blocks(1);
+    sh("ip address add 10.74.0.1/24 dev own3; ip address delete 10.73.0.1/24 dev own3");
+    node.process.logged("RDMA on rxe3:1:2 (RoCE, 10.74.0.1");
+    carries_blocks(10);
+}
+
+#[test]
+#[ignore = "needs the vm profile's guest"]
+fn with_few_queue_pairs_doctor_warns_and_the_other_connections_take_tcp() {
+    // A protection domain, two regions, and the three objects of each of so many connections.
+    let limited = |connections: u32| {
+        let group = format!("/sys/fs/cgroup/pairs{connections}");
+        let limit = format!("rxe0 hca_object={}", 3 + 3 * connections);
+        sh(&format!("mkdir {group}; echo {limit} >{group}/rdma.max"));
+        let mut command = Command::new("sh");
+        command.args(["-ec", &format!("echo $$ >{group}/cgroup.procs; exec \"$@\""), "-", KVDOCKD]);
+        command
+    };
+    let doctor = "doctor --listen 127.0.0.1:0 --data-dir /tmp/none --shards 2 --rdma rxe0";
+    let found = Ran::of(limited(3).args(doctor.split(' '))).stdout;
+    assert_contains(&found, "warn   rdma");
+    assert_contains(&found, "and so do 3 queue pairs");
+
+    let node =
+        Node::start_with(limited(1), tempfile::tempdir().unwrap(), "--links rdma --rdma rxe0");
+    let client = client(&node, None, &["rxe1"]);
+    let (cache, blocks) = (cache_of(&client), chain(&cache_of(&client), 1, 20, 4096));
+    assert_stores(&cache, &blocks);
+    assert_loads(&cache, &blocks);
+    let links = client.stats().unwrap().links;
+    assert!(links.contains(&Link::Rdma) && links.contains(&Link::Tcp), "{links:?}");
+    node.process.logged("allows no more queues");
 }

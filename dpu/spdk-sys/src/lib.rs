@@ -12,6 +12,28 @@ mod bindings {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
 
+/// Whether the NVMe bdev has the option `enable_flush`.
+pub const NVME_CAN_FLUSH: bool = SPDK_VERSION_MAJOR * 100 + SPDK_VERSION_MINOR >= 2509;
+
+/// Sends NVMe's own Flush command.
+///
+/// # Safety
+/// As for `spdk_bdev_flush`.
+pub unsafe fn nvme_flush(
+    descriptor: *mut spdk_bdev_desc,
+    channel: *mut spdk_io_channel,
+    done: spdk_bdev_io_completion_cb,
+    argument: *mut c_void,
+) -> c_int {
+    // Its opcode is zero, and the bdev fills in the namespace.
+    let command = [0_u64; 8];
+    // SAFETY: the caller's promise. A command has 64 bytes, which the call copies.
+    unsafe {
+        let (command, no_data) = (command.as_ptr().cast(), std::ptr::null_mut());
+        spdk_bdev_nvme_io_passthru(descriptor, channel, command, no_data, 0, done, argument)
+    }
+}
+
 /// The default options. `None` if this release cannot do without huge pages, and would have to.
 #[allow(clippy::field_reassign_with_default)] // Only some releases have the fields.
 pub fn env_options(has_huge_pages: bool) -> Option<spdk_env_opts> {

@@ -23,8 +23,13 @@ impl Doorbell {
 
     /// Returns once it has been rung, or after `timeout`, and clears it.
     pub fn wait(&self, timeout: Duration) {
-        let _ = poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.try_into().ok().as_ref());
+        self.rings_within(timeout);
         self.clear();
+    }
+
+    /// It stays rung, for the other threads that wait on it.
+    pub fn rings_within(&self, timeout: Duration) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.try_into().ok().as_ref()) == Ok(1)
     }
 
     pub fn clear(&self) {

@@ -21,6 +21,7 @@ pub(crate) fn reserved_huge_bytes() -> u64 {
 }
 
 /// The free huge pages of the default size, which SPDK uses.
+#[cfg(feature = "spdk")]
 pub(crate) fn free_huge_pages() -> u64 {
     meminfo("HugePages_Free:").unwrap_or(0)
 }

@@ -1,7 +1,7 @@
 //! Checks of the links that hosts connect over: TCP, shared memory, RDMA and DOCA.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::SocketAddr;
@@ -11,7 +11,10 @@ use kvdock_links::{Region, absence, doca, rdma};
 use kvdock_proto::Link;
 
 use super::{Check, Status};
-use crate::config::Config;
+use crate::config::{Config, layout};
+
+/// A host process has up to so many connections to each shard, by default.
+const LANES: usize = 4;
 
 fn status_without(link: Link, config: &Config) -> Status {
     if config.links.required.contains(&link) { Status::Fail } else { Status::Unused }
@@ -62,28 +65,47 @@ pub(super) fn shared_memory(config: &Config) -> Check {
 /// Also tells how many devices the node would lock its memory for.
 pub(super) fn rdma(config: &Config) -> (Check, u64) {
     let settings = &config.links;
-    let ports = match rdma::Devices::default().device_ports(&settings.rdma, settings.traffic_class)
-    {
-        Ok(ports) => ports.iter().map(ToString::to_string).collect::<Vec<_>>(),
-        Err(error) => {
-            let fix = "give the port's interface an address, and see `rdma link`";
-            return (
-                Check::of_error(
-                    "rdma",
-                    status_without(Link::Rdma, config),
-                    &error.to_string(),
-                    fix,
-                ),
-                0,
-            );
-        }
-    };
+    let device_ports =
+        match rdma::Devices::default().device_ports(&settings.rdma, settings.traffic_class) {
+            Ok(ports) => ports,
+            Err(error) => {
+                let fix = "give the port's interface an address, and see `rdma link`";
+                return (
+                    Check::of_error(
+                        "rdma",
+                        status_without(Link::Rdma, config),
+                        &error.to_string(),
+                        fix,
+                    ),
+                    0,
+                );
+            }
+        };
+    let ports: Vec<_> = device_ports.iter().map(ToString::to_string).collect();
     if !settings.tried.contains(&Link::Rdma) {
         let fix = "to offer it, listen on an address other than loopback, or name it in --links";
         return (Check::amiss("rdma", Status::Unused, ports.join(", "), fix), 0);
     }
     let devices: BTreeSet<_> = ports.iter().map(|port| port.split(':').next()).collect();
-    (Check::ok("rdma", ports.join(", ")), devices.len() as u64)
+    let needed = LANES * usize::from(layout::count_shards(config, None).unwrap_or(1));
+    let tried: io::Result<Vec<_>> = device_ports.iter().map(|port| port.probe(needed)).collect();
+    let found =
+        |pairs| format!("{}: a copy works, and so do {pairs} queue pairs", ports.join(", "));
+    let check = match tried.map(|pairs| pairs.into_iter().min().unwrap_or(0)) {
+        Ok(pairs) if pairs >= needed => Check::ok("rdma", found(pairs)),
+        Ok(pairs) => {
+            let fix = format!(
+                "one host process can need {needed}, and takes TCP for the rest, so raise `ulimit -l` \
+                 or the function's limits that `ibv_devinfo -v` shows, or lower --shards"
+            );
+            Check::amiss("rdma", Status::Warn, found(pairs), fix)
+        }
+        Err(error) => {
+            let fix = "check the port's address and MTU, and that no firewall drops UDP port 4791";
+            Check::of_error("rdma", Status::Warn, &error.to_string(), fix)
+        }
+    };
+    (check, devices.len() as u64)
 }
 
 pub(super) fn doca(config: &Config) -> Check {

@@ -1,6 +1,6 @@
 //! `kvdockd doctor`: what this machine has for a node, and how to fix what it lacks.
 //!
-//! It probes ports, devices, directories and kernel features, and leaves each as it was. It starts
+//! It tries ports, devices, directories and kernel features out, and leaves each as it was. It starts
 //! no node, and writes nothing but its report.
 
 mod links;

@@ -1,17 +1,18 @@
-//! Checks of the data directory, SPDK and the flash devices. None writes anything.
+//! Checks of the data directory, SPDK and the flash devices. None changes any byte.
 
 use std::fs::OpenOptions;
 use std::io::{ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use anyhow::Context;
+use kvdock_core::flash::{IoKind, PAGE};
 use kvdock_proto::size;
 use rustix::fs::{Access, OFlags};
 
 use super::{Check, Status};
 use crate::config::Config;
-use crate::config::machine;
-use crate::storage::flash::MAX_SPDK_CONFIG_LEN;
+use crate::storage::flash::{Blocking, Devices, IN_USE};
 
 pub(super) fn is_writable(directory: &Path) -> bool {
     directory.is_dir() && rustix::fs::access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok()
@@ -28,28 +29,31 @@ pub(super) fn data_dir(config: &Config) -> Check {
 }
 
 pub(super) fn spdk(config: &Config) -> Check {
-    let Some(file) = config.flash.as_ref().and_then(|flash| flash.spdk_config.as_ref()) else {
+    let Some((flash, file)) =
+        config.flash.as_ref().and_then(|own| Some((own, own.spdk_config.as_ref()?)))
+    else {
         let (found, fix) = match cfg!(feature = "spdk") {
             true => ("no config is set", "to use it, set --spdk-config"),
             false => ("this build has no SPDK", "to use it, build with --features spdk"),
         };
         return Check::amiss("spdk", Status::Unused, found, fix);
     };
-    let read = kvdock_text::read(file, MAX_SPDK_CONFIG_LEN)
-        .and_then(|text| Ok(serde_json::from_str::<serde_json::Value>(&text)?));
-    match read {
-        Err(error) => Check::amiss(
-            "spdk",
-            Status::Fail,
-            format!("{file:?}: {error}"),
-            "correct --spdk-config",
-        ),
-        Ok(_) if machine::free_huge_pages() == 0 => {
-            let fix = "for NVMe drives, reserve some, and bind the drives with SPDK's setup.sh";
-            Check::amiss("spdk", Status::Warn, "no huge pages are free", fix)
+    match flush_bdevs(&flash.devices, file).map_err(|error| format!("{error:#}")) {
+        Ok(()) => Check::ok("spdk", format!("{:?} open, and take a flush", flash.devices)),
+        Err(error) if error.contains(IN_USE) => {
+            Check::amiss("spdk", Status::Warn, error, "stop the node to try its bdevs")
         }
-        Ok(_) => Check::ok("spdk", format!("{file:?} is JSON; only a start opens its bdevs")),
+        Err(error) => Check::of_error("spdk", Status::Fail, &error, "correct --spdk-config"),
     }
+}
+
+fn flush_bdevs(names: &[PathBuf], file: &Path) -> anyhow::Result<()> {
+    let mut io = Blocking::new(&Devices::bdevs(names, file)?, PAGE)?;
+    for (device, name) in names.iter().enumerate() {
+        io.run((device, IoKind::Flush, 0), &[])
+            .with_context(|| format!("{name:?} fails a flush"))?;
+    }
+    Ok(())
 }
 
 pub(super) fn devices(config: &Config) -> Vec<Check> {
@@ -96,10 +100,19 @@ fn device(path: &Path, wanted: Option<u64>) -> Check {
     let length = file.seek(SeekFrom::End(0)).unwrap_or(0);
     if is_device && wanted.is_some_and(|wanted| wanted > length) {
         amiss(Status::Fail, &format!("has only {}", size::format(length)), "lower --flash-size")
+    } else if let Err(error) = file.sync_data() {
+        amiss(
+            Status::Fail,
+            &format!("fails a flush: {error}"),
+            "see the kernel's log, or choose another",
+        )
     } else if rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
         amiss(Status::Warn, "refuses O_DIRECT", "put it on ext4 or XFS, or use a block device")
     } else {
-        Check::ok("flash", format!("{path:?} has {}, and takes O_DIRECT", size::format(length)))
+        Check::ok(
+            "flash",
+            format!("{path:?} has {}, and takes O_DIRECT and a flush", size::format(length)),
+        )
     }
 }
 

@@ -19,6 +19,7 @@ use tokio::sync::mpsc;
 use crate::common::doorbell::Doorbell;
 use crate::common::events::Reporter;
 use crate::net::auth::AuthTable;
+use crate::net::hardware::Offers;
 use crate::net::inbox::Inbox;
 use crate::net::listener::Listener;
 use crate::net::peer::{Arrival, Peer, frame};
@@ -61,7 +62,7 @@ enum End {
 pub(crate) struct Terms {
     pub auth_table: AuthTable,
     pub takes_plain: bool,
-    pub offers: Vec<Endpoint>,
+    pub offers: Offers,
 }
 
 #[derive(Debug)]
@@ -311,7 +312,7 @@ impl Pending {
         match Message::decode(&frame, &mut Vec::new())? {
             Message::LinkQuery if !self.has_offers && self.attach.is_none() => {
                 self.has_offers = true;
-                let offers = self::frame(&Message::Offers(terms.offers.clone()));
+                let offers = self::frame(&Message::Offers(terms.offers.load().to_vec()));
                 Ok((!self.peer.send_now(&offers)).then_some(End::Left))
             }
             Message::Attach(endpoint) if self.attach.is_none() && self.peer.tls.is_none() => {

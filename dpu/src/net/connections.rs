@@ -21,7 +21,7 @@ use super::peer::Arrival;
 use super::tcp::driver::{Bells, Completion, SocketDriver};
 use super::tcp::{self, Tcp};
 use super::tls::Tls;
-use super::transport::{Context, Event, LEAST_BYTES, Step, Transport};
+use super::transport::{Context, Event, LEAST_BYTES, Step, Transport, watcher};
 use super::turns::Turns;
 use crate::common::arena::Arena;
 use crate::common::caller::Caller;
@@ -32,7 +32,7 @@ use crate::config::Io;
 /// After so much the shard's other connections get a turn. Less costs throughput.
 const BYTES_PER_TURN: usize = 1 << 20;
 const EVENTS_PER_WAIT: usize = 256;
-/// An event's data is twice its connection's id, and one more for its device's signal.
+/// The data of an event that is no connection's.
 const PORT: u64 = u64::MAX;
 
 /// What connections are served from. The arena is the one that the ports were made for.
@@ -192,10 +192,7 @@ impl Connections {
                 return self.reporter.log_end(&caller, Some(&refusal));
             }
         };
-        let watch = |fd: BorrowedFd<'_>, event: Event, flags| {
-            let data = 2 * id.0 as u64 + u64::from(matches!(event, Event::Signal));
-            Ok(epoll::add(&self.epoll, fd, EventData::new_u64(data), flags)?)
-        };
+        let watch = watcher(self.epoll.as_fd(), id);
         let (name, (transport, opened)) = match attach {
             Some(attach) => (
                 attach.link.name(),

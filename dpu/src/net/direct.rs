@@ -8,18 +8,20 @@ use std::sync::Arc;
 
 use kvdock_core::LinkId;
 use kvdock_core::stream::{self, Closed, DirectEnd, DmaSegment};
-use kvdock_links::{ControlSocket, Direction, NodeEnd, Task, Wants};
-use kvdock_proto::{Endpoint, Message, Registration};
+use kvdock_links::{Accepted, Accepting, ControlSocket, Direction, NodeEnd, Task, Wants};
+use kvdock_proto::{Endpoint, Link, Message, Registration};
 use rustix::event::epoll::{self, EventFlags};
 
 use super::graceful_close::GracefulClose;
 use super::hardware::Ports;
 use super::peer::{Peer, frame};
-use super::transport::{Context, Event, LEAST_BYTES, Opened, Step, Transport, Watch};
+use super::transport::{Context, Event, LEAST_BYTES, Opened, Step, Transport, Watch, watcher};
 use crate::common::arena::Arena;
 
 pub(super) struct DirectTransport {
-    /// `None` if it could not be set up, and once it has stopped.
+    link: Link,
+    accepting: Option<Box<dyn Accepting>>,
+    /// `None` until it has been set up, and once it has stopped.
     end: Option<Box<dyn NodeEnd>>,
     control_socket: Arc<ControlSocket>,
 }
@@ -32,8 +34,12 @@ impl DirectTransport {
         ports: &mut Ports,
         watch: impl Watch,
     ) -> Opened {
-        let mut direct =
-            Self { end: None, control_socket: Arc::new(ControlSocket::new(peer.socket)) };
+        let mut direct = Self {
+            link: attach.link,
+            accepting: None,
+            end: None,
+            control_socket: Arc::new(ControlSocket::new(peer.socket)),
+        };
         let attached = direct.attach(id, attach, ports, watch);
         (Box::new(direct), attached)
     }
@@ -47,12 +53,33 @@ impl DirectTransport {
     ) -> io::Result<()> {
         let port = ports.iter_mut().find(|(link, _)| *link == attach.link);
         let (_, port) = port.ok_or_else(|| io::Error::other("the node does not offer it"))?;
-        let (end, details) = port.accept(id.0, &self.control_socket, &attach.details)?;
+        self.accepting = Some(port.accept(id.0, &self.control_socket, &attach.details)?);
+        watch(self.control_socket.as_fd(), Event::Socket, EventFlags::IN)
+    }
+
+    /// Takes the end if it is ready by now.
+    fn finish_attach(&mut self, context: &mut Context<'_>) -> Step {
+        match self.accepting.as_mut().and_then(|accepting| accepting.poll()) {
+            None if self.accepting.is_some() && self.control_socket.is_cut() => {
+                context.server.handle_hang_up(context.id)
+            }
+            None => return Step::Waiting(0),
+            Some(accepted) => {
+                let watch = watcher(context.epoll, context.id);
+                if let Err(error) = accepted.and_then(|accepted| self.answer(accepted, watch)) {
+                    context.server.handle_link_failure(context.id, error.to_string());
+                }
+            }
+        }
+        self.accepting = None;
+        Step::Moved(0)
+    }
+
+    fn answer(&mut self, (end, details): Accepted, watch: impl Watch) -> io::Result<()> {
         if let Some(signal) = self.end.insert(end).signal() {
             watch(signal, Event::Signal, EventFlags::IN)?;
         }
-        watch(self.control_socket.as_fd(), Event::Socket, EventFlags::IN)?;
-        let answer = frame(&Message::Attach(Endpoint { link: attach.link, details }));
+        let answer = frame(&Message::Attach(Endpoint { link: self.link, details }));
         let is_sent = self.control_socket.say(&answer);
         is_sent.then_some(()).ok_or_else(|| io::Error::other("the host has left"))
     }
@@ -70,7 +97,7 @@ impl Transport for DirectTransport {
         most: usize,
         context: &mut Context<'_>,
     ) -> io::Result<Step> {
-        let Some(end) = self.end.as_deref_mut() else { return Ok(Step::Waiting(0)) };
+        let Some(end) = self.end.as_deref_mut() else { return Ok(self.finish_attach(context)) };
         let (id, arena) = (context.id, &*context.arena);
         // Its frames may still end in a goodbye, but its memory is no longer to be used.
         let step = match wants.copy && self.control_socket.is_cut() {

@@ -3,37 +3,48 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
-use kvdock_links::{NodePort, doca, rdma, shm};
+use arc_swap::ArcSwap;
+use kvdock_links::{NodePort, absence, doca, rdma, shm};
 use kvdock_proto::{Endpoint, Link};
 
 use crate::common::arena::Arena;
+use crate::common::doorbell::Doorbell;
 use crate::config::LinkSettings;
+
+/// How often the RDMA ports are looked at.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What hosts are told of.
+pub(crate) type Offers = Arc<ArcSwap<Vec<Endpoint>>>;
 
 pub(crate) type Ports = Vec<(Link, Box<dyn NodePort>)>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Hardware {
     settings: LinkSettings,
-    device_ports: Vec<rdma::DevicePort>,
+    fabric: Option<Arc<rdma::Fabric>>,
     /// The offer that names the Unix socket.
     shm: Option<Vec<u8>>,
 }
 
 impl Hardware {
     pub fn open(settings: &LinkSettings, shm: Option<Vec<u8>>) -> anyhow::Result<Self> {
-        let mut hardware = Self { settings: settings.clone(), device_ports: Vec::new(), shm };
-        if settings.tried.contains(&Link::Rdma) {
-            match rdma::Devices::default().device_ports(&settings.rdma, settings.traffic_class) {
-                Ok(device_ports) => hardware.device_ports = device_ports,
-                Err(error) if settings.required.contains(&Link::Rdma) => {
-                    return Err(failure(Link::Rdma, &error));
-                }
-                Err(error) => tracing::debug!("not offering RDMA: {error}"),
+        let is_tried = settings.tried.contains(&Link::Rdma) && absence(Link::Rdma).is_none();
+        let fabric = is_tried.then(|| {
+            rdma::Fabric::new(rdma::Devices::default(), &settings.rdma, settings.traffic_class)
+        });
+        match fabric.as_ref().map_or(Ok(()), rdma::Fabric::refresh) {
+            Err(error) if settings.required.contains(&Link::Rdma) => {
+                return Err(failure(Link::Rdma, &error));
             }
+            Err(error) => tracing::debug!("not offering RDMA for now: {error}"),
+            Ok(()) => {}
         }
-        Ok(hardware)
+        Ok(Self { settings: settings.clone(), fabric: fabric.map(Arc::new), shm })
     }
 
     /// The ports that could be opened, and why the others could not.
@@ -49,9 +60,9 @@ impl Hardware {
         if let Some(offer) = self.shm.clone() {
             keep(Link::Shm, Ok(Box::new(shm::Port { offer })));
         }
-        if !self.device_ports.is_empty() {
+        if let Some(fabric) = &self.fabric {
             // SAFETY: the caller's promise.
-            let port = unsafe { rdma::Port::new(&self.device_ports, arena.mapping()) };
+            let port = unsafe { rdma::Port::new(fabric, arena.mapping()) };
             keep(Link::Rdma, port.map(|port| Box::new(port) as _));
         }
         if let Some(settings) = &self.settings.doca {
@@ -62,27 +73,56 @@ impl Hardware {
         (ports, failed)
     }
 
-    /// What to tell hosts, given the links that some shard could not open.
-    pub fn offers(&self, failed: &[&(Link, io::Error)]) -> anyhow::Result<Vec<Endpoint>> {
-        let offer = |link| move |details| Endpoint { link, details };
-        let mut offers: Vec<_> = self.shm.clone().map(offer(Link::Shm)).into_iter().collect();
-        offers.extend(self.settings.doca.iter().map(|_| Vec::new()).map(offer(Link::Doca)));
-        offers.extend(rdma::offers(&self.device_ports).into_iter().map(offer(Link::Rdma)));
+    /// Gives up the links that some shard could not open.
+    pub fn leave_out(&mut self, failed: &[&(Link, io::Error)]) -> anyhow::Result<()> {
         for (link, error) in failed {
             if self.settings.required.contains(link) {
                 return Err(failure(*link, error));
             }
-            if offers.iter().any(|offer| offer.link == *link) {
+            // DOCA is never tried unless it is required, and shared memory does not fail here.
+            if *link == Link::Rdma && self.fabric.take().is_some() {
                 tracing::warn!("not offering {link}: {error}");
-                offers.retain(|offer| offer.link != *link);
             }
         }
-        if offers.iter().any(|offer| offer.link == Link::Rdma) {
-            self.device_ports
-                .iter()
-                .for_each(|device_port| tracing::info!("RDMA on {device_port}"));
+        self.log_ports(&[]);
+        Ok(())
+    }
+
+    pub fn offers(&self) -> Vec<Endpoint> {
+        let offer = |link| move |details| Endpoint { link, details };
+        let mut offers: Vec<_> = self.shm.clone().map(offer(Link::Shm)).into_iter().collect();
+        offers.extend(self.settings.doca.iter().map(|_| Vec::new()).map(offer(Link::Doca)));
+        offers.extend(self.fabric.iter().flat_map(|own| own.offers()).map(offer(Link::Rdma)));
+        offers
+    }
+
+    /// The body of a thread that keeps the offers true until `stop` rings, if they can change.
+    pub fn watcher(self, offers: Offers, stop: Doorbell) -> Option<impl FnOnce() + Send + 'static> {
+        let fabric = self.fabric.clone()?;
+        Some(move || {
+            while !stop.rings_within(WATCH_INTERVAL) {
+                let before = self.active_ports();
+                // With no active port it offers none, and the log names each that has gone.
+                let _ = fabric.refresh();
+                offers.store(Arc::new(self.offers()));
+                self.log_ports(&before);
+            }
+        })
+    }
+
+    fn active_ports(&self) -> Vec<String> {
+        let ports = self.fabric.iter().flat_map(|fabric| fabric.active_ports());
+        ports.map(|port| port.to_string()).collect()
+    }
+
+    fn log_ports(&self, before: &[String]) {
+        let now = self.active_ports();
+        for gone in before.iter().filter(|port| !now.contains(port)) {
+            tracing::warn!("RDMA is no longer on {gone}");
         }
-        Ok(offers)
+        for new in now.iter().filter(|port| !before.contains(port)) {
+            tracing::info!("RDMA on {new}");
+        }
     }
 }
 

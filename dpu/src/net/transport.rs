@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use kvdock_core::LinkId;
 use kvdock_core::stream::{Closed, Flow, StreamServer, Wants};
-use rustix::event::epoll::EventFlags;
+use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::graceful_close::GracefulClose;
 use super::tcp::driver::SocketDriver;
@@ -51,6 +51,14 @@ pub(super) enum Step {
 pub(super) trait Watch: Fn(BorrowedFd<'_>, Event, EventFlags) -> io::Result<()> {}
 
 impl<F: Fn(BorrowedFd<'_>, Event, EventFlags) -> io::Result<()>> Watch for F {}
+
+/// An event's data is twice its connection's id, and one more for its device's signal.
+pub(super) fn watcher(epoll: BorrowedFd<'_>, id: LinkId) -> impl Watch {
+    move |fd: BorrowedFd<'_>, event: Event, flags| {
+        let data = 2 * id.0 as u64 + u64::from(matches!(event, Event::Signal));
+        Ok(epoll::add(epoll, fd, EventData::new_u64(data), flags)?)
+    }
+}
 
 /// A new connection, and whether it could be set up. If not, it is only stopped and closed.
 pub(super) type Opened = (Box<dyn Transport>, io::Result<()>);

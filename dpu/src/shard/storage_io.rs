@@ -4,6 +4,7 @@
 
 use std::io;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use kvdock_core::Shard;
 use kvdock_core::flash::{IoId, IoKind};
@@ -67,9 +68,10 @@ impl Tiers {
         self.has_more |= self.collect(shard, arena) || shard.has_work();
     }
 
-    /// Whether the next turn should come without a sleep.
-    pub fn needs_polling(&self) -> bool {
-        self.has_more || self.queue.as_ref().is_some_and(Queue::needs_polling)
+    /// The longest sleep before the next turn.
+    pub fn longest_nap(&self) -> Duration {
+        let of_flash = self.queue.as_ref().map_or(Duration::MAX, Queue::longest_nap);
+        if self.has_more { Duration::ZERO } else { of_flash }
     }
 
     /// Whether no device can touch the arena.

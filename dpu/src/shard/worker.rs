@@ -175,12 +175,8 @@ impl Worker {
 
     /// Waits for something to happen, and takes it in.
     fn wait(&mut self) -> io::Result<()> {
-        let is_busy = self.tiers.needs_polling() || self.has_woken;
-        self.connections.wait(Duration::from_millis(if is_busy {
-            0
-        } else {
-            self.server.nap_ms()
-        }))?;
+        let nap = Duration::from_millis(if self.has_woken { 0 } else { self.server.nap_ms() });
+        self.connections.wait(nap.min(self.tiers.longest_nap()))?;
         let now = Instant::now();
         self.latencies.handle_wake(now, &mut self.server);
         self.server.with_shard(|shard| shard.handle_wall_time(wall_time()));

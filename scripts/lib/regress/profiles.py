@@ -172,7 +172,7 @@ _CPU = [
 ]
 
 # In a folder of its own, so that the other profiles' programs stay free of SPDK.
-_WITH_SPDK = '-p kvdock-tests --features spdk --target-dir "$TARGET/spdk"'
+_WITH_SPDK = '-p kvdock-tests --features spdk,rdma --target-dir "$TARGET/spdk"'
 _ON_HARDWARE = [
     *_RUST_TESTS,
     _RELEASE,
@@ -245,8 +245,14 @@ PROFILES = {
                 "clippy", f"cargo clippy --locked {_WITH_SPDK} --all-targets -- --deny warnings"
             ),
             _cargo("tests", f"cargo test --locked {_WITH_SPDK} --test system -- spdk"),
+            Gate(
+                "nvme",
+                f"cargo test --locked {_WITH_SPDK} --test system -- --test-threads 1 nvme::",
+                20,
+                (program("cargo"), program("nvmf_tgt")),
+            ),
         ],
-        ("rust", "lint", "bindgen"),
+        ("rust", "lint", "rdma"),
         (spdk,),
     ),
     "peers": Profile(
@@ -268,6 +274,7 @@ PROFILES = {
         [
             _in_vm("pages-of-4k", "4k", "full"),
             _in_vm("pages-of-16k", "16k", "full"),
+            Gate("systemd", "scripts/lib/under-systemd.sh", 20, (x86_64, debian_packages)),
             Gate("amd64-package", "scripts/lib/try-package.sh", 20, (x86_64,)),
         ],
         ("rust", "rdma", "aarch64"),

@@ -6,11 +6,11 @@ caller=$PWD
 # shellcheck source=scripts/lib/setup.sh
 source "$(dirname "$0")/../setup.sh"
 
-usage="usage: boot.sh 4k|16k PAYLOAD_DIR [--forward HOSTPORT:GUESTPORT]... [--memory MIB] [--minutes N]"
+usage="usage: boot.sh 4k|16k PAYLOAD_DIR [--forward HOSTPORT:GUESTPORT]... [--memory MIB] [--minutes N] [--init systemd]"
 [ $# -ge 2 ] || fail "$usage"
 kernel=$1 payload=$(cd "$caller" && realpath -m -- "$2")
 shift 2
-network=user,id=net,restrict=on memory=2048 minutes=10
+network=user,id=net,restrict=on memory=2048 minutes=10 init=
 while [ $# -gt 0 ]; do
   option="$1 ${2-}"
   if [[ $option =~ ^--forward\ ([0-9]+):([0-9]+)$ ]]; then
@@ -19,13 +19,15 @@ while [ $# -gt 0 ]; do
     memory=$2
   elif [[ $option =~ ^--minutes\ [0-9]*\.?[0-9]+$ && $2 =~ [1-9] ]]; then
     minutes=$2
+  elif [ "$option" = "--init systemd" ]; then
+    init=$2
   else
     fail "cannot read '$option'; $usage"
   fi
   shift 2
 done
 [ -f "$payload/run" ] || fail "$payload/run is missing; put the guest's script there"
-scripts/lib/vm/prepare.sh "$kernel"
+scripts/lib/vm/prepare.sh "$kernel" "$init"
 
 # shellcheck disable=SC2317 # The trap calls it.
 clean_up() {
@@ -42,7 +44,7 @@ trap 'exit 143' TERM
 
 vm=$TARGET/vm
 {
-  cat "$vm/userland/root.cpio" "$vm/kernel-$kernel/modules.cpio"
+  cat ${init:+"$vm/$init/root.cpio"} "$vm/userland/root.cpio" "$vm/kernel-$kernel/modules.cpio"
   python3 scripts/lib/vm/cpio.py scripts/lib/vm/guest
   python3 scripts/lib/vm/cpio.py "$payload" payload
 } >"$dir/initramfs"
@@ -56,7 +58,7 @@ timeout --foreground --kill-after 5 "${minutes}m" \
   "${loader[0]}" --library-path "${libraries[0]}:${libraries[1]}" "$vm/qemu/usr/bin/qemu-system-aarch64" \
   -M virt -cpu neoverse-n1 -smp 2 -m "$memory" -nodefaults -no-user-config -display none -no-reboot \
   -kernel "$vm/kernel-$kernel/vmlinuz" -initrd "$dir/initramfs" \
-  -append "console=ttyAMA0 quiet panic=-1 oops=panic" \
+  -append "console=ttyAMA0 quiet panic=-1 oops=panic first_process=$init" \
   -chardev stdio,id=console,signal=off -serial chardev:console \
   -chardev "file,id=status,path=$dir/status" -device pci-serial,chardev=status \
   -drive "file=$dir/nvme,format=raw,if=none,id=drive,cache=unsafe" -device nvme,drive=drive,serial=kvdock \

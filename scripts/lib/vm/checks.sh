@@ -24,7 +24,7 @@ ln -s /payload/test-* "$built_in"
 ./conformance --include-ignored --test-threads 1 rdma::
 if [ "$extent" = slice ]; then
   seeds=2
-  ./system --include-ignored --test-threads 1 rdma::a_cut rdma::every_port rdma::blocks_lie_anywhere
+  ./system --include-ignored --test-threads 1 rdma::a_cut rdma::every_port rdma::a_port rdma::with_few rdma::blocks_lie_anywhere
 else
   seeds=10
   ./system --include-ignored --test-threads 1 rdma:: link::shm:: link::io_uring:: doctor::
@@ -45,7 +45,7 @@ flash = "/dev/nvme0n1"
 TOML
 kvdockd doctor --config /tmp/kvdockd.toml >/tmp/found
 has "on aarch64, with pages of ${kernel%k} KiB" /tmp/found
-has '^ok  *rdma .*rxe0.*rxe1' /tmp/found
+has '^ok  *rdma .*rxe0.*rxe1.*a copy works' /tmp/found
 
 start
 has 'io=io_uring links=shm,rdma,tcp' /tmp/log

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Unpacks QEMU, a kernel and an arm64 userland under $TARGET/vm for boot.sh, and installs nothing.
-#   prepare.sh 4k|16k
+#   prepare.sh 4k|16k [systemd]
 set -euo pipefail
 # shellcheck source=scripts/lib/setup.sh
 source "$(dirname "$0")/../setup.sh"
@@ -43,6 +43,19 @@ make_userland() {
   python3 scripts/lib/vm/cpio.py "$root" >"$out/root.cpio"
 }
 
+make_systemd() {
+  local out=$1 work=$2 root=$2/root deb
+  private_apt "$work" arm64
+  fetch_closure systemd udev usr-is-merged
+  for deb in "$work"/archives/*.deb; do dpkg -x "$deb" "$root"; done
+  # An empty one tells systemd that this is no first boot, and it makes one up.
+  : >"$root/etc/machine-id"
+  # rdma-core's rules do this on a real system.
+  echo 'SUBSYSTEM=="infiniband_verbs", MODE="0666"' >"$root/lib/udev/rules.d/90-verbs.rules"
+  rm -rf "$root"/usr/share/{doc,locale,man,perl5} "$root"/usr/lib/*/{gconv,perl-base}
+  python3 scripts/lib/vm/cpio.py "$root" >"$out/root.cpio"
+}
+
 make_kernel() {
   local out=$1 work=$2 package
   private_apt "$work" arm64
@@ -77,3 +90,4 @@ flock 9
 part qemu make_qemu
 part userland make_userland scripts/lib/vm/cpio.py
 part "kernel-$1" make_kernel scripts/lib/vm/{cpio,modules}.py
+[ -z "${2-}" ] || part systemd make_systemd scripts/lib/vm/cpio.py

@@ -62,8 +62,8 @@ bool append(const struct doca_buf *from, const struct doca_buf *to, size_t lengt
 struct doca_pe {
     struct guard guard;
     struct doca_ctx *contexts;
-    // `handle` watches `sources` only while armed. `sources` watches the sockets and `work`.
-    int handle, sources, work;
+    // It is readable only while armed.
+    int handle;
     bool is_armed, is_progressing;
 };
 
@@ -80,7 +80,7 @@ struct kind {
     doca_error_t (*submit)(struct doca_task *);
     // Does one thing, if there is one to do.
     bool (*step)(struct doca_ctx *);
-    // Whether `step` has something to do that no socket tells of.
+    // Whether to notify. Null for a kind that never does.
     bool (*has_work)(struct doca_ctx *);
     void (*close)(struct doca_ctx *);
     void (*report)(struct doca_task *);

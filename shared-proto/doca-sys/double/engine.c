@@ -1,6 +1,5 @@
 // The progress engine, and what all contexts and tasks have in common.
 
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -8,18 +7,13 @@
 
 static void close_engine(struct doca_pe *pe) {
     close(pe->handle);
-    close(pe->sources);
-    close(pe->work);
     free(pe);
 }
 
 doca_error_t doca_pe_create(struct doca_pe **out) {
     struct doca_pe *pe = zeroed(sizeof *pe);
-    pe->handle = epoll_create1(EPOLL_CLOEXEC);
-    pe->sources = epoll_create1(EPOLL_CLOEXEC);
-    pe->work = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (epoll_ctl(pe->sources, EPOLL_CTL_ADD, pe->work, &(struct epoll_event){.events = EPOLLIN}) ||
-        epoll_ctl(pe->handle, EPOLL_CTL_ADD, pe->sources, &(struct epoll_event){0})) {
+    pe->handle = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (pe->handle < 0) {
         close_engine(pe);
         return DOCA_ERROR_INITIALIZATION;
     }
@@ -56,16 +50,14 @@ doca_error_t doca_pe_get_notification_handle(const struct doca_pe *pe,
 }
 
 static void notify(struct doca_ctx *ctx) {
-    if (ctx->pe->is_armed && (ctx->state == DOCA_CTX_STATE_STOPPING || ctx->kind->has_work(ctx)))
-        eventfd_write(ctx->pe->work, 1);
+    if (ctx->pe->is_armed && ctx->kind->has_work && ctx->kind->has_work(ctx))
+        eventfd_write(ctx->pe->handle, 1);
 }
 
 static doca_error_t set_armed(struct doca_pe *pe, bool is_armed) {
     ALONE(pe);
-    eventfd_read(pe->work, &(eventfd_t){0});
+    eventfd_read(pe->handle, &(eventfd_t){0});
     pe->is_armed = is_armed;
-    struct epoll_event event = {.events = is_armed ? EPOLLIN : 0};
-    epoll_ctl(pe->handle, EPOLL_CTL_MOD, pe->sources, &event);
     for (struct doca_ctx *ctx = pe->contexts; ctx; ctx = ctx->next) notify(ctx);
     return DOCA_SUCCESS;
 }

@@ -1,24 +1,17 @@
 // Carries Comch over abstract Unix SEQPACKET sockets. A message is read from the caller's memory
-// only when it is reported as sent.
+// only when it is reported as sent. It never notifies, since the guide says that Comch need not.
 
 #include <errno.h>
 #include <stdio.h>
-#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include "comch.h"
 
-static void watch(struct channel *channel, int operation, int socket, uint32_t events) {
-    struct epoll_event event = {.events = events};
-    epoll_ctl(channel->ctx.pe->sources, operation, socket, &event);
-}
-
 static struct doca_comch_connection *add(struct channel *channel, int socket) {
     struct doca_comch_connection *added = zeroed(sizeof *added);
     *added = (struct doca_comch_connection){channel, channel->connections, socket, false};
-    watch(channel, EPOLL_CTL_ADD, socket, EPOLLIN);
     return channel->connections = added;
 }
 
@@ -38,7 +31,6 @@ void hang_up(struct doca_comch_connection *connection) {
     while (*at != connection) at = &(*at)->next;
     *at = connection->next;
     // A forked child may have the socket too.
-    watch(channel, EPOLL_CTL_DEL, connection->socket, 0);
     shutdown(connection->socket, SHUT_RDWR);
     close(connection->socket);
     free(connection);
@@ -60,7 +52,7 @@ static doca_error_t start(struct doca_ctx *ctx) {
         add(channel, own);
         return DOCA_ERROR_IN_PROGRESS;
     }
-    watch(channel, EPOLL_CTL_ADD, channel->listener = own, EPOLLIN);
+    channel->listener = own;
     return DOCA_SUCCESS;
 }
 
@@ -68,7 +60,6 @@ static void close_all(struct doca_ctx *ctx) {
     struct channel *channel = (struct channel *)ctx;
     while (channel->connections) hang_up(channel->connections);
     if (!channel->rep) return;
-    watch(channel, EPOLL_CTL_DEL, channel->listener, 0);
     close(channel->listener);
 }
 
@@ -85,19 +76,9 @@ static struct doca_comch_task_send *next_message(struct doca_ctx *ctx) {
     return NULL;
 }
 
-static bool has_work(struct doca_ctx *ctx) {
-    return next_message(ctx);
-}
-
-static void set_full(struct doca_comch_connection *to, bool is_full) {
-    if (to->is_full == is_full) return;
-    to->is_full = is_full;
-    watch(to->channel, EPOLL_CTL_MOD, to->socket, is_full ? EPOLLIN | EPOLLOUT : EPOLLIN);
-}
-
 static bool send_one(struct channel *channel) {
     for (struct doca_comch_connection *one = channel->connections; one; one = one->next)
-        set_full(one, false);
+        one->is_full = false;
     for (struct doca_comch_task_send *message; (message = next_message(&channel->ctx));) {
         if (strikes(SEND_FAIL)) {
             channel->ctx.state = DOCA_CTX_STATE_STOPPING;
@@ -106,7 +87,7 @@ static bool send_one(struct channel *channel) {
         bool is_lost = !message->to || strikes(SEND_LOSE);
         if (!is_lost && send(message->to->socket, message->bytes, message->length, MSG_NOSIGNAL) < 0) {
             if (errno == EAGAIN) {
-                set_full(message->to, true);
+                message->to->is_full = true;
                 continue;
             }
             is_lost = true;
@@ -167,4 +148,4 @@ static void report(struct doca_task *task) {
     callback((struct doca_comch_task_send *)task, task->data, channel->ctx.data);
 }
 
-const struct kind channel_kind = {start, submit, step, has_work, close_all, report};
+const struct kind channel_kind = {start, submit, step, NULL, close_all, report};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvdock_proto::Link;
 
-use crate::{ControlSocket, HostEnd, NodeEnd, NodePort, absence};
+use crate::{Accepting, ControlSocket, HostEnd, NodePort, absence};
 
 fn refuse<T>(link: Link) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, absence(link).unwrap_or_default()))
@@ -24,7 +24,7 @@ macro_rules! no_port {
                 _: usize,
                 _: &Arc<ControlSocket>,
                 _: &[u8],
-            ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
+            ) -> io::Result<Box<dyn Accepting>> {
                 match *self {}
             }
         }
@@ -34,7 +34,20 @@ macro_rules! no_port {
 pub mod rdma {
     use super::*;
 
-    pub type DevicePort = std::convert::Infallible;
+    #[derive(Clone, Debug)]
+    pub enum DevicePort {}
+
+    impl DevicePort {
+        pub fn probe(&self, _: usize) -> io::Result<usize> {
+            match *self {}
+        }
+    }
+
+    impl std::fmt::Display for DevicePort {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            match *self {}
+        }
+    }
 
     #[derive(Debug, Default)]
     pub struct Devices(());
@@ -49,14 +62,31 @@ pub mod rdma {
         }
     }
 
-    pub fn offers(_: &[DevicePort]) -> Vec<Vec<u8>> {
-        Vec::new()
+    #[derive(Debug)]
+    pub struct Fabric(());
+
+    impl Fabric {
+        pub fn new(_: Devices, _: &[String], _: u8) -> Self {
+            Self(())
+        }
+
+        pub fn refresh(&self) -> io::Result<()> {
+            refuse(Link::Rdma)
+        }
+
+        pub fn active_ports(&self) -> Vec<DevicePort> {
+            Vec::new()
+        }
+
+        pub fn offers(&self) -> Vec<Vec<u8>> {
+            Vec::new()
+        }
     }
 
     no_port!();
 
     impl Port {
-        pub unsafe fn new(_: &[DevicePort], _: *mut [u8]) -> io::Result<Self> {
+        pub unsafe fn new(_: &Arc<Fabric>, _: *mut [u8]) -> io::Result<Self> {
             refuse(Link::Rdma)
         }
     }

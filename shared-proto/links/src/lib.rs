@@ -127,15 +127,30 @@ pub trait NodeEnd: End {
     fn stop(&mut self) -> bool;
 }
 
+/// A new end, and the answer for its host.
+pub type Accepted = (Box<dyn NodeEnd>, Vec<u8>);
+
+/// An end that is being set up. It touches no byte of the arena, and may be dropped at any time.
+pub trait Accepting: Debug {
+    /// It gives something once. Until it can, [the port](NodePort::turn) will name the end.
+    fn poll(&mut self) -> Option<io::Result<Accepted>>;
+}
+
+impl Accepting for Option<Accepted> {
+    fn poll(&mut self) -> Option<io::Result<Accepted>> {
+        self.take().map(Ok)
+    }
+}
+
 /// One shard's side of one kind of link. It outlives its ends.
 pub trait NodePort: Debug {
-    /// Gives the new end, and the answer for the host. `id` is the caller's name for the end.
+    /// `id` is the caller's name for the end.
     fn accept(
         &mut self,
         id: usize,
         control_socket: &Arc<ControlSocket>,
         details: &[u8],
-    ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)>;
+    ) -> io::Result<Box<dyn Accepting>>;
 
     /// A descriptor to wait on, if its ends share one. It is the same for the port's whole life.
     fn signal(&self) -> Option<BorrowedFd<'_>> {

@@ -65,9 +65,8 @@ impl Blocking {
             {
                 std::mem::forget(std::mem::replace(self, fresh));
                 return Err(io::ErrorKind::TimedOut.into());
-            } else if !self.queue.needs_polling() {
-                self.doorbell.wait(Duration::from_millis(100));
             }
+            self.doorbell.wait(self.queue.longest_nap().min(Duration::from_millis(100)));
         }
     }
 }

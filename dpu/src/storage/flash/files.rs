@@ -13,7 +13,7 @@ use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 const BUSY_WAIT: Duration = Duration::from_secs(3);
-const IN_USE: &str = "another kvdockd is using it, or it is listed twice";
+pub(crate) const IN_USE: &str = "another kvdockd is using it, or it is listed twice";
 
 /// Makes the file if it is missing and `may_create`.
 pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<File> {

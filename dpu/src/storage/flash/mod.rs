@@ -22,6 +22,7 @@ use anyhow::Context;
 use kvdock_core::flash::Label;
 
 pub use self::blocking::Blocking;
+pub(crate) use self::files::IN_USE;
 pub(crate) use self::labels::{Survey, write_label};
 use self::queue::FlashDriver;
 pub(crate) use self::queue::Queue;
@@ -37,8 +38,6 @@ enum Backend {
     #[cfg(feature = "spdk")]
     Spdk(Arc<spdk::Spdk>),
 }
-
-pub(crate) const MAX_SPDK_CONFIG_LEN: u64 = 16 << 20;
 
 /// Open devices that no other node is using.
 #[derive(Clone, Debug)]
@@ -130,7 +129,7 @@ impl Devices {
             #[cfg(feature = "spdk")]
             Backend::Spdk(spdk) => {
                 // SAFETY: the caller's promise.
-                (Box::new(unsafe { spdk::Channels::new(spdk.clone(), arena.mapping()) }?), "spdk")
+                (Box::new(unsafe { spdk::Channels::new(spdk.clone(), arena) }?), "spdk")
             }
         };
         Ok((Queue::new(driver), name))

@@ -4,6 +4,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use kvdock_core::flash::IoKind;
 use slab::Slab;
@@ -12,6 +13,8 @@ use crate::common::arena::Arena;
 
 /// The kernel takes up to 1,024.
 const MAX_PIECES: usize = 512;
+/// A driver that must be polled is polled without a pause for so long, and then at this interval.
+const SPIN: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(1));
 
 /// As much of a job as one system call takes.
 #[derive(Debug)]
@@ -69,6 +72,8 @@ pub struct Queue<T> {
     driver: Box<dyn FlashDriver>,
     jobs: Slab<Job<T>>,
     ended: Vec<Ended>,
+    /// When a job last began or ended, if the driver must be polled.
+    last_news: Option<Instant>,
 }
 
 impl<T> std::fmt::Debug for Queue<T> {
@@ -79,7 +84,7 @@ impl<T> std::fmt::Debug for Queue<T> {
 
 impl<T> Queue<T> {
     pub(super) fn new(driver: Box<dyn FlashDriver>) -> Self {
-        Self { driver, jobs: Slab::new(), ended: Vec::new() }
+        Self { driver, jobs: Slab::new(), ended: Vec::new(), last_news: None }
     }
 
     /// # Safety
@@ -92,6 +97,7 @@ impl<T> Queue<T> {
         pieces: &[Range<u64>],
         arena: &Arena,
     ) {
+        self.note_news();
         let parts_left = pieces.len().div_ceil(MAX_PIECES).max(1);
         let tag = self.jobs.insert(Job { name, parts_left, result: Ok(()) });
         let mut chunks = pieces.chunks(MAX_PIECES);
@@ -109,6 +115,9 @@ impl<T> Queue<T> {
     /// Calls `end` for each job that has ended.
     pub(crate) fn poll(&mut self, mut end: impl FnMut(T, io::Result<()>)) {
         self.driver.poll(&mut self.ended);
+        if !self.ended.is_empty() {
+            self.note_news();
+        }
         for (tag, result) in self.ended.drain(..) {
             let job = &mut self.jobs[tag];
             job.parts_left -= 1;
@@ -126,8 +135,16 @@ impl<T> Queue<T> {
         self.jobs.is_empty()
     }
 
-    /// Whether its thread must not sleep.
-    pub(crate) fn needs_polling(&self) -> bool {
-        !self.is_idle() && !self.driver.rings()
+    /// The longest that its thread may sleep. A device that hangs must not keep a core busy.
+    pub(crate) fn longest_nap(&self) -> Duration {
+        match self.last_news.filter(|_| !self.is_idle()) {
+            Some(last) if last.elapsed() < SPIN.0 => Duration::ZERO,
+            Some(_) => SPIN.1,
+            None => Duration::MAX,
+        }
+    }
+
+    fn note_news(&mut self) {
+        self.last_news = (!self.driver.rings()).then(Instant::now);
     }
 }

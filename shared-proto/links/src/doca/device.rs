@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::io::{self, ErrorKind};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use kvdock_doca_sys as sys;
@@ -12,6 +13,8 @@ use crate::lock;
 
 /// Openings of one device share a count, and DOCA does not say that it guards that.
 static OPENING: Mutex<()> = Mutex::new(());
+/// The process that has used DOCA. Its child would share its queues, and perhaps a held lock.
+static OWNER: AtomicU32 = AtomicU32::new(0);
 
 const _: () = assert!(sys::DOCA_DEVINFO_PCI_ADDR_SIZE <= 32);
 const _: () = assert!(sys::DOCA_DEVINFO_REP_PCI_ADDR_SIZE <= 32);
@@ -36,6 +39,14 @@ unsafe impl Sync for Device {}
 impl Device {
     /// The first that can play the role, among those at `wanted` if that is given.
     pub fn open(wanted: Option<&str>, role: Role) -> io::Result<Arc<Self>> {
+        let process = std::process::id();
+        if OWNER.compare_exchange(0, process, Relaxed, Relaxed).is_err_and(|owner| owner != process)
+        {
+            return Err(io::Error::other(
+                "DOCA was in use before this process was forked; spawn it instead, or have the \
+                 parent use another link",
+            ));
+        }
         let (wanted, _opening) = (wanted.map(normal), lock(&OPENING));
         // SAFETY: these two calls make and destroy such a list.
         let list = unsafe {

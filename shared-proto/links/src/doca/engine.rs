@@ -19,6 +19,9 @@ use super::{ask, check};
 
 /// How often to look again at what DOCA may not notify of: a full queue, or a change of state.
 pub(super) const RETRY: Duration = Duration::from_millis(1);
+/// Comch need not notify of anything, so it is polled. The gap between two looks is this part of the
+/// time since anything last happened, which is then also the most that polling adds to a wait.
+const POLL_DIVISOR: u32 = 8;
 /// A peer that never pauses must not hold the thread.
 const STEPS: usize = 256;
 const TIME_TO_STOP: Duration = Duration::from_millis(250);
@@ -44,6 +47,7 @@ pub(super) struct Engine {
     is_armed: Cell<bool>,
     is_timed: Cell<bool>,
     has_more: Cell<bool>,
+    last_news: Cell<Instant>,
 }
 
 impl Engine {
@@ -59,6 +63,7 @@ impl Engine {
             is_armed: Cell::default(),
             is_timed: Cell::default(),
             has_more: Cell::default(),
+            last_news: Cell::new(Instant::now()),
         };
         let raw = engine.raw;
         // SAFETY: the engine is alive, and its handle is a descriptor that lives as long.
@@ -84,12 +89,24 @@ impl Engine {
     pub fn progress(&self, mut handle: impl FnMut(Event)) {
         self.has_more.set((0..STEPS).all(|_| {
             let has_moved = self.step();
+            if has_moved {
+                self.expect_news();
+            }
             std::iter::from_fn(|| self.events.borrow_mut().pop_front()).for_each(&mut handle);
             has_moved
         }));
     }
 
-    /// Makes the signal readable at the next event, or after `nap`. Progress undoes that.
+    pub fn expect_news(&self) {
+        self.last_news.set(Instant::now());
+    }
+
+    /// How long until Comch is to be looked at again.
+    pub fn poll_gap(&self, longest: Duration) -> Duration {
+        (self.last_news.get().elapsed() / POLL_DIVISOR).min(longest)
+    }
+
+    /// Makes the signal readable when a copy ends, or after `nap`. Progress undoes that.
     pub fn arm(&self, nap: Option<Duration>) {
         // SAFETY: the engine is alive.
         let status = unsafe { sys::doca_pe_request_notification(self.raw) };

@@ -5,14 +5,18 @@ use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::channel::{Channel, Limits};
 use super::device::{Device, Role};
-use super::engine::{ContextState, Engine, Event, RETRY};
+use super::engine::{ContextState, Engine, Event};
 use super::memory::Map;
 use super::stream::{Sender, Stream};
 use super::wire::{self, Answer, Ticket};
 use crate::{ControlSocket, End, Fence, HostEnd, Region, Wants};
+
+/// A node speaks only when it has been asked, so an idle connection can look seldom.
+const LONGEST_POLL_GAP: Duration = Duration::from_millis(100);
 
 /// `device` is a PCI address. Without one it takes the first device that can do the job.
 pub fn dial(
@@ -110,6 +114,7 @@ impl End for Host {
         if line.ticket.is_some() {
             return line.stream.check().and(Err(ErrorKind::WouldBlock.into()));
         }
+        self.engine.expect_news();
         line.stream.write(from, sender(&mut line.client))
     }
 
@@ -128,8 +133,8 @@ impl End for Host {
             || (wants.read && line.stream.can_read())
             || (wants.write && line.can_write());
         if !has_news {
-            let is_starting = line.client.context.state() == ContextState::Starting;
-            self.engine.arm(line.client.pause().or(is_starting.then_some(RETRY)));
+            let gap = self.engine.poll_gap(LONGEST_POLL_GAP);
+            self.engine.arm(Some(line.client.pause().map_or(gap, |pause| pause.min(gap))));
         }
         has_news
     }
@@ -141,6 +146,7 @@ impl HostEnd for Host {
         let client = Channel::client(&self.engine, self.device.clone(), &answer.server)?;
         let address = &self.device.address;
         client.context.start(&format!("reach the node through {address} (is it on that card?)"))?;
+        self.engine.expect_news();
         let (stream, ticket) = (Stream::new(answer.message), Some(answer.ticket));
         self.line = Some(Line { client, stream, ticket });
         Ok(())

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::channel::{Channel, Limits, Peer};
 use super::copies::Copies;
@@ -14,6 +15,9 @@ use super::pending_connections::PendingConnections;
 use super::random;
 use super::stream::{Sender, Stream};
 use super::wire::{self, Answer, Ticket};
+
+/// The first request after a long silence waits for up to this long.
+const LONGEST_POLL_GAP: Duration = Duration::from_micros(500);
 
 #[derive(Debug)]
 struct Connection {
@@ -175,8 +179,9 @@ impl Hub {
         if ids.is_empty() {
             let is_stopping = self.server.context.state() == ContextState::Stopping;
             let retry = (is_stopping || self.copies.needs_retry()).then_some(RETRY);
+            let poll = (!self.links.is_empty()).then(|| self.engine.poll_gap(LONGEST_POLL_GAP));
             self.engine.arm(
-                [retry, self.server.pause(), self.pending_connections.nap()]
+                [retry, poll, self.server.pause(), self.pending_connections.nap()]
                     .into_iter()
                     .flatten()
                     .min(),

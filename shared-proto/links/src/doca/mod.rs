@@ -13,22 +13,19 @@ mod hub;
 mod memory;
 mod node;
 mod pending_connections;
+mod probe;
 mod stream;
 mod wire;
 
 use std::ffi::CStr;
 use std::io;
 use std::mem::MaybeUninit;
-use std::rc::Rc;
 
 use kvdock_doca_sys as sys;
 
-use self::channel::Limits;
-use self::device::Representor;
-use self::dma::Dma;
-use self::engine::Engine;
 pub use self::host::dial;
 pub use self::node::Port;
+pub use self::probe::probe;
 
 /// PCI addresses, such as `0000:03:00.0` or `03:00.0`.
 #[derive(Clone, Debug)]
@@ -37,20 +34,6 @@ pub struct Settings {
     pub device: String,
     /// The host's function, as that device represents it.
     pub representor: String,
-}
-
-/// Checks that a [`Port`] has what it needs, and gives the device's limits in one line.
-pub fn probe(settings: &Settings) -> io::Result<String> {
-    let representor = Representor::open(settings)?;
-    let device = representor.device();
-    let Limits { message, sends, clients, .. } = Limits::of(device)?;
-    let dma = Dma::new(&Rc::new(Engine::new()?), device)?;
-    let clients = if clients == 0 { "any number of".into() } else { clients.to_string() };
-    Ok(format!(
-        "device {}, representor {}: Comch messages of {message} bytes, {sends} send tasks and \
-         {clients} clients a shard; DMA tasks of {} bytes, {} at once",
-        device.address, representor.address, dma.longest, dma.pool,
-    ))
 }
 
 /// `doing` follows "cannot".

@@ -17,7 +17,7 @@ use super::engine::Engine;
 use super::hub::Hub;
 use super::memory::{Map, Spot};
 use super::{Settings, wire};
-use crate::{ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
+use crate::{Accepting, ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
 
 const TIME_TO_DRAIN: Duration = Duration::from_millis(500);
 
@@ -46,7 +46,7 @@ impl NodePort for Port {
         id: usize,
         control_socket: &Arc<ControlSocket>,
         details: &[u8],
-    ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
+    ) -> io::Result<Box<dyn Accepting>> {
         let (key, answer) = self.hub.borrow_mut().open(id, details)?;
         let node = Node {
             key,
@@ -57,7 +57,7 @@ impl NodePort for Port {
             stopped_at: None,
             _control_socket: control_socket.clone(),
         };
-        Ok((Box::new(node), answer.encode()))
+        Ok(Box::new(Some((Box::new(node) as Box<dyn NodeEnd>, answer.encode()))))
     }
 
     fn signal(&self) -> Option<BorrowedFd<'_>> {

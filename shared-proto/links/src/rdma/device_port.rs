@@ -16,7 +16,27 @@ pub struct DevicePort {
     pub(super) device: Arc<Device>,
     pub(super) port: u8,
     pub(super) gid_index: u8,
+    /// Whether that index was named, and not found.
+    is_gid_chosen: bool,
     pub(super) address: Address,
+}
+
+impl DevicePort {
+    pub(super) fn is_same_choice(&self, other: &Self) -> bool {
+        (&self.device.name, self.port, self.chosen_gid())
+            == (&other.device.name, other.port, other.chosen_gid())
+    }
+
+    /// `None` unless it is still active.
+    pub(super) fn reread(&self) -> Option<Self> {
+        let mut now = device_port(&self.device, self.port, self.chosen_gid())?;
+        now.address.traffic_class = self.address.traffic_class;
+        Some(now)
+    }
+
+    fn chosen_gid(&self) -> Option<u8> {
+        self.is_gid_chosen.then_some(self.gid_index)
+    }
 }
 
 impl fmt::Display for DevicePort {
@@ -47,27 +67,24 @@ impl Devices {
         Self { open: Mutex::default(), largest_region: bytes }
     }
 
-    /// The active ports of each `DEVICE[:PORT[:GID]]`, all of which must have one. With none
-    /// chosen, those of every device.
+    /// The active ports of each `DEVICE[:PORT[:GID]]`, or with none chosen, of every device. It fails
+    /// if there is none.
     pub fn device_ports(
         &self,
         chosen: &[String],
         traffic_class: u8,
     ) -> io::Result<Vec<DevicePort>> {
         let (list, mut device_ports) = (List::new()?, Vec::new());
-        if chosen.is_empty() {
-            let mut last_failure = io::Error::other("there is no RDMA device; see `ibv_devices`");
-            for name in list.names() {
-                self.choose(&list, &name)
-                    .map(|found| device_ports.extend(found))
-                    .unwrap_or_else(|e| last_failure = e);
-            }
-            if device_ports.is_empty() {
-                return Err(last_failure);
+        let mut last_failure = io::Error::other("there is no RDMA device; see `ibv_devices`");
+        for choice in if chosen.is_empty() { list.names() } else { chosen.into() } {
+            match self.choose(&list, &choice) {
+                Ok(found) => device_ports.extend(found),
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Err(error),
+                Err(error) => last_failure = error,
             }
         }
-        for choice in chosen {
-            device_ports.extend(self.choose(&list, choice)?);
+        if device_ports.is_empty() {
+            return Err(last_failure);
         }
         device_ports.truncate(u8::MAX.into());
         device_ports
@@ -77,7 +94,8 @@ impl Devices {
     }
 
     fn choose(&self, list: &List, choice: &str) -> io::Result<Vec<DevicePort>> {
-        let fail = |why: &str| io::Error::other(format!("RDMA device {:?} {why}", choice.trim()));
+        let describe = |why: &str| format!("RDMA device {:?} {why}", choice.trim());
+        let fail = |why: &str| io::Error::new(io::ErrorKind::InvalidInput, describe(why));
         let mut fields = choice.split(':').map(str::trim);
         let (name, names) = (fields.next().unwrap_or(""), list.names());
         let numbers: Result<Vec<u8>, _> = fields.map(str::parse).collect();
@@ -91,7 +109,9 @@ impl Devices {
         let device_ports: Vec<DevicePort> =
             ports.filter_map(|port| device_port(&device, port, numbers.get(1).copied())).collect();
         if device_ports.is_empty() {
-            return Err(fail("has no such active port and GID; see `ibv_devinfo -v`"));
+            return Err(io::Error::other(describe(
+                "has no such active port and GID; see `ibv_devinfo -v`",
+            )));
         }
         Ok(device_ports)
     }
@@ -110,6 +130,7 @@ impl Devices {
 }
 
 fn device_port(device: &Arc<Device>, port: u8, gid_index: Option<u8>) -> Option<DevicePort> {
+    let is_gid_chosen = gid_index.is_some();
     let has = device.port(port).ok().filter(|has| has.state == ibv_port_state::IBV_PORT_ACTIVE)?;
     let indexes = (0..=u8::MAX).take(has.gid_tbl_len.try_into().ok()?);
     let indexes = indexes.filter(|&index| gid_index.is_none_or(|chosen| chosen == index));
@@ -128,5 +149,5 @@ fn device_port(device: &Arc<Device>, port: u8, gid_index: Option<u8>) -> Option<
         largest_message: has.max_msg_sz,
         ..Address::default()
     };
-    Some(DevicePort { device: device.clone(), port, gid_index, address })
+    Some(DevicePort { device: device.clone(), port, gid_index, is_gid_chosen, address })
 }

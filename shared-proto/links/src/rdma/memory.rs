@@ -4,7 +4,7 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_mummy_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr};
+use rdma_mummy_sys::{ibv_access_flags, ibv_dereg_mr, ibv_mr, ibv_reg_mr_iova2};
 
 use super::address::Keys;
 use super::device::Device;
@@ -26,12 +26,17 @@ pub(super) struct Registered {
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Registered {}
+// SAFETY: as above.
+unsafe impl Sync for Registered {}
 
 impl Registered {
     /// # Safety
     /// The memory stays mapped until this is dropped.
     pub unsafe fn new(device: &Arc<Device>, memory: *mut [u8], reach: Reach) -> io::Result<Self> {
-        let mut access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        // Nobody reads before a completion, so PCIe may reorder the writes. A device that cannot do
+        // that ignores the flag.
+        let mut access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE
+            | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING;
         if reach == Reach::Remote {
             access |= ibv_access_flags::IBV_ACCESS_REMOTE_READ
                 | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
@@ -45,11 +50,12 @@ impl Registered {
                 (memory.cast::<u8>().wrapping_add(offset), part.min(memory.len() - offset));
             // SAFETY: the caller's promise. What the call gives is valid until it is deregistered.
             let (region, key) = unsafe {
-                let region = ibv_reg_mr(
+                let region = ibv_reg_mr_iova2(
                     device.domain.as_ptr(),
                     start.cast(),
                     length,
-                    access.0.cast_signed(),
+                    start.addr() as u64,
+                    access.0,
                 );
                 let region = made("register memory", region)?;
                 (

@@ -1,7 +1,6 @@
 //! The node's end.
 
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,74 +8,33 @@ use kvdock_proto::Registration;
 
 use super::DevicePort;
 use super::address::{Address, Keys};
-use super::memory::{Reach, Registered};
+use super::memory::Registered;
 use super::queue::{Local, Verb};
 use super::stream::{Stream, end_over_stream};
-use crate::{ControlSocket, Direction, NodeEnd, NodePort, Task, invalid};
+use crate::{Direction, NodeEnd, Task, invalid};
 
 /// How long a last reply gets to arrive.
 const LINGER: Duration = Duration::from_millis(500);
 /// After so long with no flush, destroying the queue pair is the proof that its work has ended.
 const FLUSH: Duration = Duration::from_secs(3);
 
-/// One for each device port.
-pub fn offers(device_ports: &[DevicePort]) -> Vec<Vec<u8>> {
-    (0..)
-        .zip(device_ports)
-        .map(|(at, device_port)| Address { device_port: at, ..device_port.address }.encode())
-        .collect()
-}
-
-/// Each device port, and the arena on its device.
-#[derive(Debug)]
-pub struct Port(Vec<(DevicePort, Rc<Registered>)>);
-
-impl Port {
-    /// # Safety
-    /// The arena outlives the port.
-    pub unsafe fn new(device_ports: &[DevicePort], arena: *mut [u8]) -> io::Result<Self> {
-        let mut port = Self(Vec::new());
-        for device_port in device_ports {
-            let known =
-                port.0.iter().find(|(_, memory)| Arc::ptr_eq(&memory.device, &device_port.device));
-            let memory = match known {
-                Some((_, memory)) => memory.clone(),
-                None => {
-                    // SAFETY: the caller's promise.
-                    Rc::new(unsafe { Registered::new(&device_port.device, arena, Reach::Local) }?)
-                }
-            };
-            port.0.push((device_port.clone(), memory));
-        }
-        Ok(port)
-    }
-}
-
-impl NodePort for Port {
-    fn accept(
-        &mut self,
-        _: usize,
-        _: &Arc<ControlSocket>,
-        details: &[u8],
-    ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
-        let host = Address::decode(details)?;
-        let (device_port, arena) = self
-            .0
-            .get(usize::from(host.device_port))
-            .ok_or_else(|| invalid("no such RDMA port"))?;
-        let stream = Stream::new(device_port, false)?;
-        stream.queue.connect(&host, device_port.address.traffic_class)?;
-        let answer = Address { device_port: host.device_port, ..stream.queue.address }.encode();
-        let largest_message = host.largest_message.min(device_port.address.largest_message);
-        let (arena, regions) = (arena.clone(), Vec::new());
-        Ok((Box::new(Node { stream, arena, regions, largest_message, stopped: None }), answer))
-    }
+/// Gives the end, and the answer for its host. It blocks while the host's address is resolved.
+pub(super) fn connect(
+    device_port: &DevicePort,
+    arena: Arc<Registered>,
+    host: &Address,
+) -> io::Result<(Node, Vec<u8>)> {
+    let stream = Stream::new(device_port, false)?;
+    stream.queue.connect(host, device_port.address.traffic_class)?;
+    let answer = Address { device_port: host.device_port, ..stream.queue.address }.encode();
+    let largest_message = host.largest_message.min(device_port.address.largest_message);
+    Ok((Node { stream, arena, regions: Vec::new(), largest_message, stopped: None }, answer))
 }
 
 #[derive(Debug)]
-struct Node {
+pub(super) struct Node {
     stream: Stream,
-    arena: Rc<Registered>,
+    arena: Arc<Registered>,
     regions: Vec<Option<Keys>>,
     largest_message: u32,
     stopped: Option<Instant>,

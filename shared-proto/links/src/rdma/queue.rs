@@ -76,7 +76,10 @@ impl Queue {
             };
             rustix::io::ioctl_fionbio(queue.signal(), true)?;
             let entries = (sends + receives).cast_signed();
-            let completions = ibv_create_cq(context, entries, null_mut(), channel.as_ptr(), 0);
+            // Each core has its own interrupt, so that the shards do not all wait behind one.
+            let core = i32::try_from(rustix::thread::sched_getcpu()).unwrap_or(0);
+            let vector = core % (*context).num_comp_vectors.max(1);
+            let completions = ibv_create_cq(context, entries, null_mut(), channel.as_ptr(), vector);
             queue.completions = Some(made("make a completion queue", completions)?);
 
             let mut wanted: ibv_qp_init_attr = blank();
@@ -112,8 +115,8 @@ impl Queue {
             (set.path_mtu, set.max_dest_rd_atomic) = (own.mtu.min(peer.mtu).into(), reads);
             set.min_rnr_timer = NOT_READY_PAUSE;
             let path = &mut set.ah_attr;
-            (path.port_num, path.dlid, path.is_global) =
-                (self.device_port.port, peer.lid, own.is_ethernet.into());
+            // RoCE needs a global route header. So do some InfiniBand ports, and the rest take one.
+            (path.port_num, path.dlid, path.is_global) = (self.device_port.port, peer.lid, 1);
             (path.grh.dgid, path.grh.sgid_index) =
                 (ibv_gid { raw: peer.gid }, self.device_port.gid_index);
             (path.grh.hop_limit, path.grh.traffic_class) = (64, traffic_class);

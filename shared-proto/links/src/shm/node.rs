@@ -8,7 +8,7 @@ use kvdock_proto::Registration;
 
 use super::rings::{self, Rings, Side};
 use crate::mapping::Mapping;
-use crate::{ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
+use crate::{Accepting, ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
 
 /// A host that revokes its regions waits for no more than this.
 const BYTES_PER_COPY: usize = 256 << 10;
@@ -29,13 +29,15 @@ impl NodePort for Port {
         _: usize,
         control_socket: &Arc<ControlSocket>,
         details: &[u8],
-    ) -> io::Result<(Box<dyn NodeEnd>, Vec<u8>)> {
+    ) -> io::Result<Box<dyn Accepting>> {
         if details != self.offer {
             return Err(invalid("on the host's machine, that socket is another node's"));
         }
         let (control_socket, regions, _allowance) =
             (control_socket.clone(), Vec::new(), Allowance::take()?);
-        Ok((Box::new(Node { control_socket, rings: None, regions, _allowance }), Vec::new()))
+        let node: Box<dyn NodeEnd> =
+            Box::new(Node { control_socket, rings: None, regions, _allowance });
+        Ok(Box::new(Some((node, Vec::new()))))
     }
 }
 

@@ -43,12 +43,25 @@ mod rdma {
     #[allow(unsafe_code)]
     fn open(arena: *mut [u8]) -> (Box<dyn NodePort>, crate::rig::Dial) {
         let [node, host] = [3 << 20, 2 << 20].map(rdma::Devices::with_largest_region);
-        let device_ports = node.device_ports(&[], 0).unwrap();
-        let offer = rdma::offers(&device_ports).remove(0);
+        let fabric = std::sync::Arc::new(rdma::Fabric::new(node, &[], 0));
+        fabric.refresh().unwrap();
+        let offer = fabric.offers().remove(0);
         // SAFETY: the rig drops its port before its arena.
-        let port = unsafe { rdma::Port::new(&device_ports, arena) }.unwrap();
+        let port = unsafe { rdma::Port::new(&fabric, arena) }.unwrap();
         (Box::new(port), Box::new(move |_| host.dial(&[], &offer).unwrap()))
     }
 
     conforms!(open, #[ignore = "needs an RDMA device; the vm profile has one"]);
+
+    #[test]
+    #[ignore = "needs an RDMA device; the vm profile has one"]
+    fn the_caller_does_not_wait_for_a_host_whose_address_does_not_resolve() {
+        let mut rig = crate::rig::Rig::new(open);
+        // The last byte of its GID.
+        let mut stranger = rig.accept_edited(|details| details[20] ^= 0x80);
+        assert!(stranger.poll().is_none());
+        drop(rig.link());
+        let failure = rig.finish(&mut *stranger).unwrap_err().to_string();
+        assert!(failure.contains("cannot connect a queue pair"), "{failure}");
+    }
 }

@@ -8,7 +8,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_links::{ControlSocket, Direction, HostEnd, NodeEnd, NodePort, Region, Task, Wants};
+use kvdock_links::{
+    Accepted, Accepting, ControlSocket, Direction, HostEnd, NodeEnd, NodePort, Region, Task, Wants,
+};
 use kvdock_proto::Registration;
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -58,11 +60,35 @@ impl Rig {
         let control_sockets = sockets.map(|socket| Arc::new(ControlSocket::new(socket.into())));
         let (mut host, details) = (self.dial)(&control_sockets[0]);
         self.links += 1;
-        let (node, answer) = self.port.accept(self.links, &control_sockets[1], &details).unwrap();
+        let mut accepting = self.port.accept(self.links, &control_sockets[1], &details).unwrap();
+        let (node, answer) = self.finish(&mut *accepting).unwrap();
         host.connect(&answer).unwrap();
         let mut pair = Pair { host: Some(host), node, control_sockets };
         assert_eq!(self.carry(&mut pair, Direction::ToHost, b"welcome", 100), b"welcome");
         pair
+    }
+
+    #[cfg(feature = "rdma")]
+    pub fn accept_edited(&mut self, edit: impl FnOnce(&mut [u8])) -> Box<dyn Accepting> {
+        let socket = Arc::new(ControlSocket::new(UnixStream::pair().unwrap().0.into()));
+        let (_, mut details) = (self.dial)(&socket);
+        edit(&mut details);
+        let accepting = self.port.accept(0, &socket, &details).unwrap();
+        self.port.turn(&mut |_| {});
+        accepting
+    }
+
+    pub fn finish(&mut self, accepting: &mut dyn Accepting) -> io::Result<Accepted> {
+        loop {
+            if let Some(accepted) = accepting.poll() {
+                return accepted;
+            }
+            let mut has_news = false;
+            self.port.turn(&mut |_| has_news = true);
+            let mut signal = [PollFd::from_borrowed_fd(self.port.signal().unwrap(), PollFlags::IN)];
+            let patience = PATIENCE.try_into().unwrap();
+            assert!(has_news || poll(&mut signal, Some(&patience)) == Ok(1), "a wake-up was lost");
+        }
     }
 
     /// Sends `sent` as far ahead as the link allows, and reads it `sip` bytes at a time.

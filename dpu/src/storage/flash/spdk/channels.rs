@@ -12,7 +12,10 @@ use std::sync::Arc;
 use kvdock_core::flash::IoKind;
 use kvdock_spdk_sys as sys;
 
+use super::app::NEEDS_HUGE_PAGES;
+use super::bdev::Flush;
 use super::{Spdk, Thread};
+use crate::common::arena::Arena;
 use crate::storage::flash::queue::{Ended, FlashDriver, Part};
 
 /// A part that SPDK has, in a box that its callback takes back.
@@ -32,12 +35,15 @@ pub(in crate::storage::flash) struct Channels {
 }
 
 impl Channels {
-    /// Makes `memory`, which is whole huge pages, fit for DMA.
+    /// Makes the arena fit for DMA.
     ///
     /// # Safety
-    /// The memory stays mapped until this is dropped.
-    pub unsafe fn new(spdk: Arc<Spdk>, memory: *mut [u8]) -> io::Result<Self> {
-        let thread = Thread::new()?;
+    /// The arena outlives this.
+    pub unsafe fn new(spdk: Arc<Spdk>, arena: &Arena) -> io::Result<Self> {
+        if spdk.has_pcie_drive && !arena.is_reserved {
+            return Err(io::Error::other(NEEDS_HUGE_PAGES));
+        }
+        let (thread, memory) = (Thread::new()?, arena.mapping());
         // SAFETY: the caller's promise.
         if let code @ ..0 = unsafe { sys::spdk_mem_register(memory.cast(), memory.len()) } {
             return Err(io::Error::from_raw_os_error(-code));
@@ -59,7 +65,7 @@ impl Channels {
 impl FlashDriver for Channels {
     unsafe fn submit(&mut self, part: Part) {
         let (bdev, channel) = (&self.spdk.bdevs[part.device], self.channels[part.device]);
-        if part.kind == IoKind::Flush && !bdev.can_flush {
+        if part.kind == IoKind::Flush && bdev.flush == Flush::Needless {
             return self.ended.borrow_mut().push((part.tag, Ok(())));
         }
         let (kind, offset, length) = (part.kind, part.offset, part.bytes() as u64);
@@ -75,6 +81,9 @@ impl FlashDriver for Channels {
                 }
                 IoKind::Write => {
                     sys::spdk_bdev_writev(to, channel, list, count, offset, length, Some(end), own)
+                }
+                IoKind::Flush if bdev.flush == Flush::OfNvme => {
+                    sys::nvme_flush(to, channel, Some(end), own)
                 }
                 IoKind::Flush => sys::spdk_bdev_flush(to, channel, 0, bdev.size, Some(end), own),
             }

@@ -1,7 +1,9 @@
 //! SPDK bdevs as flash devices.
 
 mod app;
+mod bdev;
 mod channels;
+mod config;
 
 pub use self::app::Spdk;
 pub(super) use self::channels::Channels;
