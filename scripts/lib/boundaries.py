@@ -28,8 +28,8 @@ LAYERS = {
     "kvdock": {"kvdock-proto", "kvdock-links"},
     "kvdock-cli": {"kvdock-proto", "kvdock", "kvdock-fleet", "kvdock-text"},
     "kvdock-ffi": {"kvdock"},
-    # The wheel carries both commands.
-    "kvdock-python": {"kvdock", "kvdock-cli", "kvdock-dpu"},
+    # The wheel carries the three commands.
+    "kvdock-python": {"kvdock", "kvdock-cli", "kvdock-dpu", "kvdock-sim"},
     # It reads traces as the command does.
     "kvdock-sim": {
         "kvdock-proto",

@@ -10,6 +10,7 @@ use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
 
 use crate::oracle::Violation;
+use crate::own_node::kvdockd_beside;
 use crate::record::Record;
 use crate::{fleet, pair, placement, replay, scale, seed};
 
@@ -89,18 +90,26 @@ pub struct Verdict {
 
 /// Runs `kvdock-sim` with this command line, and gives its exit status.
 pub fn run(command_line: impl IntoIterator<Item = OsString>) -> u8 {
+    let mut command_line = command_line.into_iter().peekable();
+    let beside = command_line.peek().and_then(|name| kvdockd_beside(name.as_ref()));
     let Arguments { command, json } = Arguments::parse_from(command_line);
     let verdict = match command {
         Command::Run { seeds, require_coverage } => {
             seeds.range().map(|seeds| simulate(seeds, require_coverage))
         }
-        Command::Scale(arguments) => scale::run(&arguments),
+        Command::Scale(mut arguments) => {
+            arguments.kvdockd = arguments.kvdockd.or(beside);
+            scale::run(&arguments)
+        }
         Command::Fleet { seeds, fleet } => seeds.range().map(|seeds| fleet::run(seeds, &fleet)),
         #[cfg(feature = "fault-points")]
         Command::Guards(arguments) => crate::guards::run(&arguments),
         Command::Placement(arguments) => placement::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
-        Command::Pair { seeds, node } => seeds.range().and_then(|seeds| pair::run(seeds, &node)),
+        Command::Pair { seeds, mut node } => {
+            node.kvdockd = node.kvdockd.or(beside);
+            seeds.range().and_then(|seeds| pair::run(seeds, &node))
+        }
     };
     let (Verdict { mut fields, failures }, status) = match verdict {
         Ok(verdict) if verdict.failures.is_empty() => (verdict, 0),

@@ -14,19 +14,22 @@ pub struct OwnNode {
     pub address: String,
 }
 
+/// The `kvdockd` beside the program that was started by this name, if there is one.
+pub fn kvdockd_beside(name: &Path) -> Option<PathBuf> {
+    // The wheel's command is a script, so the running program is only its interpreter.
+    let own = if name.iter().count() > 1 { name.canonicalize() } else { std::env::current_exe() };
+    Some(own.ok()?.with_file_name("kvdockd")).filter(|path| path.exists())
+}
+
 impl OwnNode {
-    /// It has one shard. By default the program is the one beside this, or on PATH.
+    /// It has one shard. By default the program is the one on PATH.
     pub fn start(
         program: Option<&Path>,
         directory: TempDir,
         flags: &[String],
     ) -> anyhow::Result<Self> {
-        let beside = std::env::current_exe().ok().map(|own| own.with_file_name("kvdockd"));
-        let program: PathBuf = program
-            .map(Into::into)
-            .or(beside.filter(|path| path.exists()))
-            .unwrap_or("kvdockd".into());
-        let mut command = Command::new(&program);
+        let program = program.unwrap_or("kvdockd".as_ref());
+        let mut command = Command::new(program);
         command.args(["--shards=1", "--log-level=error", "--data-dir"]).arg(directory.path());
         let process = command.args(flags).stderr(Stdio::piped()).spawn();
         let process =

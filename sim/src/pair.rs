@@ -51,7 +51,7 @@ pub struct Arguments {
     token_file: Option<PathBuf>,
     /// The kvdockd to start [default: the one beside this program, or on PATH]
     #[arg(long, value_name = "FILE", conflicts_with = "server")]
-    kvdockd: Option<PathBuf>,
+    pub kvdockd: Option<PathBuf>,
     /// auto, tcp, shm, rdma or doca [default: $KVDOCK_LINK, or auto]
     #[arg(long, value_name = "LINK")]
     link: Option<String>,

@@ -1,4 +1,4 @@
-"""The `kvdock` and `kvdockd` commands."""
+"""The `kvdock`, `kvdockd` and `kvdock-sim` commands."""
 
 import signal
 import sys
@@ -14,6 +14,11 @@ def kvdock() -> int:
 def kvdockd() -> int:
     _leave_signals_to_the_command()
     return _native.run_node(sys.argv)
+
+
+def kvdock_sim() -> int:
+    _leave_signals_to_the_command()
+    return _native.run_simulator(sys.argv)
 
 
 def _leave_signals_to_the_command() -> None:

@@ -1,6 +1,6 @@
 //! `kvdock._native`: the shim, as far as Python needs it. The `kvdock` package wraps it.
 //!
-//! It also carries both commands, which is its only use of the node's code.
+//! It also carries the three commands, which is its only use of the node's code.
 
 mod client;
 mod memory;
@@ -24,7 +24,7 @@ mod _native {
     #[pymodule_export]
     use super::values::{BlockId, Error, Report};
     #[pymodule_export]
-    use super::{run_command, run_node};
+    use super::{run_command, run_node, run_simulator};
 }
 
 #[pyfunction]
@@ -35,4 +35,9 @@ fn run_command(py: Python<'_>, command_line: Vec<OsString>) -> u8 {
 #[pyfunction]
 fn run_node(py: Python<'_>, command_line: Vec<OsString>) -> u8 {
     py.detach(|| kvdock_dpu::run(command_line))
+}
+
+#[pyfunction]
+fn run_simulator(py: Python<'_>, command_line: Vec<OsString>) -> u8 {
+    py.detach(|| kvdock_sim::run(command_line))
 }

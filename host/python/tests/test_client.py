@@ -212,12 +212,18 @@ def test_a_forked_child_cannot_load_into_its_parents_shared_buffer(cache):
     assert bytes(buffer) == b"a" * 4096
 
 
-def test_the_wheel_carries_both_commands(node):
+def test_the_wheel_carries_the_command_and_the_node(node):
     flags = ["--server", node.address, "--token-file", node.token_file]
     assert subprocess.run([command("kvdock"), *flags, "put", "a", __file__]).returncode == 0
     assert subprocess.run([command("kvdock"), *flags, "lookup", "b"]).returncode == 1
     node.process.send_signal(signal.SIGINT)
     assert node.process.wait(PATIENCE) == 0
+
+
+def test_the_wheels_simulator_starts_the_node_beside_it():
+    pair = [command("kvdock-sim"), "pair", "--seeds", "1"]
+    done = subprocess.run(pair, env={"PATH": ""}, capture_output=True, text=True)
+    assert done.returncode == 0 and "mismatches" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("link", ["shm", "tcp"])

@@ -33,7 +33,7 @@ const SMALL: usize = 1000;
 pub struct Arguments {
     /// The kvdockd to start [default: the one beside this program, or on PATH]
     #[arg(long, value_name = "FILE")]
-    kvdockd: Option<PathBuf>,
+    pub kvdockd: Option<PathBuf>,
     /// auto, tcp or shm
     #[arg(long, value_name = "LINK", default_value = "auto")]
     link: String,
