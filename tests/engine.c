@@ -160,6 +160,39 @@ static void an_end_user_is_retained_and_erased(const kvdock_client *client,
   kvdock_cache_close(own);
 }
 
+static void objects_come_back_by_key(const kvdock_client *client) {
+  kvdock_namespace *space;
+  kvdock_transfer *transfer;
+  char first[] = "hello", second[] = "other", copy[sizeof first] = "";
+  size_t lengths[2] = {1, 1}, existing;
+  kvdock_piece piece = {first, sizeof first};
+  const kvdock_object objects[] = {{(const uint8_t *)"a", 1, &piece, 1},
+                                   {(const uint8_t *)"b", 1, &piece, 1}};
+  CHECK(kvdock_namespace_open(client, "", &space) == KVDOCK_INVALID_ARGUMENT);
+  CHECK(kvdock_namespace_open(client, "objects", &space) == KVDOCK_OK);
+  for (size_t round = 0; round < 2; round++, piece.data = second) {
+    CHECK(kvdock_store(space, objects, 1, &transfer) == KVDOCK_OK);
+    CHECK(kvdock_transfer_wait(transfer, PATIENCE_MS, &existing) == KVDOCK_OK);
+    CHECK(kvdock_transfer_existing(transfer, &existing) == KVDOCK_OK && existing == round);
+    kvdock_transfer_free(transfer);
+  }
+  CHECK(kvdock_find(space, objects, 2, lengths) == KVDOCK_OK);
+  CHECK(lengths[0] == sizeof first && lengths[1] == 0);
+  CHECK(kvdock_find(space, objects, 2, NULL) == KVDOCK_INVALID_ARGUMENT);
+
+  piece.data = copy;
+  CHECK(kvdock_load(space, objects, 1, &transfer) == KVDOCK_OK);
+  CHECK(finish(transfer, KVDOCK_OK) == 1 && strcmp(copy, first) == 0);
+  CHECK(kvdock_load(space, objects, 2, &transfer) == KVDOCK_INVALID_ARGUMENT);
+  CHECK(strstr(kvdock_last_error(), "overlap"));
+  piece.length--;
+  CHECK(kvdock_load(space, objects, 1, &transfer) == KVDOCK_OK);
+  CHECK(finish(transfer, KVDOCK_MISS) == 0);
+  piece.length = 0;
+  CHECK(kvdock_store(space, objects, 1, &transfer) == KVDOCK_INVALID_ARGUMENT);
+  kvdock_namespace_close(space);
+}
+
 static void a_cancel_leaves_the_memory_alone(const kvdock_cache *cache, int node) {
   kvdock_transfer *transfer;
   size_t moved;
@@ -201,6 +234,7 @@ int main(int argc, char **argv) {
   a_wrong_layout_is_never_a_hit(client, cache);
   bad_arguments_are_named(client, cache);
   an_end_user_is_retained_and_erased(client, cache);
+  objects_come_back_by_key(client);
   kvdock_client_close(client);
   a_cancel_leaves_the_memory_alone(cache, atoi(argv[3]));
   kvdock_cache_close(cache);

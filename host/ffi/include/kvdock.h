@@ -63,7 +63,13 @@ typedef struct kvdock_cache kvdock_cache;
 typedef struct kvdock_client kvdock_client;
 
 /**
- * An export or an import. Its memory must stay valid and be left alone until it is done.
+ * The objects under one name. Python's `client.namespace(name)` has the same ones.
+ */
+typedef struct kvdock_namespace kvdock_namespace;
+
+/**
+ * Blocks on their way to or from the cache. Their memory must stay valid and be left alone until
+ * it is done.
  */
 typedef struct kvdock_transfer kvdock_transfer;
 
@@ -145,6 +151,19 @@ typedef struct kvdock_piece {
   void *data;
   size_t length;
 } kvdock_piece;
+
+/**
+ * A block with a key of the caller's own, and where it is in memory. The description is copied.
+ */
+typedef struct kvdock_object {
+  /**
+   * It must not be empty.
+   */
+  const uint8_t *key;
+  size_t key_length;
+  const struct kvdock_piece *pieces;
+  size_t piece_count;
+} kvdock_object;
 
 /**
  * Consecutive blocks of a prompt, and where each is in memory. The description is copied.
@@ -256,6 +275,48 @@ kvdock_status kvdock_erase(const struct kvdock_client *client,
                            size_t length);
 
 /**
+ * Opens the objects under `name`. kvdock cannot tell what they hold, so the name and the keys
+ * must cover everything that changes their bytes, such as the weights and the layout.
+ */
+kvdock_status kvdock_namespace_open(const struct kvdock_client *client,
+                                    const char *name,
+                                    struct kvdock_namespace **opened);
+
+/**
+ * Frees a namespace handle, which may be null. Its transfers stay usable.
+ */
+void kvdock_namespace_close(struct kvdock_namespace *space);
+
+/**
+ * Sets each of `count` `lengths` to the size of that object, or to 0 if it is not cached now.
+ * It reads only the objects' keys.
+ *
+ * It is `KVDOCK_MISS` only if a node gave no answer; `lengths` are set then too.
+ */
+kvdock_status kvdock_find(const struct kvdock_namespace *space,
+                          const struct kvdock_object *objects,
+                          size_t count,
+                          size_t *lengths);
+
+/**
+ * Starts storing objects. One whose key is cached already keeps its old bytes and counts as
+ * stored; `kvdock_transfer_existing` tells whether there were any.
+ */
+kvdock_status kvdock_store(const struct kvdock_namespace *space,
+                           const struct kvdock_object *objects,
+                           size_t count,
+                           struct kvdock_transfer **transfer);
+
+/**
+ * Starts loading objects into pieces that do not overlap. An object of another size than its
+ * pieces is a miss. Only the objects that `kvdock_transfer_wait` counts may be used.
+ */
+kvdock_status kvdock_load(const struct kvdock_namespace *space,
+                          const struct kvdock_object *objects,
+                          size_t count,
+                          struct kvdock_transfer **transfer);
+
+/**
  * Starts storing blocks. One that is cached already stays as it is, and counts as stored.
  */
 kvdock_status kvdock_export(const struct kvdock_cache *cache,
@@ -281,6 +342,11 @@ kvdock_status kvdock_import(const struct kvdock_cache *cache,
 kvdock_status kvdock_transfer_wait(const struct kvdock_transfer *transfer,
                                    uint32_t timeout_ms,
                                    size_t *blocks);
+
+/**
+ * Sets `blocks` to how many blocks a finished export or store found cached, and left as they were.
+ */
+kvdock_status kvdock_transfer_existing(const struct kvdock_transfer *transfer, size_t *blocks);
 
 /**
  * Ends a transfer, which may be null. Once this returns, nothing touches its memory.

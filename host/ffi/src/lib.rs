@@ -9,4 +9,5 @@
 mod boundary;
 mod cache;
 mod hints;
+mod objects;
 mod transfer;

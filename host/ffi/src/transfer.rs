@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::time::Duration;
 
-use kvdock::{BlockId, Destination, Pending, Source};
+use kvdock::{BlockId, Destination, Outcome, Pending, Report, Source};
 
 use crate::boundary::{Failure, array, free, guard, invalid, kvdock_status, output, required};
 use crate::cache::{kvdock_cache, kvdock_prompt};
@@ -28,13 +28,16 @@ pub struct kvdock_blocks {
     pub pieces_per_block: usize,
 }
 
-/// An export or an import. Its memory must stay valid and be left alone until it is done.
+/// Blocks on their way to or from the cache. Their memory must stay valid and be left alone until
+/// it is done.
 #[derive(Debug)]
-pub struct kvdock_transfer(Pending<Vec<(BlockId, Block)>>);
+pub struct kvdock_transfer(pub(crate) Pending<Blocks>);
+
+pub(crate) type Blocks = Vec<(BlockId, Block)>;
 
 /// Pieces that are neither null nor empty.
 #[derive(Debug)]
-struct Block(Vec<*mut [u8]>);
+pub(crate) struct Block(pub(crate) Vec<*mut [u8]>);
 
 // SAFETY: the header has the caller leave the memory to the transfer, on whatever thread.
 unsafe impl Send for Block {}
@@ -91,15 +94,28 @@ pub unsafe extern "C" fn kvdock_transfer_wait(
     guard(|| {
         // SAFETY: the header requires valid pointers.
         let (out, transfer) = unsafe { (output("blocks", blocks)?, transfer.as_ref()) };
-        let pending = &required("transfer", transfer)?.0;
-        pending.wait_for(Duration::from_millis(timeout_ms.into()));
-        let unfinished =
-            || Failure(kvdock_status::KvdockPending, "the transfer is not done".into());
-        let report = pending.report().ok_or_else(unfinished)?;
+        let transfer = required("transfer", transfer)?;
+        transfer.0.wait_for(Duration::from_millis(timeout_ms.into()));
+        let report = transfer.report()?;
         *out = report.prefix();
         let Some(outcome) = report.outcomes().get(*out) else { return Ok(()) };
         let cause = report.error().map_or(outcome.to_string(), ToString::to_string);
         Err(Failure(kvdock_status::KvdockMiss, cause))
+    })
+}
+
+/// Sets `blocks` to how many blocks a finished export or store found cached, and left as they were.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvdock_transfer_existing(
+    transfer: *const kvdock_transfer,
+    blocks: *mut usize,
+) -> kvdock_status {
+    guard(|| {
+        // SAFETY: the header requires valid pointers.
+        let (out, transfer) = unsafe { (output("blocks", blocks)?, transfer.as_ref()) };
+        let report = required("transfer", transfer)?.report()?;
+        *out = report.outcomes().iter().filter(|&&outcome| outcome == Outcome::Exists).count();
+        Ok(())
     })
 }
 
@@ -128,7 +144,13 @@ pub unsafe extern "C" fn kvdock_transfer_free(transfer: *mut kvdock_transfer) {
     }
 }
 
-type Blocks = Vec<(BlockId, Block)>;
+impl kvdock_transfer {
+    fn report(&self) -> Result<Report, Failure> {
+        let unfinished =
+            || Failure(kvdock_status::KvdockPending, "the transfer is not done".into());
+        self.0.report().ok_or_else(unfinished)
+    }
+}
 
 /// # Safety
 /// Each pointer is null or valid, and so are those inside.
@@ -157,7 +179,7 @@ unsafe fn start(
     // SAFETY: the caller's promise.
     let pieces = unsafe { array("pieces", pieces, count.saturating_mul(pieces_per_block)) }?;
     let memory =
-        pieces.chunks(pieces_per_block).map(|pieces| Block::new(pieces, cache.block_bytes));
+        pieces.chunks(pieces_per_block).map(|pieces| Block::of_size(pieces, cache.block_bytes));
     let blocks = ids.iter().zip(memory).map(|(&id, block)| Ok((id, block?)));
     let blocks = blocks.collect::<Result<_, Failure>>()?;
     *out = Box::into_raw(Box::new(kvdock_transfer(call(&cache.namespace, blocks))));
@@ -165,12 +187,16 @@ unsafe fn start(
 }
 
 impl Block {
-    fn new(pieces: &[kvdock_piece], block_bytes: usize) -> Result<Self, Failure> {
+    fn of_size(pieces: &[kvdock_piece], block_bytes: usize) -> Result<Self, Failure> {
         let bytes = pieces.iter().map(|piece| piece.length).fold(0, usize::saturating_add);
         if bytes != block_bytes {
             let problem = format!("a block has {bytes} bytes, and the identity says {block_bytes}");
             return Err(Failure(kvdock_status::KvdockWrongLayout, problem));
         }
+        Self::new(pieces)
+    }
+
+    pub(crate) fn new(pieces: &[kvdock_piece]) -> Result<Self, Failure> {
         let memory = |piece: &kvdock_piece| match piece.data.is_null() {
             true => Err(invalid("data", "is null")),
             false => Ok(std::ptr::slice_from_raw_parts_mut(piece.data.cast(), piece.length)),
