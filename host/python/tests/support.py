@@ -92,6 +92,7 @@ class Proxy:
 
     def __init__(self, node):
         self.on_bytes = lambda is_to_node, count: None
+        self.spoil = lambda is_to_node, chunk: chunk
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         host, port = node.address.split(":")
@@ -138,7 +139,7 @@ class Proxy:
                     source.sendall(_empty_frame(_OFFERS))
                     continue
                 self.on_bytes(is_to_node, len(chunk))
-                sink.sendall(chunk)
+                sink.sendall(self.spoil(is_to_node, chunk))
         for end in (source, sink):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
