@@ -11,6 +11,10 @@ RUN cargo build --locked --release --package kvdock-dpu --package kvdock-cli \
     && mkdir /data
 
 FROM ${RUN_IMAGE}
+# The release workflow adds the source, the revision and the version.
+LABEL org.opencontainers.image.title="kvdock" \
+      org.opencontainers.image.description="A node of kvdock, a shared KV-cache tier for LLM inference" \
+      org.opencontainers.image.licenses="Apache-2.0"
 # The cold tier checks a bucket's certificate against these.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /src/target/release/kvdockd /src/target/release/kvdock /usr/local/bin/

@@ -32,6 +32,12 @@ make_python_tools() {
   pip_into "$1" maturin==1.16.0 mypy==2.5.0 pytest==9.* ruff==0.17.8
 }
 
+# Zig links against an old glibc for either machine, so a manylinux wheel needs no container.
+make_wheel_tools() {
+  venv "$1"
+  pip_into "$1" maturin==1.16.0 ziglang==0.15.2
+}
+
 make_python_tests() {
   # PyPI's torch brings gigabytes of CUDA libraries along.
   if command -v micromamba >/dev/null; then
@@ -80,6 +86,13 @@ make_python_lmcache() {
 # NIXL needs no CUDA for host memory. For PYTHONPATH.
 make_python_nixl() {
   pip_into "$TARGET/python-engines" --no-deps --target "$1" nixl==1.5.2 nixl-cu12==1.5.2
+}
+
+# NIXL's agent, of the release whose headers the plugin is built with.
+make_nixl_agent() {
+  venv "$1"
+  pip_into "$1" numpy pytest==9.*
+  pip_into "$1" --no-deps "nixl==$NIXL_VERSION" "nixl-cu12==$NIXL_VERSION"
 }
 
 # The makers' own wheel of a release, for PYTHONPATH. It borrows python-engines' CPU kernels.
@@ -184,6 +197,7 @@ for tools in "$@"; do
     need make make --version
     ;;
   python-tools) environment python-tools make_python_tools ;;
+  wheel-tools) environment wheel-tools make_wheel_tools ;;
   python-tests) environment python-tests make_python_tests ;;
   peers)
     need fio fio --version
@@ -202,6 +216,13 @@ for tools in "$@"; do
     ;;
   python-lmcache) beside_engines python-lmcache make_python_lmcache ;;
   python-nixl) beside_engines python-nixl make_python_nixl ;;
+  nixl-agent)
+    need cmake cmake --version
+    need make make --version
+    need g++ g++ --version
+    need iproute2 ip -V
+    environment "nixl-$NIXL_VERSION" make_nixl_agent
+    ;;
   chat-model) beside_engines chat-model make_chat_model ;;
   vllm-*) beside_engines "$tools" make_vllm ;;
   aarch64)

@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# Makes the amd64 package, and runs its programs from where they are unpacked. It installs nothing.
+# Runs a package's programs from where they are unpacked, and installs nothing. With no argument,
+# it makes the amd64 package first.
 set -euo pipefail
+deb=${1:+$(realpath -- "$1")}
 # shellcheck source=scripts/lib/setup.sh
 source "$(dirname "$0")/setup.sh"
 
 dir=$(mktemp -d)
 trap 'kill "${node-}" 2>/dev/null || true; wait; rm -rf "$dir"' EXIT
-dpkg --extract "$(scripts/package --arch amd64)" "$dir"
+dpkg --extract "${deb:-$(scripts/package --arch amd64)}" "$dir"
 cd "$dir"
 usr/bin/kvdockd doctor --config etc/kvdock/kvdockd.toml --data-dir data --listen 127.0.0.1:0
 start_node usr/bin/kvdockd data --config etc/kvdock/kvdockd.toml

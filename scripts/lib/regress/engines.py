@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from .gate import TARGET, Gate, install_wheel
@@ -21,15 +22,19 @@ _MAKERS_ON_A_CPU = "export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBL
 
 
 def _gate(name: str, arguments: str, *packages: str, minutes: float = 30) -> Gate:
+    gate = _in_namespace(name, f'"{_PYTHON}" {arguments}', *packages, minutes=minutes)
+    return replace(gate, script=f"{install_wheel(_PYTHON)}\n{gate.script}")
+
+
+def _in_namespace(name: str, command: str, *packages: str, minutes: float = 30) -> Gate:
     """`packages` are sets of scripts/lib/install.sh."""
     paths = ":".join(["host/python/tests", *(f'"$(realpath "$TARGET/{one}")"' for one in packages)])
     script = f"""
-        {install_wheel(_PYTHON)}
         export PYTHONPATH={paths} HF_HUB_OFFLINE=1
         export HF_HUB_CACHE=$TARGET/chat-model LMCACHE_TRACK_USAGE=false
         {_MAKERS_ON_A_CPU if any(one.startswith("vllm-") for one in packages) else ""}
         unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \\
-            "{_PYTHON}" {arguments}
+            {command}
     """
     needs = (program("micromamba"), python_3_11(_PYTHON), network_namespaces)
     return Gate(name, script, minutes, needs, after="wheel")
@@ -61,6 +66,9 @@ ALL = [
     _gate("lmcache", f"-m pytest {_TESTS}/test_lmcache*.py", f"vllm-{_NEWEST}", "python-lmcache"),
     _gate("sglang", f"-m pytest {_TESTS}/test_sglang*.py", "python-sglang"),
     _gate("first-token", f"{_TESTS}/first_token.py"),
+    _in_namespace(
+        "install-vllm", 'scripts/lib/try-install.sh vllm "$TARGET"/wheels/*.whl', f"vllm-{_NEWEST}"
+    ),
 ]
 TOOLS = (
     *QUICK_TOOLS,

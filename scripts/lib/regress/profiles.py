@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from . import engines
+from . import engines, nixl
 from .gate import TARGET, Gate, Need, Profile, install_wheel
 from .needs import (
     bluefield_3,
@@ -83,7 +83,8 @@ _PAIRING = Gate(
     after="build",
 )
 _SHELL = (
-    ".ci/run scripts/{compare,demo,package,regress,soak,test} scripts/lib/*.sh scripts/lib/vm/*.sh "
+    ".ci/run scripts/{compare,demo,package,regress,soak,test,wheel} "
+    "scripts/lib/*.sh scripts/lib/vm/*.sh "
     "scripts/lib/vm/guest/{init,sbin/*} deploy/debian/{postinst,postrm,prerm}"
 )
 # In a folder of its own, so that no other gate's programs have fault points.
@@ -218,11 +219,14 @@ PROFILES = {
     ),
     "engine": Profile(
         [
-            _wheel("release"),
+            Gate("wheel", 'rm -rf "$TARGET/wheels"; scripts/wheel --output "$TARGET/wheels"', 20),
             *engines.ALL,
-            Gate("install", "scripts/lib/try-install.sh", 20, (program("git"),), after="wheel"),
+            Gate(
+                "install", 'scripts/lib/try-install.sh wheel "$TARGET"/wheels/*.whl', after="wheel"
+            ),
+            Gate("install-git", "scripts/lib/try-install.sh git", 20, (program("git"),)),
         ],
-        ("rust", "python-tools", *engines.TOOLS),
+        ("rust", "rdma", "wheel-tools", *engines.TOOLS),
     ),
     "deep": Profile(
         [
@@ -248,6 +252,9 @@ PROFILES = {
         ],
         ("rust", "lint", "bindgen"),
         (spdk,),
+    ),
+    "nixl": Profile(
+        [_wheel("dev"), *nixl.GATES], ("rust", "python-tools", "nixl-agent"), nixl.NEEDS
     ),
     "peers": Profile(
         [
