@@ -30,13 +30,12 @@ def rows(**values: float) -> list[Row]:
 @pytest.mark.parametrize(
     ("own", "peer", "limit", "met"),
     [
-        (3.0, 2.0, 9.0, [True, True]),
-        (2.9, 2.0, 9.0, [False, True]),
         (2.8, 2.0, 3.0, [True, True]),
-        (2.8, 2.9, 3.0, [True, False]),
+        (2.6, 2.0, 3.0, [True, False]),
+        (2.8, 2.9, 3.0, [False, True]),
     ],
 )
-def test_tcp_takes_the_lesser_bound_and_is_never_behind(
+def test_tcp_is_held_against_the_best_peer_and_the_limit(
     own: float, peer: float, limit: float, met: list[bool]
 ) -> None:
     assert [one.met for one in targets.over_tcp(rows(own=own, peer=peer, limit=limit))] == met

@@ -1,21 +1,28 @@
-//! The limit that a cache is held against: loopback TCP with no protocol or index.
+//! The limit that a cache is held against: loopback TCP, or TLS, with no protocol or index.
 //!
 //! The server's end of each stream walks over its part of the working set, and the client's end
 //! reuses one buffer. It prints `{"bytes_per_s": N, "server_cpu_s_per_byte": N}`.
 
 #[path = "common/memory.rs"]
 mod memory;
+#[path = "common/tls.rs"]
+mod tls;
 
 use std::hint::black_box;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, ValueEnum};
+use kvdock_links::tls::{KeyPair, server_config};
 use kvdock_proto::{BlockKey, Checksummer, size};
 use rustix::time::{ClockId, clock_gettime};
+use rustls::ServerConnection;
+
+use crate::tls::Stream;
 
 /// The most that a client moves before or after it checksums it, so that it is still in cache.
 const CHUNK: usize = 256 << 10;
@@ -43,10 +50,14 @@ struct Arguments {
     /// Checksum each block at the client's end, as the shim does
     #[arg(long)]
     checksum: bool,
+    /// Use TLS, with the files that `kvdock tls init` has made here
+    #[arg(long)]
+    certificates: Option<PathBuf>,
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { op, block_size, working_set, streams, seconds, checksum } = Arguments::parse();
+    let Arguments { op, block_size, working_set, streams, seconds, checksum, certificates } =
+        Arguments::parse();
     let length = Duration::try_from_secs_f64(seconds)?;
     let (block, working_set) = (usize::try_from(block_size)?, usize::try_from(working_set)?);
     let share = working_set.checked_div(streams).context("--streams is 0")?;
@@ -58,6 +69,14 @@ fn main() -> anyhow::Result<()> {
         let client = TcpStream::connect(listener.local_addr()?)?;
         let (server, _) = listener.accept()?;
         [&client, &server].iter().try_for_each(|end| end.set_nodelay(true))?;
+        let (client, server): (Box<dyn Stream>, Box<dyn Stream>) = match &certificates {
+            None => (Box::new(client), Box::new(server)),
+            Some(at) => {
+                let own = KeyPair { certificate: at.join("node.pem"), key: at.join("node.key") };
+                let accepting = ServerConnection::new(server_config(&own, None)?)?;
+                (tls::connect(client, &at.join("ca.pem"))?, tls::wrap(accepting, server))
+            }
+        };
         ends.push((server, part, client, memory::buffer(block, false)?));
     }
 
@@ -84,7 +103,7 @@ fn main() -> anyhow::Result<()> {
 
 /// Gives the bytes moved and this thread's CPU time. The sender stops, and the reader drains.
 fn serve(
-    mut stream: TcpStream,
+    mut stream: Box<dyn Stream>,
     op: Op,
     part: &mut [u8],
     block: usize,
@@ -103,7 +122,7 @@ fn serve(
 }
 
 fn ask(
-    mut stream: TcpStream,
+    mut stream: Box<dyn Stream>,
     op: Op,
     buffer: &mut [u8],
     has_checksum: bool,

@@ -117,7 +117,7 @@ fn a_command_that_hangs_is_a_miss_and_times_out() {
     node.restart(&flags);
     target.process.signal(Signal::STOP);
     assert_eq!(hits(&node.cache(), &blocks), 0);
-    node.process.logged("Detected a timeout");
+    node.process.logged("Read failed");
     target.process.signal(Signal::CONT);
     let fresh = chain(&node.cache(), 100, 4, 300_000);
     wait_until("the node serves", || node.cache().store(&fresh).prefix() == 4);

@@ -124,7 +124,8 @@ fn a_port_that_comes_late_is_offered_and_its_gid_may_move() {
     struct Wires;
     impl Drop for Wires {
         fn drop(&mut self) {
-            sh("for n in 2 3; do rdma link delete rxe$n; ip link delete own$n; done");
+            // Deleting a device would wait until this process has closed it.
+            sh("ip link set own2 down; ip link set own3 down");
         }
     }
     let _wires = Wires;

@@ -8,7 +8,7 @@ from .work import Row
 COLUMNS, WIDTH, LABEL, BAR, LINE = 2, 480, 215, 195, 18
 COLOURS = {"own": "#1565c0", "peer": "#ef8a17", "limit": "#666", "context": "#bbb"}
 # In these, the shortest bar is the best.
-COSTS = {"cpu_s_per_GB", "us", "s", "cores", "bytes"}
+COSTS = {"cpu_s_per_GB", "us", "idle_us", "times", "s", "cores", "bytes"}
 
 
 def _panel(rows: list[Row], left: int, top: int) -> str:

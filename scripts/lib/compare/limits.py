@@ -1,8 +1,9 @@
-"""What the machine itself can do: bare TCP, and a copy."""
+"""What the machine itself can do: bare TCP or TLS, and a copy."""
 
 import json
 import subprocess
 from functools import partial
+from pathlib import Path
 
 from .work import CLIENT_COUNTS, CORES, KIB, Entrant, Role, Sample, Setting, depths
 
@@ -32,6 +33,15 @@ def bare_tcp(op: str, block_size: int, working_set: int, has_checksum: bool) -> 
     role: Role = "limit" if has_checksum else "context"
     name = "bare TCP, checksum" if has_checksum else "bare TCP"
     return Entrant(name, role, None, lambda: settings)
+
+
+def bare_tls(op: str, block_size: int, working_set: int, certificates: Path) -> Entrant:
+    settings = [
+        _streams(op, block_size, working_set, streams, depth, f"--certificates={certificates}")
+        for streams in CLIENT_COUNTS
+        for depth in depths(block_size)
+    ]
+    return Entrant("bare TLS", "limit", None, lambda: settings)
 
 
 def bare_sender(block_size: int, working_set: int, streams: int, depth: int) -> Entrant:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 
 from . import servers
 from .clients import Blocks, Clients
@@ -22,6 +23,7 @@ from .work import (
 )
 
 Servers = Callable[[], list[Server]]
+_VALKEY_THREADS = sorted({1, min(CORES, 8)})
 # Each of its batches also costs a call to the master.
 _MOONCAKE_BATCH_BYTES = (MIB, 4 * MIB, 16 * MIB)
 
@@ -94,8 +96,7 @@ def node(site: Site, working_set: int) -> Servers:
 def _text_peers(
     site: Site, working_set: int, is_local: bool, with_counting: bool = False
 ) -> list[Contender]:
-    thread_counts = sorted({1, min(CORES, 8)})
-    valkey = cache(lambda: [servers.valkey(site, is_local, count) for count in thread_counts])
+    valkey = cache(lambda: [servers.valkey(site, is_local, count) for count in _VALKEY_THREADS])
     memcached = cache(lambda: [servers.memcached(site, is_local, room_for(working_set))])
     peers = [(system_name("valkey"), valkey, "valkey")]
     if with_counting:
@@ -117,6 +118,15 @@ def over_tcp(site: Site, working_set: int, for_lookups: bool = False) -> list[Co
         *_text_peers(site, working_set, False, for_lookups),
         # Its clients spin while they wait, so more of them than cores only slow it.
         replace(mooncake, client_counts=CLIENT_COUNTS[:-1], batch_bytes=_MOONCAKE_BATCH_BYTES),
+    ]
+
+
+def over_tls(site: Site, working_set: int, tls: Path) -> list[Contender]:
+    kvdock = cache(lambda: [servers.kvdock(site, room_for(working_set), tls=tls)])
+    valkey = cache(lambda: [servers.valkey(site, False, n, tls=tls) for n in _VALKEY_THREADS])
+    return [
+        contender(site, "kvdock", "own", "native", kvdock, "kvdock"),
+        contender(site, system_name("valkey"), "peer", "native", valkey, "valkey"),
     ]
 
 

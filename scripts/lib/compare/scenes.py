@@ -27,7 +27,8 @@ from .work import (
 )
 
 BLOCK_SIZES = (64 * KIB, MIB, 8 * MIB)
-PROMPT_BLOCKS = 256
+# Of 16 tokens, in a prompt of 4,096 tokens and in one of 128,000.
+PROMPT_BLOCKS, LONG_PROMPT_BLOCKS = 256, 8000
 # A lookup reads no payload, so small blocks give the largest index.
 SMALL_BLOCK = 4 * KIB
 
@@ -95,6 +96,21 @@ def over_tcp(size: int, site: Site, options: Options) -> list[Trial]:
     return [moving("load"), _serving_cost(contenders, blocks, options.working_set), moving("store")]
 
 
+def over_tls(size: int, site: Site, options: Options) -> list[Trial]:
+    certificates, blocks = servers.certificates(site), _blocks(size, options.working_set)
+    contenders = lineup.over_tls(site, options.working_set, certificates)
+    return [
+        Trial(
+            [Work(f"TLS {op} {size_name(size)}", "bytes_per_s", "native", targets.over_tls)],
+            [
+                *(one.moving(op, blocks) for one in contenders),
+                limits.bare_tls(op, size, options.working_set, certificates),
+            ],
+        )
+        for op in ("load", "store")
+    ]
+
+
 def local(size: int, site: Site, options: Options) -> list[Trial]:
     contenders = lineup.on_one_machine(site, options.working_set)
     blocks, name = _blocks(size, options.working_set), size_name(size)
@@ -117,25 +133,32 @@ def local(size: int, site: Site, options: Options) -> list[Trial]:
 def lookups(site: Site, options: Options) -> list[Trial]:
     contenders = lineup.over_tcp(site, options.working_set, for_lookups=True)
     bulk = _blocks(MIB, options.working_set)
-    count = max(options.working_set // 2 // SMALL_BLOCK, 2 * CORES * PROMPT_BLOCKS)
+    count = max(options.working_set // 2 // SMALL_BLOCK, 2 * CORES * LONG_PROMPT_BLOCKS)
     small = Blocks(SMALL_BLOCK, range(bulk.numbers.stop, bulk.numbers.stop + count))
 
-    def rate(clients: Clients, count: int, seconds: float) -> Sample:
-        results, _ = clients.run(small.jobs("lookup", count, PROMPT_BLOCKS, seconds))
+    loaders, depth = max(1, CORES - 1), 4
+
+    def rate(clients: Clients, count: int, length: int, seconds: float) -> Sample:
+        results, _ = clients.run(small.jobs("lookup", count, length, seconds))
         calls = sum(len(done.latencies) for done in results)
         return {"lookups_per_s": calls / max(done.seconds for done in results)}
 
-    def alone(clients: Clients, seconds: float) -> Sample:
-        (done,), _ = clients.run(small.jobs("lookup", 1, PROMPT_BLOCKS, seconds))
-        return {"score": -_p99_us(done), "us": _p99_us(done)}
-
     def beside_loads(clients: Clients, seconds: float) -> Sample:
-        # These take longer, and a p99 needs many.
-        (probe,) = small.jobs("lookup", 1, PROMPT_BLOCKS, 3 * seconds)
-        loads = bulk.jobs("load", 2 * CORES, 4, 3 * seconds)
-        (done, *loaded), _ = clients.run([replace(probe, pause=0.001), *loads])
-        moved = sum(one.blocks / one.seconds for one in loaded) * bulk.size
-        return {"score": -_p99_us(done), "us": _p99_us(done), "bytes_per_s": moved}
+        # A p99 needs many, and one comes each millisecond.
+        probe = replace(*small.jobs("lookup", 1, PROMPT_BLOCKS, 3 * seconds), period=0.001)
+        (idle,), _ = clients.run([probe])
+        flat_out, _ = clients.run(bulk.jobs("load", 2 * CORES, depth, seconds))
+        # Flat out they use every core, so this part of that rate leaves one free.
+        calls = sum(one.blocks / one.seconds for one in flat_out) / depth * loaders / CORES
+        loads = bulk.jobs("load", loaders, depth, 3 * seconds)
+        paced = [replace(job, period=loaders / calls) for job in loads]
+        (done, *loaded), _ = clients.run([probe, *paced])
+        return {
+            "times": _p99_us(done) / _p99_us(idle),
+            "us": _p99_us(done),
+            "idle_us": _p99_us(idle),
+            "bytes_per_s": sum(one.blocks / one.seconds for one in loaded) * bulk.size,
+        }
 
     def trial(
         works: list[Work], blocks: list[Blocks], ways: Callable[[Clients], list[Setting]]
@@ -143,24 +166,26 @@ def lookups(site: Site, options: Options) -> list[Trial]:
         both = [one for work in works for one in _in_each_language(work)]
         return Trial(both, [one.enter(blocks, ways) for one in contenders])
 
-    name, busy = f"lookup {PROMPT_BLOCKS} blocks", f"beside {2 * CORES} clients, depth 4"
-    return [
-        trial(
+    def rates(name: str, length: int, counts: tuple[int, ...]) -> Trial:
+        return trial(
             [Work(name, "lookups_per_s", None, targets.lookup_rate)],
             [small],
             lambda clients: [
-                Setting(f"{count} clients", partial(rate, clients, count))
-                for count in CLIENT_COUNTS
+                Setting(f"{count} clients", partial(rate, clients, count, length))
+                for count in counts
             ],
-        ),
-        trial(
-            [Work(f"{name} p99", "us", None, targets.lookup_p99)],
-            [small],
-            lambda clients: [Setting("1 client", partial(alone, clients))],
-        ),
+        )
+
+    busy = f"beside {loaders} clients, depth {depth}"
+    return [
+        rates(f"lookup {PROMPT_BLOCKS} blocks", PROMPT_BLOCKS, CLIENT_COUNTS),
+        # One scheduler waits for it.
+        rates("lookup 128,000 tokens", LONG_PROMPT_BLOCKS, (1,)),
         trial(
             [
-                Work("lookup p99 under bulk loads", "us", None, targets.busy_lookup_p99),
+                Work("lookup p99, idle", "idle_us", None),
+                Work("lookup p99 beside bulk loads", "us", None),
+                Work("lookup p99 beside bulk loads over idle", "times", None, targets.busy_lookup_p99),
                 Work("bulk loads beside lookups", "bytes_per_s", None),
             ],
             [small, bulk],
@@ -228,6 +253,7 @@ def trace(site: Site, options: Options) -> list[Trial]:
 
 SCENES: list[Scene] = [
     *(partial(over_tcp, size) for size in BLOCK_SIZES),
+    *(partial(over_tls, size) for size in BLOCK_SIZES),
     *(partial(local, size) for size in BLOCK_SIZES),
     lookups,
     scattered,

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -65,24 +66,45 @@ def system_name(kind: str) -> str:
     return f"{name} {re.findall(r'[0-9]+[.][0-9.]+', version)[0]}"
 
 
-def kvdock(site: Site, memory: int, *flags: str) -> Server:
+def certificates(site: Site) -> Path:
+    folder = site.folder() / "certificates"
+    command = ["kvdock", "tls", "init", str(folder), "--host=127.0.0.1"]
+    subprocess.run(command, check=True, capture_output=True)
+    return folder
+
+
+def kvdock(site: Site, memory: int, *flags: str, tls: Path | None = None) -> Server:
+    """Its clients are an ordinary tenant."""
     folder = site.folder()
     command = ["kvdockd", "--listen=127.0.0.1:0", "--data-dir=.", f"--memory={memory}", *flags]
+    command += [f"--tls-cert={tls}/node.pem", f"--tls-key={tls}/node.key"] if tls else []
     node = Process(site.stack, command, folder / "log")
     address = node.wait_for_log(r"ready address=(.*)\n")
-    return Server(address, [node], environment={"KVDOCK_TOKEN_FILE": str(folder / "token")})
+    environment = {"KVDOCK_TOKEN_FILE": str(folder / "team"), **_trusting(tls)}
+    command = ["kvdock", f"--server={address}", "--token-file=token", "tenant", "add", "team"]
+    inherited = {**os.environ, **environment}
+    subprocess.run([*command, "-o", "team"], check=True, capture_output=True, cwd=folder, env=inherited)
+    return Server(address, [node], environment=environment)
 
 
-def valkey(site: Site, is_local: bool, io_threads: int, *flags: str) -> Server:
+def _trusting(tls: Path | None) -> dict[str, str]:
+    """The native client of a peer reads this too."""
+    return {"KVDOCK_TLS_CA": str(tls / "ca.pem")} if tls else {}
+
+
+def valkey(site: Site, is_local: bool, io_threads: int, *flags: str, tls: Path | None = None) -> Server:
     folder, port = site.folder(), next(_PORTS)
-    command = [f"{_VALKEY}-server", "--bind", "127.0.0.1", "--port", str(port)]
+    command = [f"{_VALKEY}-server", "--bind", "127.0.0.1", "--port", str(0 if tls else port)]
+    if tls:
+        command += ["--tls-port", str(port), "--tls-auth-clients", "no"]
+        command += ["--tls-cert-file", f"{tls}/node.pem", "--tls-key-file", f"{tls}/node.key"]
     command += ["--unixsocket", "socket", "--save", "", "--appendonly", "no"]
     server = Process(
         site.stack, [*command, "--io-threads", str(io_threads), *flags], folder / "log"
     )
     address = str(folder / "socket") if is_local else f"127.0.0.1:{port}"
     server.wait_for_listener(address)
-    return Server(address, [server], f"io-threads {io_threads}")
+    return Server(address, [server], f"io-threads {io_threads}", _trusting(tls))
 
 
 def memcached(site: Site, is_local: bool, memory: int, *flags: str) -> Server:

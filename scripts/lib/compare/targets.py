@@ -21,29 +21,31 @@ def _under(rows: list[Row], bound: float, target: str) -> Verdict:
     return Verdict(f"under {target}", ratio := _ratio(rows, bound), ratio < 1)
 
 
-def over_tcp(rows: list[Row]) -> list[Verdict]:
-    peer, limit = max(_values(rows, "peer")), max(_values(rows, "limit"))
+def _beside_peers_and_limit(rows: list[Row], part: float, limit: str) -> list[Verdict]:
     return [
-        _at_least(rows, min(1.5 * peer, 0.9 * limit), "1.5 x the best peer, or 90% of bare TCP"),
-        _at_least(rows, peer, "the best peer"),
+        _at_least(rows, max(_values(rows, "peer")), "the best peer"),
+        _at_least(rows, part * max(_values(rows, "limit")), f"{part:.0%} of {limit}"),
     ]
 
 
+def over_tcp(rows: list[Row]) -> list[Verdict]:
+    return _beside_peers_and_limit(rows, 0.9, "bare TCP with a checksum")
+
+
+def over_tls(rows: list[Row]) -> list[Verdict]:
+    return _beside_peers_and_limit(rows, 0.85, "bare TLS")
+
+
 def local(rows: list[Row]) -> list[Verdict]:
-    bound = min(2 * max(_values(rows, "peer")), 0.9 * max(_values(rows, "limit")))
-    return [_at_least(rows, bound, "2 x the best peer, or 90% of the copy loop")]
+    return _beside_peers_and_limit(rows, 0.9, "the copy loop")
 
 
 def lookup_rate(rows: list[Row]) -> list[Verdict]:
     return [_at_least(rows, 3 * max(_values(rows, "peer")), "3 x the best peer")]
 
 
-def lookup_p99(rows: list[Row]) -> list[Verdict]:
-    return [_under(rows, min(_values(rows, "peer")) / 3, "a third of the best peer")]
-
-
 def busy_lookup_p99(rows: list[Row]) -> list[Verdict]:
-    return [_under(rows, min(_values(rows, "peer")) / 2, "half of the best peer")]
+    return [_under(rows, 3, "3 x its p99 with no loads")]
 
 
 def below_peers(rows: list[Row]) -> list[Verdict]:

@@ -182,7 +182,7 @@ doca_error_t doca_buf_dec_refcount(struct doca_buf *buf, uint16_t *count) {
 void check_copy(const struct doca_dev *dev, const struct doca_buf *from,
                 const struct doca_buf *to) {
     RULE(from->mmap->dev == dev && to->mmap->dev == dev, "a map is not on the context's device");
-    RULE(from->mmap->is_import != to->mmap->is_import, "the double copies only across PCI");
+    RULE(!from->mmap->is_import || !to->mmap->is_import, "one side of a copy must be local");
     RULE(to->mmap->is_import || to->mmap->permissions & DOCA_ACCESS_FLAG_LOCAL_READ_WRITE,
          "the destination has no write permission");
     RULE(from->data_length, "the source has no data");
@@ -192,6 +192,8 @@ void check_copy(const struct doca_dev *dev, const struct doca_buf *from,
 }
 
 bool append(const struct doca_buf *from, const struct doca_buf *to, size_t length) {
+    if (!from->mmap->is_import && !to->mmap->is_import)
+        return memcpy((void *)(to->data + to->data_length), (void *)from->data, length);
     bool is_write = to->mmap->is_import;
     const struct descriptor *export = &(is_write ? to : from)->mmap->export;
     uintptr_t tail = to->data + to->data_length;

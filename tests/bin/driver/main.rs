@@ -9,6 +9,8 @@ mod memory;
 mod payload;
 mod shim;
 mod text;
+#[path = "../common/tls.rs"]
+mod tls;
 
 use std::io::{self, BufRead};
 use std::thread;
@@ -72,8 +74,8 @@ struct Job {
     count: u64,
     batch: usize,
     seconds: f64,
-    /// Seconds between one call and the next.
-    pause: f64,
+    /// The least seconds from the start of one call to that of the next.
+    period: f64,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -177,8 +179,10 @@ fn repeat<C: Client>(
             }
         }
         done.blocks += job.batch;
-        if job.pause > 0.0 {
-            thread::sleep(Duration::try_from_secs_f64(job.pause)?);
+        if job.period > 0.0 {
+            thread::sleep(
+                Duration::try_from_secs_f64(job.period)?.saturating_sub(before.elapsed()),
+            );
         }
     }
     Ok(done)

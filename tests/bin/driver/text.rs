@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use crate::Client;
+use crate::tls::{self, Stream};
 
 const END: &[u8] = b"\r\n";
 const TIMEOUT: Option<Duration> = Some(Duration::from_secs(20));
@@ -24,9 +25,6 @@ pub enum Dialect {
     },
     Memcached,
 }
-
-trait Stream: Read + Write {}
-impl<T: Read + Write> Stream for T {}
 
 pub struct Text {
     stream: Box<dyn Stream>,
@@ -43,7 +41,10 @@ impl Text {
             let stream = TcpStream::connect(address)?;
             stream.set_read_timeout(TIMEOUT)?;
             stream.set_nodelay(true)?;
-            Box::new(stream)
+            match std::env::var_os("KVDOCK_TLS_CA") {
+                Some(ca) => tls::connect(stream, ca.as_ref())?,
+                None => Box::new(stream),
+            }
         };
         Ok(Self { stream, dialect })
     }

@@ -13,8 +13,8 @@ class Job:
     count: int = 0
     batch: int = 1
     seconds: float = 0
-    # Seconds between one call and the next.
-    pause: float = 0
+    # The least seconds from the start of one call to that of the next.
+    period: float = 0
     # These two are for the Python driver alone.
     pieces: int = 1
     trace: str = ""

@@ -75,8 +75,8 @@ def repeat(client: Client, job: Job) -> Callable[[], Done]:
             if is_lookup:
                 done.latencies.append(time.perf_counter() - before)
             done.blocks += job.batch
-            if job.pause:
-                time.sleep(job.pause)
+            if job.period:
+                time.sleep(max(0, before + job.period - time.perf_counter()))
         return done
 
     # This opens the connections, and registers the buffers.

@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{CipherSuite, ClientConfig, RootCertStore, ServerConfig};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -36,7 +36,10 @@ impl KeyPair {
 /// ring lacks post-quantum key exchange, but builds in seconds with no more than a C compiler.
 pub fn provider() -> CryptoProvider {
     #[allow(deprecated)]
-    rustls::crypto::ring::default_provider()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // It has ten rounds to AES-256's fourteen, and the key exchange is no stronger.
+    provider.cipher_suites.sort_by_key(|own| own.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider
 }
 
 /// Trusts only the certificates in `ca`.

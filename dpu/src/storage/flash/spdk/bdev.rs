@@ -78,8 +78,9 @@ unsafe fn flush_of(bdev: *mut sys::spdk_bdev) -> anyhow::Result<Flush> {
     // SAFETY: the caller's promise. A module's name is static.
     unsafe {
         let module = |bdev| CStr::from_ptr(sys::spdk_bdev_get_module_name(bdev));
-        let is_volatile =
-            |bdev: *mut sys::spdk_bdev| module(bdev) == c"nvme" && sys::spdk_bdev_has_write_cache(bdev);
+        let is_volatile = |bdev: *mut sys::spdk_bdev| {
+            module(bdev) == c"nvme" && sys::spdk_bdev_has_write_cache(bdev)
+        };
         if module(bdev) == c"nvme" {
             return Ok(if is_volatile(bdev) { Flush::OfNvme } else { Flush::Needless });
         }
