@@ -2,7 +2,7 @@
 # In a guest that systemd has booted: follows docs/bluefield.md for `storage-side`, and has systemd
 # start the package's unit, as it is shipped and with the drop-in for SPDK.
 set -eux
-trap 'journalctl --no-pager --unit kvdockd' EXIT
+trap 'journalctl --no-pager --lines 60' EXIT
 
 log() { journalctl --no-pager "_SYSTEMD_INVOCATION_ID=$(systemctl show --value -p InvocationID kvdockd)"; }
 
@@ -21,7 +21,8 @@ sed -i -e 's/^memory = .*/memory = "128MiB"/' -e 's/^cores = .*/cores = "0-1"/' 
   -e 's/^shards = .*/shards = 2/' -e 's|, "/dev/kvdock/1"||' /etc/kvdock/kvdockd.toml
 echo 80 >/proc/sys/vm/nr_hugepages
 udevadm control --reload
-udevadm trigger --settle --action add --subsystem-match block --subsystem-match infiniband_verbs
+udevadm trigger --action add --subsystem-match block --subsystem-match infiniband_verbs
+udevadm wait --timeout 40 /dev/kvdock/0 /dev/infiniband/uverbs0 /dev/infiniband/uverbs1
 
 systemctl enable --now kvdockd
 await_node
