@@ -21,7 +21,9 @@ pub(crate) fn poll_job(shared: &Rc<RefCell<ArchiveState>>, bucket: &impl Bucket)
     let (owner, now) = (&mut state.owner, state.now);
     let is_beat_due =
         |(head, at): &(Head, u64)| head.is_running && now - at >= state.config.beat_ms;
-    let is_due = !owner.is_settled() || owner.written.as_ref().is_some_and(is_beat_due);
+    let sealed = state.sealed.as_ref().map_or(0, |pack| pack.object.stamp);
+    let is_due = !owner.is_settled()
+        || owner.written.as_ref().is_some_and(|own| is_beat_due(own) || own.0.last_stamp < sealed);
     if !is_due || owner.is_lost() || owner.busy_since.is_some() || now < owner.not_before {
         return None;
     }
@@ -50,8 +52,12 @@ async fn run(shared: &RefCell<ArchiveState>, bucket: &impl Bucket) -> Result<(),
         }
     }
     let (head, salts, tag, began) = {
-        let ArchiveState { owner, last_stamp, now, .. } = &mut *shared.borrow_mut();
-        (owner.wanted.beat, owner.wanted.last_stamp) = (owner.wanted.beat + 1, *last_stamp);
+        let ArchiveState { owner, last_stamp, now, wall, config, .. } = &mut *shared.borrow_mut();
+        // Stamps are reserved ahead, so that a pack need not wait for a write of the head.
+        let ahead =
+            if owner.wanted.is_running { *wall + BEATS_TO_WAIT * config.beat_ms } else { 0 };
+        (owner.wanted.beat, owner.wanted.last_stamp) =
+            (owner.wanted.beat + 1, ahead.max(*last_stamp));
         let has_salts = owner.written().is_some_and(|head| head.salts == owner.wanted.salts);
         (owner.wanted.clone(), owner.salts.clone().filter(|_| !has_salts), owner.tag.clone(), *now)
     };

@@ -16,6 +16,8 @@ const MAX_STAMP: u64 = 9_000_000_000_000_000;
 const JOURNAL: &str = "journal";
 pub(crate) const HEAD: &str = "head";
 pub(crate) const SALTS: &str = "marks";
+/// An empty object that sorts after all others, so that a listing which has it was not cut short.
+pub(crate) const END: &str = "~end";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
@@ -185,7 +187,7 @@ pub(crate) struct Head {
     pub is_open: bool,
     /// Rises with each write, which shows that the node is alive.
     pub beat: u64,
-    /// No object has a higher stamp, or had one when this was written.
+    /// No pack has a higher stamp, or gets one before the next head is written.
     pub last_stamp: u64,
     /// Packs with a lower stamp are void.
     pub void_below: u64,

@@ -48,7 +48,7 @@ use self::state::ArchiveState;
 /// An object store, below one prefix. After an error, a put or a delete may still take effect.
 #[allow(async_fn_in_trait)] // Jobs stay on one thread.
 pub trait Bucket: Clone + 'static {
-    /// Every object's name and size, from all pages of the listing.
+    /// Objects' names and sizes, from all pages of the listing. A server may leave some out.
     async fn list(&self) -> Result<Vec<(String, u64)>, BucketError>;
     /// The range is not empty. Past the object's end it gives less, or an error.
     async fn get(&self, name: &str, range: Range<u64>) -> Result<Bytes, BucketError>;
@@ -227,6 +227,14 @@ impl<B: Bucket> Archive<B> {
 
     pub fn poll_report(&self) -> Option<Report> {
         self.state.borrow_mut().reports.pop_front()
+    }
+
+    /// Whether the bucket is this node's, has lately taken its head, and fails no other write.
+    pub fn is_up(&self) -> bool {
+        let state = self.state.borrow();
+        state.is_loaded
+            && state.failures == 0
+            && state.owner.is_held(state.now, state.config.beat_ms)
     }
 
     /// Stops lingering and restoring, for a stop.

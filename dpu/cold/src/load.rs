@@ -1,6 +1,7 @@
 //! Builds the catalogue from the bucket's manifests and tombstones, once after each start.
 //!
-//! A listing that is short may lose packs, but no tombstone: the head leads to every list of those.
+//! A listing that stops early is refused. One with gaps may lose packs, but no tombstone: the head
+//! leads to every list of those.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,7 @@ use kvdock_history::Doubt;
 use kvdock_proto::fault_point;
 
 use crate::catalogue::Catalogue;
-use crate::format::{self, FormatError, Kind, Object};
+use crate::format::{self, END, FormatError, Kind, Object};
 use crate::state::ArchiveState;
 use crate::{Bucket, BucketError, Report};
 
@@ -23,7 +24,7 @@ pub(crate) async fn run(
     shared: &RefCell<ArchiveState>,
     bucket: &impl Bucket,
 ) -> Result<(), String> {
-    let listing = bucket.list().await.map_err(|error| format!("cannot list it: {error}"))?;
+    let listing = list(bucket).await?;
     let parse = |(name, size): (String, u64)| Some((Object::parse(&name)?, size));
     let sizes: BTreeMap<Object, u64> = listing.into_iter().filter_map(parse).collect();
     let (oldest, max_blocks) = (shared.borrow().oldest_stamp(), shared.borrow().config.max_blocks);
@@ -65,6 +66,18 @@ pub(crate) async fn run(
     }
     shared.borrow_mut().take_over(chain, &sizes);
     Ok(())
+}
+
+/// A pack that is left out could not be erased, and a bucket of format 1 has no links.
+async fn list(bucket: &impl Bucket) -> Result<Vec<(String, u64)>, String> {
+    bucket.put(END, Bytes::new()).await.map_err(|error| format!("cannot write {END}: {error}"))?;
+    let listing = bucket.list().await.map_err(|error| format!("cannot list it: {error}"))?;
+    if listing.iter().any(|(name, _)| name == END) || fault_point!(TrustListing) {
+        return Ok(listing);
+    }
+    Err(format!(
+        "its listing stops before the last object, {END}; upgrade the service, or turn the bucket's versioning off"
+    ))
 }
 
 /// The lists of tombstones, as they are applied.

@@ -123,9 +123,12 @@ impl ArchiveState {
             }
         }
         let head = self.owner.written();
+        // The next run's tombstones must have higher stamps, whatever its clock and listing say.
         let may_follow = |pack: &SealedPack| {
             head.is_some_and(|head| {
-                head.stamp.position >= pack.position && head.void_below < u64::MAX
+                head.stamp.position >= pack.position
+                    && head.void_below < u64::MAX
+                    && head.last_stamp >= pack.object.stamp
             })
         };
         let chore = tombstones.or_else(|| match &self.sealed {
