@@ -23,8 +23,16 @@ pub(crate) enum Event {
     Emptied(String, &'static str),
     /// The bucket is another node's.
     BucketLost,
+    /// It is told again and again, since an event may be dropped.
+    Bucket(BucketHealth),
     /// A tenant's name, and the model that it uses.
     Sighted(String, Sighting),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct BucketHealth {
+    pub is_up: bool,
+    pub errors: u64,
 }
 
 /// One thread's way to tell of events. It never waits for the disk.

@@ -5,6 +5,7 @@
 //! thread, and opens no store or listener.
 
 pub(crate) mod budget;
+mod cold;
 mod fleet;
 pub(crate) mod layout;
 mod links;
@@ -24,13 +25,14 @@ pub(crate) use kvdock_fleet::DEFAULT_TENANT;
 use kvdock_proto::{Token, defaults, size};
 use tracing::level_filters::LevelFilter;
 
+pub use self::cold::ColdSettings;
+pub(crate) use self::cold::CredentialSource;
 pub(crate) use self::fleet::{EtcdSettings, Fleet, FleetSettings, check_address, check_name};
 pub(crate) use self::links::LinkSettings;
 pub(crate) use self::security::{Security, TlsFiles};
 use self::settings::expand_home;
 pub(crate) use self::settings::read_toml;
 pub use self::settings::{Settings, TenantSettings};
-pub use self::storage::ColdSettings;
 pub(crate) use self::storage::{FlashSettings, NO_SPDK};
 pub use self::values::{Address, Cores, Io, Keep, LinkName, LogLevel, Size, Time};
 
@@ -75,6 +77,7 @@ impl Config {
         let admin = settings.admin.as_ref().map(|admin| security.resolve(&admin.0)).transpose()?;
         let links = LinkSettings::new(&settings, listen, security.takes_plain())?;
         let fleet = FleetSettings::new(&settings)?;
+        let cold = settings.cold.clone().map(|cold| cold.for_node(fleet.name.as_deref()));
         let memory = choose_memory(&settings)?;
         let flash = flash(&settings)?;
         let max_connections = settings.max_connections.unwrap_or(1024).into();
@@ -96,7 +99,7 @@ impl Config {
             memory,
             shards: settings.shards,
             flash,
-            cold: settings.cold,
+            cold: cold.transpose()?,
             purged: settings
                 .purge_tenant
                 .iter()

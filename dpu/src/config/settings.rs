@@ -9,7 +9,7 @@ use clap::{ArgMatches, FromArgMatches};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::storage::ColdSettings;
+use super::cold::ColdSettings;
 use super::values::{Address, Cores, Io, LinkName, LogLevel, Size, Time, one_or_many};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
@@ -166,12 +166,11 @@ impl Settings {
         let base = path.parent().unwrap_or(path);
         // With SPDK, flash devices are names and not paths.
         let files = if settings.spdk_config.is_none() { &mut settings.flash[..] } else { &mut [] };
-        let credentials = settings.cold.as_mut().map(|cold| &mut cold.credentials_file);
+        let cold = settings.cold.iter_mut().flat_map(ColdSettings::files);
         let others = [
             settings.data_dir.as_mut(),
             settings.spdk_config.as_mut(),
             settings.shm_socket.as_mut(),
-            credentials,
             settings.tls_cert.as_mut(),
             settings.tls_key.as_mut(),
             settings.tls_client_ca.as_mut(),
@@ -181,7 +180,7 @@ impl Settings {
             settings.etcd_key.as_mut(),
             settings.etcd_user_file.as_mut(),
         ];
-        for path in files.iter_mut().chain(others.into_iter().flatten()) {
+        for path in files.iter_mut().chain(cold).chain(others.into_iter().flatten()) {
             *path = base.join(expand_home(std::mem::take(path)));
         }
         Ok(settings)

@@ -1,6 +1,6 @@
 //! A node's part in a fleet on etcd: it holds a lease, follows the state, and helps to keep it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -46,6 +46,8 @@ pub(super) async fn first_state(
             }
         }
     };
+    // Each member may have a fault of its own, and the start's error names only the last.
+    let mut told = BTreeSet::new();
     loop {
         match attempt().await {
             Ok(state) => {
@@ -55,7 +57,12 @@ pub(super) async fn first_state(
             Err(error) if started.elapsed() > TIME_TO_START => {
                 return Err(cannot_start(etcd, &error));
             }
-            Err(_) => etcd.try_the_next_endpoint(),
+            Err(error) => {
+                if told.insert(etcd.endpoint().clone()) {
+                    tracing::warn!("waiting for etcd at {}: {error:#}", etcd.endpoint());
+                }
+                etcd.try_the_next_endpoint();
+            }
         }
         sleep(RETRY).await;
     }

@@ -14,6 +14,7 @@ use tokio::sync::{Mutex, Semaphore};
 
 use super::audit::AuditLog;
 use super::by_model::ShownNames;
+use super::certificates::Ends;
 use super::etcd::Etcd;
 use super::models::Directory;
 use super::own_run::OwnRun;
@@ -21,7 +22,7 @@ use super::peer_status::{Obstacle, PeerStatus};
 use super::salts::own_salts;
 use super::shards::Shards;
 use super::tenants;
-use crate::common::events::Event;
+use crate::common::events::{BucketHealth, Event};
 use crate::common::wall_time;
 use crate::config::{Config, Fleet};
 use crate::net::auth::AuthTable;
@@ -59,6 +60,7 @@ pub(super) struct Plane {
     /// How often blocks were dropped unasked, by cause.
     pub emptied: RefCell<BTreeMap<&'static str, u64>>,
     pub has_lost_bucket: Cell<bool>,
+    pub bucket_health: Cell<BucketHealth>,
     /// Why the node must not serve, if so. The shards learn of it with the next change of the
     /// state.
     pub obstacle: Cell<Option<Obstacle>>,
@@ -71,6 +73,8 @@ pub(super) struct Plane {
     /// How many other nodes are sending blocks.
     pub senders: Semaphore,
     pub admin_tls: RefCell<Option<Arc<ServerConfig>>>,
+    /// When the certificates that the node serves hosts with end.
+    pub tls_ends: RefCell<Ends>,
     /// With etcd: what the nodes last said, and whether it still answers.
     pub reports: RefCell<Reports>,
     pub is_current: Cell<bool>,
@@ -110,11 +114,13 @@ impl Plane {
             shown_names: RefCell::default(),
             emptied: RefCell::default(),
             has_lost_bucket: Cell::default(),
+            bucket_health: Cell::default(),
             obstacle: Cell::default(),
             etcd_turn: Mutex::default(),
             follow_turn: Mutex::default(),
             senders: Semaphore::new(SENDERS_AT_ONCE),
             admin_tls: RefCell::default(),
+            tls_ends: RefCell::default(),
             reports: RefCell::default(),
             self_service_turns: RefCell::default(),
             turn: Mutex::default(),
@@ -177,6 +183,7 @@ impl Plane {
                 self.audit.borrow_mut().record("emptied", None, details);
             }
             Event::BucketLost => self.has_lost_bucket.set(true),
+            Event::Bucket(health) => self.bucket_health.set(health),
             Event::Sighted(tenant, sighting) => self.models.borrow_mut().add(tenant, sighting),
         }
     }

@@ -3,6 +3,7 @@
 //! It talks only to the configured endpoints, and knows nothing of what the keys hold.
 
 mod messages;
+mod refusals;
 
 use std::cell::{Cell, RefCell};
 use std::io::ErrorKind;
@@ -14,7 +15,7 @@ use reqwest::{Client, Response, Url};
 use zeroize::Zeroizing;
 
 use self::messages::{
-    Authenticate, Base64, Compare, Empty, EventKind, Int64, KeyValue, LeaseGrant, LeaseKeepAlive,
+    Authenticate, Base64, Compare, EventKind, Int64, KeyValue, LeaseGrant, LeaseKeepAlive,
     LeaseRevoke, Operation, Range, Request, Streamed, Txn, WatchRequest, WatchResponse, parse,
 };
 use crate::config::EtcdSettings;
@@ -191,13 +192,12 @@ impl Etcd {
             .body(serde_json::to_vec(request)?)
             .send()
             .await
-            .map_err(reqwest::Error::without_url)?;
+            .map_err(|error| refusals::of_connection(error, &self.settings))?;
         if let status = response.status()
             && !status.is_success()
         {
-            parse::<Empty>(&body(response).await?)
-                .with_context(|| format!("it answered {status}"))?;
-            bail!("it answered {status}");
+            let tls = response.extensions().get().cloned();
+            return Err(refusals::of_request(status, &body(response).await?, tls.as_ref()));
         }
         Ok(response)
     }
@@ -210,6 +210,7 @@ fn client(settings: &EtcdSettings) -> anyhow::Result<Client> {
         Client::builder().no_proxy().http1_only().redirect(reqwest::redirect::Policy::none());
     Ok(match &settings.ca {
         Some(ca) => client
+            .tls_info(true)
             .tls_backend_preconfigured(tls::client_config(ca, settings.own.as_ref())?)
             .build()?,
         None => client.tls_certs_only([]).build()?,

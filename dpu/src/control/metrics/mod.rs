@@ -11,7 +11,7 @@ use kvdock_proto::{Op, RefusalCode, Status};
 
 use self::page::Page;
 use super::plane::Plane;
-use super::{by_model, erasures};
+use super::{by_model, certificates, erasures};
 
 /// Each tenant's name, and its counters summed over the shards.
 type Tenants<'a> = &'a [(&'a str, Snapshot<'a>)];
@@ -26,6 +26,7 @@ pub(super) async fn render(plane: &Plane) -> prometheus::Result<String> {
     let mut page = Page::default();
     fleet(&mut page, plane);
     node(&mut page, plane, &tenants);
+    cold_tier(&mut page, plane);
     if let Ok(Erasing { tiers, .. }) = erasures::progress(plane, None).await {
         let family = page.family("erasing", "1 while the tier may hold erased or expired bytes.");
         for tier in erasures::TIERS.map(Tier::name) {
@@ -117,11 +118,11 @@ fn node(page: &mut Page, plane: &Plane, tenants: Tenants<'_>) {
         failed.put(&[], count);
     }
 
-    let help = "0 if the bucket's prefix is another node's, and so is not used.";
-    let owned = page.family("cold_tier_owned", help);
-    if plane.config.cold.is_some() {
-        owned.put(&[], (!plane.has_lost_bucket.get()).into());
-    }
+    let help = "When the first of the certificates in one of the node's files ends.";
+    let family = page.family("certificate_expiry_timestamp_seconds", help);
+    certificates::ends(plane)
+        .into_iter()
+        .for_each(|(file, end)| family.put(&[("file", file)], end));
 
     // One cause of each is there from the start, so that a query sees its first rise.
     let mut emptied = plane.emptied.borrow().clone();
@@ -135,6 +136,28 @@ fn node(page: &mut Page, plane: &Plane, tenants: Tenants<'_>) {
     let help = "Connections refused before they reached a shard.";
     let family = page.family("refused_handshakes_total", help);
     refused.into_iter().for_each(|(cause, count)| family.put(&[("cause", cause)], count));
+}
+
+fn cold_tier(page: &mut Page, plane: &Plane) {
+    let (health, is_owned) = (plane.bucket_health.get(), !plane.has_lost_bucket.get());
+    for (name, help, value) in [
+        (
+            "cold_tier_owned",
+            "0 if the bucket's prefix is another node's, and so is not used.",
+            is_owned.into(),
+        ),
+        ("cold_tier_up", "1 while the bucket takes the node's writes.", health.is_up.into()),
+        (
+            "cold_tier_errors_total",
+            "Failed requests to the bucket, and damaged blocks.",
+            health.errors,
+        ),
+    ] {
+        let family = page.family(name, help);
+        if plane.config.cold.is_some() {
+            family.put(&[], value);
+        }
+    }
 }
 
 fn listed_counters(page: &mut Page, tenants: Tenants<'_>) {

@@ -21,13 +21,14 @@ use self::port::Incoming;
 pub(crate) use self::port::ShardPort;
 pub(crate) use self::stamps::{Stamps, note};
 use crate::common::doorbell::Doorbell;
-use crate::common::events::{Event, Reporter};
+use crate::common::events::{BucketHealth, Event, Reporter};
 use crate::common::{milliseconds, runtime};
 use crate::storage::device_history::{DeviceHistory, flash_name};
 use crate::storage::s3::S3;
 
 const CHANNEL_LEN: usize = 16_384;
 const TICK: Duration = Duration::from_millis(100);
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 /// The labels lag behind the journal by at most about so long, or so many entries.
 const LABEL_LAG: (Duration, u64) = (Duration::from_secs(5), 16_384);
 
@@ -94,6 +95,8 @@ impl Recorder {
             waiting: Vec::new(),
             labelled: (stamp.position, Instant::now()),
             bucket_position: None,
+            bucket_errors: 0,
+            health_told: Instant::now(),
         };
         runtime.block_on(running.serve(drain_timeout));
         runtime.shutdown_background();
@@ -116,6 +119,8 @@ struct Running {
     /// The position that the labels have, and since when.
     labelled: (u64, Instant),
     bucket_position: Option<u64>,
+    bucket_errors: u64,
+    health_told: Instant,
 }
 
 impl Running {
@@ -134,6 +139,7 @@ impl Running {
             }
             jobs.extend(self.archive.iter().flat_map(|own| std::iter::from_fn(|| own.poll_job())));
             self.acknowledge();
+            self.tell_health();
             self.send_messages(&leaving);
             if labelling.is_empty() && self.are_labels_due(stopped.is_some()) {
                 let (stamps, stamp, salts) =
@@ -232,7 +238,10 @@ impl Running {
         let bucket = &self.bucket;
         match report {
             Report::Loaded { packs, blocks } => tracing::info!(packs, blocks, "cold tier ready"),
-            Report::Trouble(why) => self.reporter.warnings.warn(format_args!("cold tier: {why}")),
+            Report::Trouble(why) => {
+                self.bucket_errors += 1;
+                self.reporter.warnings.warn(format_args!("cold tier: {why}"));
+            }
             Report::Waiting(ms) => tracing::info!(
                 "{bucket} was last used by another node, which has {} s to show that it still runs",
                 ms / 1000
@@ -251,6 +260,16 @@ impl Running {
             }
         }
         Ok(())
+    }
+
+    fn tell_health(&mut self) {
+        if let Some(archive) = &self.archive
+            && self.health_told.elapsed() >= HEALTH_INTERVAL
+        {
+            let health = BucketHealth { is_up: archive.is_up(), errors: self.bucket_errors };
+            self.reporter.tell(Event::Bucket(health));
+            self.health_told = Instant::now();
+        }
     }
 
     fn acknowledge(&mut self) {

@@ -1,10 +1,13 @@
 //! A bucket that speaks S3.
 //!
-//! It touches only the credentials file and the objects below the configured prefix. What those
-//! objects hold is for `kvdock-cold` to decide.
+//! It touches only the source of its credentials and the objects below the configured prefix. What
+//! those objects hold is for `kvdock-cold` to decide.
 
+mod causes;
+mod client;
 mod credentials;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,64 +16,40 @@ use anyhow::Context;
 use futures_util::TryStreamExt;
 use kvdock_cold::{Bucket, BucketError, Bytes, Tag};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
-use object_store::client::{HttpClient, HttpConnector};
+use object_store::client::HttpClient;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{
-    ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, StaticCredentialProvider,
-    UpdateVersion,
-};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
 
+use self::client::Connector;
 use crate::config::ColdSettings;
 
 const LONGEST_READ: u64 = 256 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for the largest pack at 1 MB/s.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct S3(Arc<PrefixStore<AmazonS3>>);
 
-/// The library's own client would follow a proxy from the environment.
-#[derive(Debug)]
-struct WithoutProxy(reqwest::Client);
-
-impl HttpConnector for WithoutProxy {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(self.0.clone()))
-    }
-}
-
 impl S3 {
     /// Sends nothing yet.
     pub fn new(settings: &ColdSettings) -> anyhow::Result<Self> {
-        let (bucket, prefix) = settings.bucket_and_prefix()?;
-        let file = &settings.credentials_file;
-        let credential = credentials::read(file);
-        let credential = credential.with_context(|| format!("credentials file {file:?}"))?;
-        // This fails only if there is a provider already.
-        let _ = kvdock_links::tls::provider().install_default();
-        let mut client = reqwest::Client::builder().no_proxy().http1_only();
-        client = client.redirect(reqwest::redirect::Policy::none());
-        client = client.connect_timeout(CONNECT_TIMEOUT).timeout(REQUEST_TIMEOUT);
+        let ((bucket, prefix), (url, is_virtual)) =
+            (settings.bucket_and_prefix()?, settings.service()?);
         // The archive tries again by itself, and puts what matters most first.
         let retry = RetryConfig { max_retries: 2, ..RetryConfig::default() };
-        let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retry);
-        if let Some(endpoint) = settings.endpoint()? {
-            let url = reqwest::Url::parse(endpoint).context("cold.endpoint is not a URL")?;
-            let has_no_user = url.username().is_empty() && url.password().is_none();
-            anyhow::ensure!(has_no_user, "cold.endpoint has a user in it; use credentials_file");
-            if url.scheme() == "http" {
-                // Such a machine need have no certificates.
-                client = client.tls_certs_only([]);
-            }
-            builder = builder.with_endpoint(url.as_str());
-        }
-        let store = builder
+        let builder = AmazonS3Builder::new()
+            .with_bucket_name(bucket)
             .with_region(settings.region()?)
-            .with_credentials(Arc::new(StaticCredentialProvider::new(credential)))
+            .with_retry(retry);
+        let credentials = credentials::provider(settings, builder.clone())?;
+        let client = client::for_service(&url, settings.ca_file.as_deref(), REQUEST_TIMEOUT)?;
+        let store = builder
+            .with_endpoint(url.as_str().trim_end_matches('/'))
+            .with_virtual_hosted_style_request(is_virtual)
+            .with_credentials(credentials)
             .with_disable_bulk_delete(true)
-            .with_http_connector(WithoutProxy(client.build().context("install ca-certificates")?))
+            .with_http_connector(Connector(HttpClient::new(client)))
             .build()?;
         let prefix = Path::parse(prefix).context("cold.url has an unusable prefix")?;
         Ok(Self(Arc::new(PrefixStore::new(store, prefix))))
@@ -78,24 +57,38 @@ impl S3 {
 }
 
 impl Bucket for S3 {
+    /// Servers have ended listings early, with `IsTruncated` and without, and the library goes only
+    /// by the continuation token. So this asks for what follows the last name until nothing does.
     async fn list(&self) -> Result<Vec<(String, u64)>, BucketError> {
-        let objects = self.0.list(None).map_ok(|object| (object.location.into(), object.size));
-        objects.try_collect().await.map_err(|error| other(&error))
+        let mut sizes = BTreeMap::<Path, u64>::new();
+        loop {
+            let (known, mut objects) = match sizes.last_key_value() {
+                None => (0, self.0.list(None)),
+                Some((last, _)) => (sizes.len(), self.0.list_with_offset(None, last)),
+            };
+            // A server that repeats itself might never end.
+            while let Some(object) = objects.try_next().await.map_err(|error| other(&error))?
+                && sizes.insert(object.location, object.size).is_none()
+            {}
+            if sizes.len() == known {
+                return Ok(sizes.into_iter().map(|(name, size)| (name.into(), size)).collect());
+            }
+        }
     }
 
     async fn get(&self, name: &str, range: Range<u64>) -> Result<Bytes, BucketError> {
-        self.0.get_range(&name.into(), range).await.map_err(|error| match error {
+        self.0.get_range(&path(name), range).await.map_err(|error| match error {
             object_store::Error::NotFound { .. } => BucketError::NotFound,
             error => other(&error),
         })
     }
 
     async fn put(&self, name: &str, bytes: Bytes) -> Result<(), BucketError> {
-        self.0.put(&name.into(), bytes.into()).await.map(drop).map_err(|error| other(&error))
+        self.0.put(&path(name), bytes.into()).await.map(drop).map_err(|error| other(&error))
     }
 
     async fn read(&self, name: &str) -> Result<Option<(Bytes, Tag)>, BucketError> {
-        let found = match self.0.get(&name.into()).await {
+        let found = match self.0.get(&path(name)).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
             found => found.map_err(|error| other(&error))?,
         };
@@ -109,12 +102,12 @@ impl Bucket for S3 {
     async fn swap(&self, name: &str, bytes: Bytes, tag: Option<Tag>) -> Result<Tag, BucketError> {
         let update = |tag| PutMode::Update(UpdateVersion { e_tag: Some(tag), version: None });
         let mode = tag.map_or(PutMode::Create, update);
-        let put = self.0.put_opts(&name.into(), bytes.into(), mode.into()).await;
+        let put = self.0.put_opts(&path(name), bytes.into(), mode.into()).await;
         put.map_err(|error| other(&error))?.e_tag.ok_or_else(no_tag)
     }
 
     async fn delete(&self, name: &str) -> Result<(), BucketError> {
-        match self.0.delete(&name.into()).await {
+        match self.0.delete(&path(name)).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => Err(other(&error)),
         }
@@ -125,15 +118,11 @@ fn no_tag() -> BucketError {
     BucketError::Other("the server gives no ETag".into())
 }
 
-/// A server's answer can echo the request's credentials, so only its error code is kept.
+/// The library's usual conversion would escape a `~`, which changes a name's place in a listing.
+fn path(name: &str) -> Path {
+    Path::parse(name).unwrap_or_else(|_| name.into())
+}
+
 fn other(error: &object_store::Error) -> BucketError {
-    let text = error.to_string();
-    let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-    let mut root: &dyn std::error::Error = error;
-    while let Some(source) = root.source() {
-        root = source;
-    }
-    let cause = code.map_or_else(|| root.to_string(), |(code, _)| code.into());
-    let before_markup = cause.split('<').next().unwrap_or("").chars().take(300);
-    BucketError::Other(before_markup.map(|c| if c.is_control() { ' ' } else { c }).collect())
+    BucketError::Other(causes::describe(error))
 }
