@@ -1,5 +1,9 @@
 //! The cold tier. The tests in `s3` need `minio` on the path.
 
+mod credentials;
+mod listing;
+mod servers;
+
 use std::future::poll_fn;
 use std::pin::pin;
 
@@ -7,8 +11,8 @@ use futures_util::StreamExt;
 use kvdock_cold::{Bucket, BucketError, Bytes};
 use kvdock_sim::bucket::SimulatedBucket;
 
-use crate::support::minio::block_on;
 use crate::support::node::Node;
+use crate::support::s3::block_on;
 
 /// The conformance suite of the cold seam.
 async fn conforms(bucket: impl Bucket) {
@@ -59,6 +63,7 @@ fn a_cold_tier_that_cannot_work_is_refused_by_cause() {
     let (good, here) =
         ("aws_access_key_id=a\naws_secret_access_key=b", &format!("http://{}", node.address));
     refuses("bucket/prefix", here, good, "must look like s3://bucket/prefix");
+    refuses("s3://bucket/{name}", here, good, "needs --name");
     refuses("s3://bucket", &node.address, good, "must start with https://");
     refuses("s3://bucket", here, "aws_access_key_id=a", "no line `aws_secret_access_key");
     refuses("s3://bucket", here, &format!("[other]\n{good}"), "no line `aws_access_key_id");
@@ -73,24 +78,24 @@ mod s3 {
     use rustix::process::Signal;
 
     use super::*;
-    use crate::support::minio::{Minio, SECRET};
     use crate::support::node::{KVDOCKD, fresh_address};
+    use crate::support::s3::{S3Server, SECRET};
     use crate::support::{
         Blocks, assert_contains, assert_loads, assert_stores, chain, golden, hits, ids, model_of,
         stored_in, wait_until,
     };
 
-    fn count(minio: &Minio, suffix: &str) -> usize {
+    fn count(minio: &S3Server, suffix: &str) -> usize {
         minio.names().iter().filter(|name| name.ends_with(suffix)).count()
     }
 
-    fn packed_bytes(minio: &Minio) -> u64 {
+    fn packed_bytes(minio: &S3Server) -> u64 {
         let objects = block_on(minio.bucket().list()).unwrap().into_iter();
         objects.filter(|(name, _)| name.ends_with(".pack")).map(|(_, size)| size).sum()
     }
 
     /// Stores blocks through a node that then stops.
-    fn archived(minio: &Minio, count: u32) -> (Node, Blocks) {
+    fn archived(minio: &S3Server, count: u32) -> (Node, Blocks) {
         let mut node = Node::start(&minio.flag("keep = 'all'"));
         let blocks = chain(&node.cache(), 1, count, 100_000);
         assert_stores(&node.cache(), &blocks);
@@ -98,7 +103,7 @@ mod s3 {
         (node, blocks)
     }
 
-    fn blocks_in(minio: &Minio) -> u64 {
+    fn blocks_in(minio: &S3Server) -> u64 {
         let node = Node::start(&minio.flag(""));
         node.process.logged("cold tier ready").split_once("blocks=").unwrap().1.parse().unwrap()
     }
@@ -106,14 +111,14 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn conforms_too() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         block_on(conforms(minio.bucket()));
     }
 
     #[test]
     #[ignore = "needs minio"]
     fn a_new_node_starts_warm_with_the_blocks_that_were_reused() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let mut node = Node::start(&minio.flag(""));
         let [reused, once] = [1, 100].map(|seed| chain(&node.cache(), seed, 20, 100_000));
         [&reused, &once].into_iter().for_each(|blocks| assert_stores(&node.cache(), blocks));
@@ -130,7 +135,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_miss_brings_a_block_back() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (_, blocks) = archived(&minio, 100);
         let small = Node::start(&format!("--memory 4MiB {}", minio.flag("")));
         for some in blocks.chunks(5).map(Vec::from) {
@@ -142,7 +147,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_long_chain_that_is_hit_on_flash_is_kept_whole_and_is_then_on_its_way() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let flags = format!("--memory 32MiB --flash f --flash-size 256MiB {}", minio.flag(""));
         let mut node = Node::start(&flags);
         let blocks = chain(&node.cache(), 1, 128, 1 << 20);
@@ -165,7 +170,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn an_outage_stalls_nothing_and_loses_no_invalidation() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, blocks) = archived(&minio, 10);
         minio.process.signal(Signal::STOP);
         let flags = minio.flag("keep = 'all'");
@@ -186,8 +191,20 @@ mod s3 {
 
     #[test]
     #[ignore = "needs minio"]
+    fn a_metric_shows_an_outage_of_an_idle_bucket_and_its_end() {
+        let minio = S3Server::start();
+        let node = Node::start(&(minio.flag("") + " --admin 0"));
+        // A frozen server fails no request.
+        for (signal, is_up) in [(Signal::CONT, 1), (Signal::STOP, 0), (Signal::CONT, 1)] {
+            minio.process.signal(signal);
+            wait_until("the metric follows", || node.metric("cold_tier_up") == Some(is_up));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
     fn damaged_objects_are_misses() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, blocks) = archived(&minio, 10);
         let pack = minio.names().into_iter().find(|name| name.ends_with(".pack")).unwrap();
         let mut bytes = block_on(minio.bucket().get(&pack, 0..750_000)).unwrap().to_vec();
@@ -210,7 +227,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn orphans_and_expired_packs_go_and_other_objects_stay() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, _) = archived(&minio, 3);
         let others = ["default/notes.txt", "default/12.pack", "other/9000000000000000.pack"];
         for name in others.iter().chain(&["default/0000000000000001.pack"]) {
@@ -227,7 +244,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_purge_empties_the_bucket() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, _) = archived(&minio, 3);
         node.restart(&(minio.flag("") + " --purge-tenant default"));
         assert_contains(&node.process.logged("cold tier ready"), "blocks=0");
@@ -238,7 +255,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_bucket_that_was_left_out_loses_only_what_was_invalidated() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, blocks) = archived(&minio, 3);
         node.restart("");
         node.cache().invalidate(&ids(&blocks)[..1]);
@@ -251,7 +268,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn purges_move_with_the_bucket() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let mut node = Node::start(&minio.flag("keep = 'all'"));
         node.ask("tenant purge default");
         let blocks = ["purged", "kept"].map(|model| stored_in(&node.client(), model, 10));
@@ -269,7 +286,7 @@ mod s3 {
     #[ignore = "needs minio"]
     fn flash_that_has_missed_what_the_bucket_saw_serves_no_old_value() {
         for is_heir_first in [true, false] {
-            let minio = Minio::start();
+            let minio = S3Server::start();
             let (dir, cold) = (tempfile::tempdir().unwrap(), minio.flag("keep = 'all'"));
             let both = format!("{cold} --flash-size 16MiB --flash {}/f", dir.path().display());
             let mut node = Node::start(&both);
@@ -298,7 +315,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_second_node_leaves_a_prefix_that_is_in_use_alone() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut first, blocks) = archived(&minio, 3);
         first.restart(&minio.flag(""));
         first.process.logged("cold tier ready");
@@ -314,7 +331,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn tombstones_that_have_gone_missing_revive_nothing() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, blocks) = archived(&minio, 10);
         node.restart(&minio.flag(""));
         node.process.logged("cold tier ready");
@@ -329,7 +346,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_burst_of_invalidations_leaves_other_blocks_alone() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let (mut node, _) = archived(&minio, 3);
         node.restart(&minio.flag(""));
         node.process.logged("cold tier ready");
@@ -346,7 +363,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn the_same_url_at_another_endpoint_is_another_bucket() {
-        let [first, second] = [(); 2].map(|()| Minio::start());
+        let [first, second] = [(); 2].map(|()| S3Server::start());
         let (mut node, blocks) = archived(&first, 3);
         node.restart(&second.flag(""));
         node.process.logged("is away");
@@ -358,7 +375,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn throttling_is_waited_out_and_no_credential_comes_from_elsewhere_or_is_logged() {
-        let mut minio = Minio::start();
+        let mut minio = S3Server::start();
         let throttler = std::net::TcpListener::bind(fresh_address()).unwrap();
         minio.endpoint = format!("http://{}", throttler.local_addr().unwrap());
         let mut command = std::process::Command::new(KVDOCKD);
@@ -386,7 +403,12 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_bucket_and_a_journal_of_format_1_open_whole() {
-        let (minio, dir) = (Minio::start(), tempfile::tempdir().unwrap());
+        let minio = S3Server::start();
+        assert_format_1_is_whole(&node_on_format_1(&minio));
+    }
+
+    pub fn node_on_format_1(minio: &S3Server) -> Node {
+        let dir = tempfile::tempdir().unwrap();
         for object in std::fs::read_dir(golden("v1/bucket")).unwrap().map(Result::unwrap) {
             let name = format!("default/{}", object.file_name().display());
             minio.put(&name, std::fs::read(object.path()).unwrap());
@@ -396,7 +418,10 @@ mod s3 {
         std::fs::copy(golden("v1/journal"), dir.path().join(journal)).unwrap();
         std::fs::write(dir.path().join("tiers"), format!("version = 1\ncurrent = [{name:?}]"))
             .unwrap();
-        let node = Node::start_in(dir, &minio.flag("retention = '500y'"));
+        Node::start_in(dir, &(minio.flag("retention = '500y'") + " --admin 0"))
+    }
+
+    pub fn assert_format_1_is_whole(node: &Node) {
         assert_contains(&node.process.logged("cold tier ready"), "blocks=2");
         for (name, text) in [("kept", "first\n"), ("replaced", "second\n")] {
             wait_until("it is back", || node.kvdock(&format!("get {name} --output out")).code == 0);
@@ -408,7 +433,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn a_bucket_with_a_head_opens_whole_under_a_new_node() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         for object in std::fs::read_dir(golden("v3/bucket")).unwrap().map(Result::unwrap) {
             let name = object.file_name().display().to_string();
             let folder = if name.contains('.') { "default/" } else { "" };

@@ -8,8 +8,8 @@ use memchr::memmem;
 
 use crate::support::etcd::Etcd;
 use crate::support::fleet::{flags, members, wait_for_states};
-use crate::support::minio::Minio;
 use crate::support::node::Node;
+use crate::support::s3::S3Server;
 use crate::support::{Blocks, assert_loads, assert_stores, hits, ids, model_of, wait_until};
 
 const FLASH: &str = "--flash=flash --flash-size 16MiB";
@@ -39,7 +39,7 @@ fn on_flash(node: &Node, word: &str) -> bool {
     shows(&fs::read(node.path("flash")).unwrap(), word)
 }
 
-fn in_bucket(minio: &Minio, word: &str) -> bool {
+fn in_bucket(minio: &S3Server, word: &str) -> bool {
     minio.objects().iter().any(|object| shows(object, word))
 }
 
@@ -207,7 +207,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn erased_purged_and_expired_bytes_leave_the_bucket_and_the_rest_come_back() {
-        let minio = Minio::start();
+        let minio = S3Server::start();
         let cold = minio.flag("keep = 'all'");
         let mut node = Node::start(&cold);
         let user = |node: &Node, model, name: &str| {
@@ -236,7 +236,7 @@ mod s3 {
     #[test]
     #[ignore = "needs minio"]
     fn an_erase_ends_while_invalidations_never_stop() {
-        let minio = Minio::start_distant();
+        let minio = S3Server::start_distant();
         let cold = minio.flag("keep = 'all'");
         let mut node = Node::start(&cold);
         for name in ["ann", "bob"] {

@@ -19,7 +19,7 @@ fn init(dir: &Path, arguments: &str) -> Ran {
 /// Its directory has its own certificates in `certs`, and another CA's in `other`.
 fn start(flags: &str) -> Node {
     let (dir, address): (TempDir, _) = (tempfile::tempdir().unwrap(), free_address());
-    for name in ["certs", "other"] {
+    for name in ["certs", "other --days 3"] {
         init(dir.path(), &format!("{name} --host {}", address.split(':').next().unwrap())).json(0);
     }
     let mut node = Node::start_at(program(KVDOCKD), dir, &address, &format!("{OWN} {flags}"));
@@ -91,7 +91,11 @@ fn each_side_refuses_the_wrong_peer_and_says_why() {
 
 #[test]
 fn a_new_certificate_is_taken_without_a_restart() {
-    let node = start("");
+    let node = start("--admin 0");
+    let days_left = || {
+        let end = node.metric(r#"certificate_expiry_timestamp_seconds{file="tls_cert"}"#).unwrap();
+        (end - std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()).div_ceil(24 * 60 * 60)
+    };
     let cache = cache_of(&client(&node));
     let blocks = chain(&cache, 1, 8, 1000);
     assert_stores(&cache, &blocks);
@@ -101,8 +105,10 @@ fn a_new_certificate_is_taken_without_a_restart() {
     replace("node.pem");
     node.process.logged("keeping the certificate that it has");
     node.ask("--tls-ca certs/ca.pem stats");
+    assert_eq!(days_left(), 365);
     replace("node.key");
     node.process.logged("certificate reloaded");
+    assert_eq!(days_left(), 3);
     node.ask("--tls-ca other/ca.pem stats");
     assert_loads(&cache, &blocks);
 }

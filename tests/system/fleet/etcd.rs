@@ -1,5 +1,8 @@
 //! A fleet on a real etcd.
 
+mod certificates;
+mod cluster;
+
 use kvdock::{CacheIdentity, Client};
 use rustix::process::Signal;
 use serde_json::json;

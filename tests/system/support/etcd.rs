@@ -1,4 +1,4 @@
-//! A real etcd of one member.
+//! A member of a real etcd, which as a rule is the only one.
 
 use std::process::Command;
 
@@ -21,18 +21,49 @@ impl Etcd {
     }
 
     pub fn start_at(address: &str, flags: &str) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        Self {
-            process: spawn(&dir, address, flags),
-            address: address.into(),
-            dir,
-            flags: flags.into(),
-        }
+        let peer = format!("http://{}", free_address());
+        let alone = format!(
+            "--initial-cluster default={peer} --heartbeat-interval 20 --election-timeout 200"
+        );
+        let etcd = Self::spawn(address, &peer, &format!("{alone} {flags}"));
+        etcd.wait();
+        etcd
+    }
+
+    /// Three members, with etcd's own timeouts.
+    pub fn start_cluster() -> [Self; 3] {
+        let peers = [(); 3].map(|()| format!("http://{}", free_address()));
+        let all = [0, 1, 2].map(|n| format!("m{n}={}", peers[n])).join(",");
+        let flags = |n| format!("--name m{n} --initial-cluster {all}");
+        let members = [0, 1, 2].map(|n| Self::spawn(&free_address(), &peers[n], &flags(n)));
+        members.iter().for_each(Self::wait);
+        members
+    }
+
+    fn spawn(address: &str, peer: &str, flags: &str) -> Self {
+        let scheme = if flags.contains("--cert-file") { "https" } else { "http" };
+        let (own, dir) = (format!("{scheme}://{address}"), tempfile::tempdir().unwrap());
+        let flags = format!(
+            "--data-dir data --listen-client-urls {own} --advertise-client-urls {own} \
+             --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} {flags}"
+        );
+        Self { process: run(&dir, &flags), address: address.into(), dir, flags }
+    }
+
+    fn wait(&self) {
+        wait_until("etcd listens", || std::net::TcpStream::connect(&self.address).is_ok());
+        self.process.logged("ready to serve client requests");
+    }
+
+    pub fn is_leader(&self) -> bool {
+        let status = self.call("maintenance/status", serde_json::json!({}));
+        status["leader"] == status["header"]["member_id"]
     }
 
     pub fn restart(&mut self) {
         self.process.kill();
-        self.process = spawn(&self.dir, &self.address, &self.flags);
+        self.process = run(&self.dir, &self.flags);
+        self.wait();
     }
 
     #[track_caller]
@@ -44,16 +75,6 @@ impl Etcd {
     }
 }
 
-fn spawn(dir: &TempDir, address: &str, flags: &str) -> Process {
-    let scheme = if flags.contains("--cert-file") { "https" } else { "http" };
-    let (own, peer) = (format!("{scheme}://{address}"), format!("http://{}", free_address()));
-    let flags = format!(
-        "--data-dir data --listen-client-urls {own} --advertise-client-urls {own} --listen-peer-urls {peer} \
-         --initial-advertise-peer-urls {peer} --initial-cluster default={peer} --heartbeat-interval 20 --election-timeout 200 {flags}"
-    );
-    let process =
-        Process::spawn(Command::new("etcd").args(flags.split_whitespace()).current_dir(dir.path()));
-    wait_until("etcd listens", || std::net::TcpStream::connect(address).is_ok());
-    process.logged("ready to serve client requests");
-    process
+fn run(dir: &TempDir, flags: &str) -> Process {
+    Process::spawn(Command::new("etcd").args(flags.split_whitespace()).current_dir(dir.path()))
 }

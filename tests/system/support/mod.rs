@@ -1,10 +1,11 @@
 pub mod etcd;
 pub mod fleet;
-pub mod minio;
 pub mod node;
 pub mod proxy;
 pub mod raw;
 pub mod rings;
+pub mod s3;
+pub mod web;
 
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};

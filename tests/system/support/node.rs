@@ -168,9 +168,14 @@ impl Node {
     /// Another node on this one's directory, if this one has stopped, must refuse to start.
     #[track_caller]
     pub fn assert_refuses(&self, flags: &str, cause: &str) {
-        let mut process = spawn(program(KVDOCKD), self.dir.path(), &fresh_address(), flags);
+        let mut process = self.spawn_again(flags);
         process.logged(cause);
         assert_eq!(process.exit_status().code(), Some(2));
+    }
+
+    /// Another node on this one's directory, which may never get ready.
+    pub fn spawn_again(&self, flags: &str) -> Process {
+        spawn(program(KVDOCKD), self.dir.path(), &fresh_address(), flags)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -235,6 +240,12 @@ impl Node {
     pub fn page(&self, path: &str) -> (u16, String) {
         super::http(&self.process.logged("admin listener address="), &format!("GET {path}"), "")
             .unwrap()
+    }
+
+    /// The value of a series, which is given without `kvdock_`.
+    pub fn metric(&self, series: &str) -> Option<u64> {
+        let (page, start) = (self.page("/metrics").1, format!("kvdock_{series} "));
+        page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
     }
 
     pub fn command(&self, arguments: &str) -> Command {
