@@ -288,3 +288,67 @@ tests:
           - exp_labels: {severity: warning, job: kvdock, instance: a, tier: cold}
             exp_annotations:
               summary: "a still has erased bytes in cold. Look for a failed device or bucket in its log."
+
+  - name: a bucket that is mostly down alerts, and a short outage or another node's prefix does not
+    interval: 1m
+    input_series:
+      - series: kvdock_cold_tier_up{job="kvdock", instance="a"}
+        values: 1x10 0 0 0 1x10 0x8 1 0x10
+      - series: kvdock_cold_tier_owned{job="kvdock", instance="a"}
+        values: 1x50
+      - series: kvdock_cold_tier_up{job="kvdock", instance="b"}
+        values: 0x50
+      - series: kvdock_cold_tier_owned{job="kvdock", instance="b"}
+        values: 0x50
+    alert_rule_test:
+      - {alertname: KvdockBucketDown, eval_time: 20m, exp_alerts: []}
+      - alertname: KvdockBucketDown
+        eval_time: 38m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvdock, instance: a}
+            exp_annotations:
+              summary: "a cannot write to its bucket. Its log says why."
+
+  - name: reads that keep failing alert, and one burst does not
+    interval: 1m
+    input_series:
+      - series: kvdock_cold_tier_errors_total{job="kvdock", instance="a"}
+        values: 0 50x29 50+5x30
+      - series: kvdock_cold_tier_up{job="kvdock", instance="a"}
+        values: 1x60
+    alert_rule_test:
+      - {alertname: KvdockBucketErrors, eval_time: 20m, exp_alerts: []}
+      - alertname: KvdockBucketErrors
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvdock, instance: a}
+            exp_annotations:
+              summary: "Requests from a to its bucket keep failing. Its log says why."
+
+  - name: a certificate that ends after 15 days alerts after one
+    interval: 5m
+    input_series:
+      - series: kvdock_certificate_expiry_timestamp_seconds{job="kvdock", instance="a", file="tls_cert"}
+        values: 1296000x310
+    alert_rule_test:
+      - {alertname: KvdockCertificateEndsSoon, eval_time: 23h, exp_alerts: []}
+      - alertname: KvdockCertificateEndsSoon
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvdock, instance: a, file: tls_cert}
+            exp_annotations:
+              summary: "A certificate in tls_cert of a ends within 14 days. Renew it."
+
+  - name: a certificate that ends after 25 hours is critical after one
+    interval: 1m
+    input_series:
+      - series: kvdock_certificate_expiry_timestamp_seconds{job="kvdock", instance="a", file="etcd_ca"}
+        values: 90000x90
+    alert_rule_test:
+      - {alertname: KvdockCertificateEnding, eval_time: 55m, exp_alerts: []}
+      - alertname: KvdockCertificateEnding
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: kvdock, instance: a, file: etcd_ca}
+            exp_annotations:
+              summary: "A certificate in etcd_ca of a ends within a day, or has ended."

@@ -1,4 +1,5 @@
-# For the fleet in ../kubernetes. Elsewhere, list the nodes' admin addresses in static_configs.
+# For a fleet from the chart, with no Prometheus Operator. Elsewhere, list the nodes' admin addresses
+# in static_configs.
 global:
   scrape_interval: 15s
 
@@ -6,7 +7,7 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # The alerts on `up` know the job by this name.
+  # The alerts know the job by this name.
   - job_name: kvdock
     scheme: https
     tls_config:

@@ -1,21 +1,12 @@
 #!/usr/bin/env bash
-# Checks the named parts of deploy/, with the tools from `scripts/lib/install.sh deploy-tools`.
+# Checks the named parts of deploy/, with the tools of the profile `deploy`.
 set -euo pipefail
 # shellcheck source=scripts/lib/setup.sh
 source "$(dirname "$0")/setup.sh"
-PATH=$TARGET/promtool/bin:$TARGET/kubernetes/bin:$PATH
+PATH=$TARGET/promtool/bin:$TARGET/kubernetes/bin:$TARGET/minio/bin:$TARGET/python-tools/bin:$PATH
 
 work=$(mktemp -d)
-servers=()
-# In turn, because the API server hangs on its way out if etcd has gone first.
-clean_up() {
-  for server in "${servers[@]}"; do
-    kill "$server" 2>/dev/null || true
-    wait "$server" || true
-  done
-  rm -rf "$work"
-}
-trap clean_up EXIT
+trap 'rm -rf "$work"' EXIT
 
 check_alerts() {
   local rules=deploy/prometheus/alerts.yml tests=deploy/prometheus/alerts.test.yml alert
@@ -92,74 +83,11 @@ END
   builder run --isolation chroot "$container" sh -ec 'kvdockd; kvdock; touch /var/lib/kvdock/token'
 }
 
-kube() {
-  kubectl --kubeconfig "$work/kubeconfig" --cache-dir "$work/cache" --warnings-as-errors \
-    --namespace kvdock "$@"
-}
-
-start_api_server() {
-  local client peer api token
-  read -r client peer api < <(python3 -c '
-import socket
-sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
-print(*(each.getsockname()[1] for each in sockets))')
-  token=$(openssl rand -hex 16)
-  echo "$token,check,check,system:masters" >"$work/tokens"
-  openssl genrsa -out "$work/accounts.key" 2048 2>/dev/null
-
-  etcd --data-dir "$work/etcd" --{listen,advertise}-client-urls="http://127.0.0.1:$client" \
-    --{listen,initial-advertise}-peer-urls="http://127.0.0.1:$peer" \
-    --initial-cluster "default=http://127.0.0.1:$peer" >"$work/etcd.log" 2>&1 &
-  servers=($!)
-  kube-apiserver --etcd-servers "http://127.0.0.1:$client" --{bind,advertise}-address=127.0.0.1 \
-    --secure-port "$api" --cert-dir "$work/certs" --token-auth-file "$work/tokens" \
-    --authorization-mode RBAC --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/24 \
-    --service-account-{key,signing-key}-file="$work/accounts.key" \
-    --service-account-issuer https://issuer.invalid >"$work/api.log" 2>&1 &
-  servers=($! "${servers[@]}")
-
-  cat >"$work/kubeconfig" <<END
-current-context: check
-contexts: [{name: check, context: {cluster: check, user: check}}]
-users: [{name: check, user: {token: "$token"}}]
-clusters:
-  - name: check
-    cluster: {server: "https://127.0.0.1:$api", certificate-authority: certs/apiserver.crt}
-END
-  local deadline=$((SECONDS + 120))
-  until kube get --raw /readyz --request-timeout 5s >/dev/null 2>&1; do
-    if ((SECONDS > deadline)) || ! kill -0 "${servers[0]}" 2>/dev/null; then
-      fail "the API server did not start: $(tail -n 5 "$work"/{etcd,api}.log)"
-    fi
-    sleep 1
-  done
-}
-
+# The tests get a network that leads nowhere, and whatever they start ends with them.
 check_kubernetes() {
-  local selector kind
-  python3 -c 'import sys, tomllib; tomllib.load(sys.stdin.buffer)' <deploy/kubernetes/kvdockd.toml
-  start_api_server
-  kube apply --validate=strict --kustomize deploy/kubernetes
-
-  # No controller runs, and only a pod meets Pod Security and all of a pod's validation.
-  kube create serviceaccount default
-  kube get statefulset kvdock --output json | jq '
-    [.spec.volumeClaimTemplates[].metadata.name | {name: ., persistentVolumeClaim: {claimName: .}}]
-      as $claims
-    | .spec.template + {apiVersion: "v1", kind: "Pod"}
-    | .metadata.name = "kvdock-0" | .spec.volumes += $claims' | kube create --filename -
-
-  # The server takes a selector, a port's name or a variable that matches nothing.
-  for kind in service poddisruptionbudget networkpolicy; do
-    selector=$(kube get "$kind" kvdock --output json | jq --raw-output '
-      .spec | .selector // .podSelector | .matchLabels // . | to_entries | map("\(.key)=\(.value)") | join(",")')
-    [ -n "$(kube get pods --selector "$selector" --output name)" ] || fail "the $kind selects no pod"
-  done
-  kube get pod/kvdock-0 service/kvdock --output json | jq --exit-status '
-    .items[0].spec.containers[0] as $node
-    | ([.. | .httpGet?.port?, .targetPort? | strings] - [$node.ports[].name])
-      + ([$node | .. | strings | scan("\\$\\((\\w+)\\)")[]] - [$node.env[].name]) == []' ||
-    fail "the manifests use a port's name or a variable that the container does not define"
+  helm lint --strict --quiet deploy/helm/kvdock --set form=small,image.repository=kvdock
+  KVDOCK_PROGRAMS=${KVDOCK_PROGRAMS:-$TARGET/debug} unshare --net --pid --fork --kill-child --mount-proc \
+    sh -c 'mount -t tmpfs none /run && exec pytest scripts/tests_deploy --basetemp "$0"' "$work/tests"
 }
 
 [ $# -gt 0 ] || set -- alerts dashboard image kubernetes

@@ -118,7 +118,11 @@ make_promtool() {
 }
 
 make_kubernetes() {
-  conda "$1" etcd kubernetes-client=1.34 kubernetes-server=1.34
+  conda "$1" etcd kubernetes-client=1.34 kubernetes-server=1.34 kubernetes-helm=4
+}
+
+make_seaweedfs() {
+  conda "$1" seaweedfs=4.18
 }
 
 make_etcd() {
@@ -167,10 +171,13 @@ for tools in "$@"; do
   deploy-tools)
     need buildah buildah --version
     need busybox-static dpkg --status busybox-static
+    need bubblewrap bwrap --version
+    need iproute2 ip -V
     need jq jq --version
     need openssl openssl version
     command -v promtool >/dev/null || environment promtool make_promtool
     if command -v micromamba >/dev/null; then environment kubernetes make_kubernetes; fi
+    if command -v micromamba >/dev/null; then environment seaweedfs make_seaweedfs; fi
     ;;
   fleet)
     need iproute2 ip -V

@@ -47,6 +47,10 @@ def network_namespaces() -> str | None:
     return f"`{probe}` fails here: {failure.stderr.strip()}" if failure.returncode else None
 
 
+def root() -> str | None:
+    return None if os.geteuid() == 0 else "only root can run pods as other users, on loop devices"
+
+
 def spdk() -> str | None:
     if missing := program("pkg-config")():
         return missing

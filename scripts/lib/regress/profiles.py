@@ -13,6 +13,7 @@ from .needs import (
     program,
     python_3_11,
     rdma_adapter,
+    root,
     setting,
     spdk,
     x86_64,
@@ -29,6 +30,7 @@ TOOL_PATHS = [
         "etcd",
         "promtool",
         "kubernetes",
+        "seaweedfs",
     )
 ]
 
@@ -196,6 +198,11 @@ _ON_CARD = Gate(
     ),
 )
 _YARDSTICKS = _cargo("build", "scripts/lib/yardsticks.sh")
+_FOR_CHART = ("kube-apiserver", "helm", "bwrap", "minio", "promtool", "pytest")
+_SEAWEEDFS = f"""
+    unshare --map-root-user --net sh -ec 'ip link set lo up
+        {_TEST} --offline --test system -- --ignored seaweedfs::'
+"""
 _PEERS = """
     scripts/compare --json --chart "$OUTPUT/compare.svg" ${KVDOCK_TRACE:+--trace "$KVDOCK_TRACE"} \
         >"$OUTPUT/compare.json"
@@ -277,9 +284,15 @@ PROFILES = {
             _deploy("alerts", program("promtool")),
             _deploy("dashboard", program("promtool"), program("jq")),
             _deploy("image", program("buildah"), program("busybox"), program("jq")),
-            _deploy("kubernetes", program("kube-apiserver"), program("jq"), python_3_11("python3")),
+            _UNOPTIMISED,
+            _on_debug_build(
+                _deploy("kubernetes", root, network_namespaces, *map(program, _FOR_CHART))
+            ),
+            Gate(
+                "seaweedfs", _SEAWEEDFS, needs=(program("weed"), network_namespaces), after="build"
+            ),
         ],
-        ("deploy-tools",),
+        ("rust", "minio", "python-tools", "deploy-tools"),
     ),
     "mutants": Profile(
         [Gate("mutants", 'cargo mutants --output "$OUTPUT"', 600, (program("cargo-mutants"),))],
