@@ -87,7 +87,7 @@ END
 check_kubernetes() {
   helm lint --strict --quiet deploy/helm/kvdock --set form=small,image.repository=kvdock
   KVDOCK_PROGRAMS=${KVDOCK_PROGRAMS:-$TARGET/debug} unshare --net --pid --fork --kill-child --mount-proc \
-    sh -c 'mount -t tmpfs none /run && exec pytest scripts/tests_deploy --basetemp "$0"' "$work/tests"
+    sh -c 'mount -t tmpfs none /run && exec "$@"' - pytest scripts/tests_deploy --basetemp "$work/tests"
 }
 
 [ $# -gt 0 ] || set -- alerts dashboard image kubernetes

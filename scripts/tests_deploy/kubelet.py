@@ -49,7 +49,7 @@ class Kubelet:
         for pod in self.pods.values():
             pod.stop(signal.SIGKILL)
         for device in self._devices.values():
-            run("losetup", "--detach", device)
+            os.close(device)
 
     def _turn(self):
         kinds = "pods,services,secrets,configmaps,pvc,statefulsets,daemonsets,deployments"
@@ -93,7 +93,10 @@ class Kubelet:
         if path not in self._devices:
             path.touch()
             os.truncate(path, size(claim["spec"]["resources"]["requests"]["storage"]))
-            self._devices[path] = run("losetup", "--find", "--show", path).strip()
+            device = run("losetup", "--find", "--show", path).strip()
+            self._devices[path] = os.open(device, os.O_RDONLY)
+            # It goes once it is closed, even if the tests are killed.
+            run("losetup", "--detach", device)
         return os.stat(self._devices[path]).st_rdev
 
 
@@ -212,7 +215,7 @@ class Pod:
                 case {"configMapKeyRef": key}:
                     value = self.kubelet.objects["ConfigMap", key["name"]]["data"][key["key"]]
                 case _:
-                    value = _expand(variable["value"], known)
+                    value = _expand(variable.get("value", ""), known)
             known[variable["name"]] = value
         return known
 

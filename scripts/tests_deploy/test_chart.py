@@ -104,10 +104,10 @@ def test_a_fleet_with_flash_a_bucket_monitors_and_an_engine(kubelet_in, outside,
     first = kubelet.pods["kvdock-0"]
     assert states(first) == all_serving(3)
     assert_memory_fits(first)
+    version = first.execute("kvdockd", "--version").split()[1]
+    assert first.container["image"] == f"kvdock:{version}"
     ask(first, f"tenant add engines -o {TOKEN}")
-    namespace.add_secret(
-        "kvdock-tokens", engines=first.execute("cat", TOKEN)
-    )
+    namespace.add_secret("kvdock-tokens", engines=first.execute("cat", TOKEN))
     namespace.helm("upgrade", *flags, *WITH_VLLM)
     kubelet.settle()
     assert kubelet.pods["kvdock-0"] is first, "nothing that the nodes read has changed"
@@ -179,6 +179,9 @@ def test_a_node_on_each_gpu_host_serves_that_hosts_engines_over_shared_memory(ku
     kubelet.namespace.install(*example("host"), *WITH_VLLM, "--set", "monitoring.podMonitor=true")
     kubelet.settle()
     engine = engine_of(kubelet)
+    # The engine's own tests run the README's recipe.
+    flag, transfer = engine.container["args"][1:]
+    assert f"{flag} \\\n  '{transfer}'" in (ROOT / "README.md").read_text()
     assert sorted(pod.host for pod in kubelet.pods.values() if pod is not engine) == [
         "gpu-1",
         "gpu-2",
