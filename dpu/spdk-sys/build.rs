@@ -7,7 +7,7 @@ fn main() {
     if let Err(error) = spdk::build() {
         let remedy = "install SPDK 23.01 or later, and add its lib/pkgconfig to PKG_CONFIG_PATH";
         println!("cargo::error=the feature `spdk` cannot be built; {remedy}");
-        eprintln!("{error}");
+        error.to_string().lines().for_each(|line| println!("cargo::error={line}"));
     }
 }
 

@@ -5,7 +5,7 @@ fn main() {
     #[cfg(feature = "doca")]
     if let Err(error) = doca::build() {
         println!("cargo::error=the feature `doca` cannot be built; {}", doca::REMEDY);
-        eprintln!("{error}");
+        error.to_string().lines().for_each(|line| println!("cargo::error={line}"));
     }
 }
 

@@ -17,6 +17,8 @@ use super::{peer_link, peers};
 use crate::common::wall_time;
 use crate::shard::Worker;
 
+/// After a round, the next blocks are being read from flash. The wait doubles while none comes.
+const FIRST_INTERVAL: Duration = Duration::from_millis(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 /// After a round in which no block was taken.
@@ -28,16 +30,18 @@ const UNANSWERED: usize = 64;
 
 /// Sends the shards' departures to their owners, for ever.
 pub(super) async fn send(plane: &Plane) {
-    let mut has_complained = false;
+    let (mut has_complained, mut interval) = (false, POLL_INTERVAL);
     loop {
         let mut by_owner = BTreeMap::<String, Vec<Departure>>::new();
         for departure in departures(plane).await {
             by_owner.entry(departure.to.clone()).or_default().push(departure);
         }
         if by_owner.is_empty() {
-            sleep(if has_past(plane) { POLL_INTERVAL } else { IDLE_INTERVAL }).await;
+            sleep(if has_past(plane) { interval } else { IDLE_INTERVAL }).await;
+            interval = POLL_INTERVAL.min(2 * interval);
             continue;
         }
+        interval = FIRST_INTERVAL;
         let rounds = join_all(by_owner.into_iter().map(|(to, all)| send_to(plane, to, all))).await;
         let (answers, failures): (Vec<_>, Vec<_>) = rounds.into_iter().unzip();
         let (answers, failure) = (answers.concat(), failures.into_iter().find_map(Result::err));
