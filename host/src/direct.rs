@@ -1,23 +1,24 @@
 //! A connection on which the node moves the bytes: tells it where each block lies.
 //!
-//! A block in shared buffers is named where it is. Any other passes through a buffer of the
-//! connection's own, so a late copy can never reach the caller's ordinary memory.
+//! A block in memory that the link can share is named where it is. Any other passes through a buffer
+//! of the connection's own, so a late copy can never reach the caller's ordinary memory.
 
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use kvdock_links::{ControlSocket, HostEnd};
+use kvdock_links::{ControlSocket, HostEnd, Region};
 use kvdock_proto::{
     Checksummer, Endpoint, Item, MAX_SG_ENTRIES, Message, Op, REGION_SLOTS, SgEntry, SgList,
 };
 use kvdock_proto::{Registration, Status};
 
 use crate::link_backoff::LinkBackoff;
-use crate::router::{Call, Piece};
+use crate::router::{Call, Checks, Piece};
 use crate::shared::{Directory, Fence, Shared};
 
 /// Requests that may pass through the connection's own buffers at once. These have the first slots.
@@ -37,6 +38,8 @@ struct Mapping {
     /// The items that pass through a buffer of the connection's, in order, and its slot.
     bounced: Vec<usize>,
     bounce_buffer: Option<usize>,
+    /// The items that land in a twin, and that twin.
+    on_device: Vec<(usize, Arc<Shared>)>,
 }
 
 #[derive(Debug)]
@@ -78,6 +81,12 @@ impl Direct {
     /// A link that connects may still fail every call, so the next connection takes another.
     pub fn back_off(&self, why: &str) {
         self.link_backoff.add(&self.offer, why);
+        // An adapter may register a device's memory and have no route to it.
+        for (_, twin) in self.mappings.iter().flat_map(|mapping| &mapping.on_device) {
+            if !twin.has_worked.load(Ordering::Relaxed) {
+                twin.fault.get_or_init(|| why.into());
+            }
+        }
     }
 
     pub fn signal(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
@@ -113,16 +122,30 @@ impl Direct {
         let (directory, mut mapping, mut sg_list) =
             (Directory::now(), Mapping::default(), Vec::new());
         let mut bounce_buffer_bytes = 0;
+        let may_use_twins = matches!(call.checks, Checks::Later { on_device: Some(_) });
         for (item, &block) in blocks.iter().enumerate() {
             let (first, pieces) = (sg_list.len(), &call.pieces[call.pieces_of(block)]);
             // Each later block needs at least one entry.
             let fits = first + pieces.len() + (blocks.len() - item - 1) <= MAX_SG_ENTRIES;
             for piece in pieces.iter().take_while(|_| fits).map(P::as_ref) {
-                let Some(sg_entry) = self.sg_entry_for(piece, &directory, &mut mapping, out)?
-                else {
+                let Some(shared) = directory.find(piece).and_then(Weak::upgrade) else { break };
+                let offset = (piece.as_ptr().addr() - shared.start()) as u64;
+                let slot = if let (true, [_], Some(twin)) =
+                    (may_use_twins, pieces, shared.twin.get())
+                    && let Some(slot) = self.slot_for(twin, out)?
+                {
+                    mapping.on_device.push((item, twin.clone()));
+                    slot
+                } else if let Some(slot) = self.slot_for(&shared, out)? {
+                    slot
+                } else {
                     break;
                 };
-                sg_list.push(sg_entry);
+                if mapping.shared.last().is_none_or(|last| !Arc::ptr_eq(last, &shared)) {
+                    mapping.shared.push(shared);
+                }
+                let length = piece.len().try_into().map_err(io::Error::other)?;
+                sg_list.push(SgEntry { slot, offset, length });
             }
             let length = call.items[block].length;
             if sg_list.len() < first + pieces.len() {
@@ -167,6 +190,13 @@ impl Direct {
         if call.ask.op() != Some(Op::Get) {
             return vec![true; items.len()];
         }
+        if let Checks::Later { on_device: Some(on_device) } = &mut call.checks {
+            for (at, twin) in mapping.on_device.iter().filter(|m| items[m.0].status == Status::Ok) {
+                on_device[blocks[*at]] = true;
+                twin.has_worked.store(true, Ordering::Relaxed);
+            }
+        }
+        let is_summed = !call.is_verified_later();
         let mut buffer = mapping.bounce_buffer.map_or(&mut [][..], |slot| self.bounce_buffer(slot));
         let mut bounced = mapping.bounced.iter().peekable();
         let verify = |(at, (item, &block)): (usize, (&Item, &usize))| {
@@ -181,7 +211,9 @@ impl Direct {
                         if is_bounced {
                             chunk.copy_from_slice(split_off(&mut source, chunk.len()));
                         }
-                        sum.update(chunk);
+                        if is_summed {
+                            sum.update(chunk);
+                        }
                     }
                 }
                 sum.finish() == item.checksum
@@ -190,37 +222,31 @@ impl Direct {
         items.iter().zip(blocks).enumerate().map(verify).collect()
     }
 
-    /// `None` unless the piece is in a shared buffer that has, or can get, a slot.
-    fn sg_entry_for(
-        &mut self,
-        piece: &[u8],
-        directory: &Directory,
-        mapping: &mut Mapping,
-        out: &mut Vec<u8>,
-    ) -> io::Result<Option<SgEntry>> {
-        let Some(weak) = directory.find(piece) else { return Ok(None) };
-        let Some(shared) = weak.upgrade() else { return Ok(None) };
-        let at = match self.slots.iter().position(|bound| bound.ptr_eq(weak)) {
+    /// `None` unless the link can share the memory, and it has or can get a slot.
+    fn slot_for(&mut self, shared: &Arc<Shared>, out: &mut Vec<u8>) -> io::Result<Option<u16>> {
+        let at = match self.slots.iter().position(|bound| bound.as_ptr() == Arc::as_ptr(shared)) {
             Some(at) => at,
             None => {
                 let dead = self.slots.iter().position(|bound| bound.strong_count() == 0);
                 let at = dead.unwrap_or(self.slots.len());
-                if MOST_BOUNCE_BUFFERS + at >= REGION_SLOTS.into() {
+                if MOST_BOUNCE_BUFFERS + at >= REGION_SLOTS.into() || !shared.suits(self.offer.link)
+                {
                     return Ok(None);
                 }
-                self.bind(MOST_BOUNCE_BUFFERS + at, &shared, out)?;
+                match self.bind(MOST_BOUNCE_BUFFERS + at, shared, out) {
+                    // A second copy costs less than a slower link would.
+                    Err(error) if !shared.region.is_own() => {
+                        shared.fault.get_or_init(|| error.to_string());
+                        return Ok(None);
+                    }
+                    bound => bound?,
+                }
                 self.slots.resize(self.slots.len().max(at + 1), Weak::new());
-                self.slots[at] = weak.clone();
+                self.slots[at] = Arc::downgrade(shared);
                 at
             }
         };
-        let offset = (piece.as_ptr().addr() - shared.start()) as u64;
-        if mapping.shared.last().is_none_or(|last| !Arc::ptr_eq(last, &shared)) {
-            mapping.shared.push(shared);
-        }
-        let (slot, length) =
-            ((MOST_BOUNCE_BUFFERS + at).try_into().ok(), piece.len().try_into().ok());
-        Ok(slot.zip(length).map(|(slot, length)| SgEntry { slot, offset, length }))
+        Ok((MOST_BOUNCE_BUFFERS + at).try_into().ok())
     }
 
     /// The slot of a free buffer of the connection's with room for `bytes`.
@@ -229,7 +255,8 @@ impl Direct {
             |slot: &usize| self.mappings.iter().all(|mapping| mapping.bounce_buffer != Some(*slot));
         let slot = (0..MOST_BOUNCE_BUFFERS).find(is_free).ok_or(ErrorKind::ResourceBusy)?;
         if self.bounce_buffers[slot].as_ref().is_none_or(|own| own.region.bytes().len() < bytes) {
-            let buffer = Shared::new(bytes.next_power_of_two().max(LEAST_BOUNCE_BUFFER_BYTES))?;
+            let length = bytes.next_power_of_two().max(LEAST_BOUNCE_BUFFER_BYTES);
+            let buffer = Shared::of(Region::new(length)?);
             self.bind(slot, &buffer, out)?;
             self.bounce_buffers[slot] = Some(buffer);
         }
@@ -247,11 +274,11 @@ impl Direct {
     fn bind(&mut self, slot: usize, shared: &Shared, out: &mut Vec<u8>) -> io::Result<()> {
         let (slot, length) =
             (slot.try_into().map_err(io::Error::other)?, shared.region.bytes().len() as u64);
-        let key = self
-            .end()
-            .share(&shared.region)
-            .inspect_err(|error| self.back_off(&error.to_string()))?;
-        Message::Region(Registration { slot, length, key }).encode(out);
+        let key = self.end().share(&shared.region);
+        if let (Err(error), true) = (&key, shared.region.is_own()) {
+            self.back_off(&error.to_string());
+        }
+        Message::Region(Registration { slot, length, key: key? }).encode(out);
         Ok(())
     }
 }

@@ -40,6 +40,7 @@ mod namespace;
 mod options;
 mod pending;
 mod readiness;
+mod registration;
 mod report;
 #[doc(hidden)]
 pub mod router;
@@ -47,6 +48,7 @@ mod setup;
 mod shared;
 mod socket;
 mod transfers;
+mod verify;
 
 pub use buffer::{Destination, Scattered, Source};
 pub use client::Client;
@@ -56,5 +58,6 @@ pub use kvdock_proto::{Link, Refusal, RefusalCode, Status, Token, TokenError};
 pub use namespace::Namespace;
 pub use options::{Options, Tls};
 pub use pending::Pending;
+pub use registration::Registration;
 pub use report::{Outcome, Report, Stats};
 pub use shared::SharedBuffer;

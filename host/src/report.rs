@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use kvdock_proto::{Item, Link, Status};
+use kvdock_proto::{Item, Link, PlacementKeys, Status};
 
 use crate::Error;
 
@@ -23,6 +23,9 @@ pub enum Outcome {
     Corrupt,
     /// No answer came. [`Report::error`] says why.
     Failed,
+    /// It has arrived, and its checksum has not been verified. It is not stable.
+    #[doc(hidden)]
+    Unverified,
 }
 
 impl Outcome {
@@ -40,6 +43,7 @@ impl Outcome {
             Self::Refused(status) => status.name(),
             Self::Corrupt => "bad_checksum",
             Self::Failed => "failed",
+            Self::Unverified => "unverified",
         }
     }
 }
@@ -53,6 +57,7 @@ impl fmt::Display for Outcome {
             Self::Refused(status) => status.fmt(f),
             Self::Corrupt => f.write_str("the block failed its checksum"),
             Self::Failed => f.write_str("the node gave no answer"),
+            Self::Unverified => f.write_str("the block has not been verified"),
         }
     }
 }
@@ -64,12 +69,21 @@ pub struct Report {
     pub(crate) items: Vec<Item>,
     pub(crate) error: Option<Error>,
     pub(crate) stats: Stats,
+    pub(crate) deferred: Deferred,
+}
+
+/// What a load leaves for whoever verifies its blocks. Empty for any other call.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Deferred {
+    pub placement_keys: Vec<PlacementKeys>,
+    pub on_device: Option<Vec<bool>>,
 }
 
 impl Report {
     pub(crate) fn failed(blocks: usize, error: Error) -> Self {
         let (outcomes, items) = (vec![Outcome::Failed; blocks], Vec::new());
-        Self { outcomes, items, error: Some(error), stats: Stats::default() }
+        let (stats, deferred) = Default::default();
+        Self { outcomes, items, error: Some(error), stats, deferred }
     }
 
     /// For a call whose items are not blocks.

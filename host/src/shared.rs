@@ -4,12 +4,13 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 
 use arc_swap::ArcSwap;
 use kvdock_links::Region;
-use kvdock_proto::MAX_REGION;
+use kvdock_proto::{Link, MAX_REGION};
 
 use crate::Error;
 use crate::completion::lock;
@@ -18,7 +19,7 @@ use crate::completion::lock;
 pub(crate) type Fence = Arc<dyn Fn() -> bool + Send + Sync>;
 type Entry = (Range<usize>, Weak<Shared>);
 
-/// The process's shared buffers by address. A lock could stay taken in a forked child.
+/// The process's shared and registered memory by address. A lock could stay taken in a forked child.
 static ALL: LazyLock<ArcSwap<Vec<Entry>>> = LazyLock::new(ArcSwap::default);
 
 /// Zeroed bytes that start on a page boundary. On every link but TCP, the node copies a block that
@@ -31,7 +32,7 @@ static ALL: LazyLock<ArcSwap<Vec<Entry>>> = LazyLock::new(ArcSwap::default);
 /// If a call fails while a node that does not answer is in the middle of a copy, the buffer is
 /// *retired*: that copy may still land, so every call on it fails until [`Self::reclaim`] succeeds.
 pub struct SharedBuffer {
-    shared: Arc<Shared>,
+    shared: Listed,
     length: usize,
 }
 
@@ -44,16 +45,9 @@ impl SharedBuffer {
         if length as u64 > MAX_REGION {
             return Err(fail(&"the most is 1 TiB"));
         }
-        let shared = Shared::new(length).map_err(|error| fail(&error))?;
-        let entry = (shared.start()..shared.start() + length, Arc::downgrade(&shared));
-        ALL.rcu(|all| {
-            let mut all = Vec::clone(all);
-            all.insert(
-                all.partition_point(|(other, _)| other.start < entry.0.start),
-                entry.clone(),
-            );
-            all
-        });
+        let region = Region::new(length.max(1)).map_err(|error| fail(&error))?;
+        let shared = Listed::new(region)
+            .ok_or_else(|| fail(&"registered memory was freed; drop its registration first"))?;
         Ok(Self { shared, length })
     }
 
@@ -75,12 +69,19 @@ impl SharedBuffer {
     pub fn as_raw(&self) -> *mut u8 {
         self.shared.region.bytes().cast()
     }
-}
 
-impl Drop for SharedBuffer {
-    fn drop(&mut self) {
-        let is_other = |(range, _): &&Entry| range.start != self.shared.start();
-        ALL.rcu(|all| all.iter().filter(is_other).cloned().collect::<Vec<_>>());
+    /// Gives it a twin: as many bytes of a dma-buf, which its accelerator has at `address`. A load
+    /// that allows it puts a block at the same offset in the twin, where the link can. Only the
+    /// first twin counts. It is not stable.
+    #[doc(hidden)]
+    pub fn set_twin(&self, dma_buf: OwnedFd, address: usize) {
+        let _ = self.shared.twin.set(Shared::of(Region::on_device(dma_buf, address, self.length)));
+    }
+
+    /// Why its twin is no longer used, if a link has failed with it. It is not stable.
+    #[doc(hidden)]
+    pub fn twin_fault(&self) -> Option<&str> {
+        self.shared.twin.get()?.fault.get().map(String::as_str)
     }
 }
 
@@ -119,18 +120,65 @@ impl fmt::Debug for SharedBuffer {
     }
 }
 
-/// What links hold of a shared buffer, or of one of their own.
+/// Memory that is in the [`Directory`] until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Listed(Arc<Shared>);
+
+impl Listed {
+    /// `None` if some of it is listed already.
+    pub fn new(region: Region) -> Option<Self> {
+        let own = Self(Shared::of(region));
+        let range = own.start()..own.start() + own.region.bytes().len();
+        let mut is_apart = false;
+        ALL.rcu(|all| {
+            let mut all = Vec::clone(all);
+            let at = all.partition_point(|(other, _)| other.end <= range.start);
+            is_apart = all.get(at).is_none_or(|(next, _)| range.end <= next.start);
+            if is_apart {
+                all.insert(at, (range.clone(), Arc::downgrade(&own.0)));
+            }
+            all
+        });
+        is_apart.then_some(own)
+    }
+}
+
+impl Deref for Listed {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let is_other = |(_, other): &&Entry| other.as_ptr() != Arc::as_ptr(&self.0);
+        ALL.rcu(|all| all.iter().filter(is_other).cloned().collect::<Vec<_>>());
+    }
+}
+
+/// What links hold of a shared buffer, its twin, registered memory, or a buffer of their own.
 pub(crate) struct Shared {
     pub region: Region,
     fences: Mutex<Vec<Fence>>,
     /// Counts each retirement and each return to use, so it is odd while it is retired.
     turns: AtomicU64,
+    pub twin: OnceLock<Arc<Shared>>,
+    /// Why links pass over it. Memory that kvdock has made never has one.
+    pub fault: OnceLock<String>,
+    /// For a twin: a node has written to it, so a link that fails later is not its fault.
+    pub has_worked: AtomicBool,
 }
 
 impl Shared {
-    pub fn new(length: usize) -> std::io::Result<Arc<Self>> {
-        let region = Region::new(length.max(1))?;
-        Ok(Arc::new(Self { region, fences: Mutex::default(), turns: AtomicU64::new(0) }))
+    pub fn of(region: Region) -> Arc<Self> {
+        let (fences, turns, twin, fault, has_worked) = Default::default();
+        Arc::new(Self { region, fences, turns, twin, fault, has_worked })
+    }
+
+    pub fn suits(&self, link: Link) -> bool {
+        self.fault.get().is_none() && self.region.suits(link)
     }
 
     pub fn retire(&self, fence: &Fence) {
@@ -156,7 +204,7 @@ impl fmt::Debug for Shared {
     }
 }
 
-/// The shared buffers that there are now.
+/// The shared and registered memory that there is now.
 pub(crate) struct Directory(arc_swap::Guard<Arc<Vec<Entry>>>);
 
 impl Directory {
@@ -194,8 +242,8 @@ impl Watch {
     pub fn fault(&self) -> Option<Error> {
         self.0.iter().find_map(|(shared, turns)| {
             let is_retired = turns % 2 == 1 || shared.turns.load(Ordering::SeqCst) != *turns;
-            let inherited = shared.region.is_inherited().then_some(Error::Inherited);
-            inherited.or(is_retired.then_some(Error::Retired))
+            let is_inherited = shared.region.is_own() && shared.region.is_inherited();
+            is_inherited.then_some(Error::Inherited).or(is_retired.then_some(Error::Retired))
         })
     }
 }

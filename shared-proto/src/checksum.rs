@@ -40,6 +40,11 @@ impl Checksummer {
         self.0.update(bytes);
     }
 
+    /// Adds the next `length` bytes of the payload, of which only the plain CRC-32 is at hand.
+    pub fn update_by_crc(&mut self, crc: u32, length: u32) {
+        self.0.combine(&crc32fast::Hasher::new_with_initial_len(crc, length.into()));
+    }
+
     /// The checksum of what was added.
     pub fn finish(self) -> Checksum {
         Checksum { value: self.0.finalize().into(), algorithm: CRC_32 }

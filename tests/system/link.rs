@@ -1,13 +1,17 @@
 //! The conformance suite of the links: every test runs on each of them.
 
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 use std::time::Duration;
 
-use kvdock::{BlockId, Error, Outcome, Scattered, SharedBuffer};
+use kvdock::{BlockId, Error, Link, Outcome, Scattered, SharedBuffer};
 use rustix::process::Signal;
 
 use crate::support::node::{KVDOCKD, Node, Process, sim};
-use crate::support::{Blocks, assert_loads, assert_stores, blanks, chain, wait_until};
+use crate::support::rings::memfd;
+use crate::support::{
+    Blocks, assert_contains, assert_loads, assert_stores, blanks, chain, wait_until,
+};
 
 macro_rules! on_each_link {
     ($($test:ident),* $(,)?) => {
@@ -31,6 +35,8 @@ on_each_link!(
     many_hosts_evict_each_other_and_get_no_wrong_block,
     blocks_lie_anywhere_in_shared_or_plain_memory,
     more_shared_buffers_than_slots_still_work,
+    a_device_gets_a_hit_only_with_the_right_crc,
+    a_device_gets_blocks_in_its_twin_or_else_in_the_buffer,
     blocks_come_from_flash_and_a_client_outlives_a_restart,
     a_host_that_dies_harms_only_itself,
     nothing_lands_in_a_buffer_once_its_call_has_ended,
@@ -160,6 +166,64 @@ fn a_host_that_dies_harms_only_itself(flags: &str) {
         wait_until("nothing is pinned", || node.stat("pinned_bytes") == 0);
         assert_loads(&cache, &blocks);
     }
+}
+
+fn crcs(blocks: &Blocks) -> Vec<u32> {
+    blocks.iter().map(|(_, bytes)| crc32fast::hash(bytes)).collect()
+}
+
+fn a_device_gets_a_hit_only_with_the_right_crc(flags: &str) {
+    let node = Node::start(&format!("{flags} --shards 1"));
+    let (cache, blocks) = (node.cache(), chain(&node.cache(), 1, 5, 70_001));
+    let mut given = crcs(&blocks)[..4].to_vec();
+    given[2] ^= 1;
+    assert_eq!(cache.start_store_with_crcs(blocks[..4].to_vec(), given).wait().0.prefix(), 4);
+    assert_loads(&cache, &blocks[..2].to_vec());
+
+    let (report, mut loaded) = cache.start_load_unverified(blanks(&blocks), false).wait();
+    assert_eq!((report.prefix(), report.length(0)), (0, None));
+    assert!(loaded[..4] == blocks[..4]);
+    // The second is spoiled on its way to the device, and the third in the node.
+    loaded[1].1[7] ^= 1;
+    let report = cache.verify(report, &crcs(&loaded)[..3]);
+    let (right, wrong) = (Outcome::Done, Outcome::Corrupt);
+    assert_eq!(report.outcomes(), [right, wrong, wrong, Outcome::Unverified, Outcome::Absent]);
+    wait_until("the node has checked both", || {
+        (node.stat("recheck.ok"), node.stat("recheck.corrupt")) == (1, 1)
+    });
+    assert_eq!(cache.lookup(&crate::support::ids(&blocks)).prefix(), 2);
+}
+
+/// A memfd stands in for the device. Shared memory can map that, and an adapter must refuse it.
+fn a_device_gets_blocks_in_its_twin_or_else_in_the_buffer(flags: &str) {
+    struct Tail(SharedBuffer);
+    impl AsMut<[u8]> for Tail {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0[4096..]
+        }
+    }
+    let node = Node::start(&format!("{flags} --shards 1"));
+    let (client, blocks) = (node.client(), chain(&node.cache(), 1, 1, 4096));
+    let (cache, (id, bytes)) = (crate::support::cache_of(&client), &blocks[0]);
+    assert_stores(&cache, &blocks);
+    for (is_sealed, is_allowed) in [(true, true), (true, false), (false, true)] {
+        let (buffer, twin) = (SharedBuffer::new(8192).unwrap(), memfd(&[0; 8192], is_sealed));
+        buffer.set_twin(twin.try_clone().unwrap().into(), 1 << 40);
+        let (report, loaded) =
+            cache.start_load_unverified(vec![(*id, Tail(buffer))], is_allowed).wait();
+        let (buffer, mut on_device) = (&loaded[0].1.0, vec![0; 4096]);
+        twin.read_exact_at(&mut on_device, 4096).unwrap();
+        let mut places = [&buffer[4096..], &on_device];
+        assert_eq!(report.is_on_device(0), is_sealed && is_allowed && node.link == Some(Link::Shm));
+        places.rotate_left(report.is_on_device(0).into());
+        assert!(places == [bytes, &vec![0; 4096]]);
+        assert_eq!(cache.verify(report, &crcs(&blocks)).prefix(), 1);
+        match is_allowed && node.link == Some(Link::Rdma) {
+            true => assert_contains(buffer.twin_fault().unwrap(), "cannot register a dma-buf"),
+            false => assert_eq!(buffer.twin_fault(), None),
+        }
+    }
+    assert_eq!(client.stats().unwrap().links, [node.link.unwrap()]);
 }
 
 /// The node is frozen in the middle of loads, and goes on after they have been given up.

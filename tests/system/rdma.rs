@@ -4,7 +4,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use kvdock::{Client, Link, Namespace, SharedBuffer};
+use kvdock::{Client, Link, Namespace, Registration, SharedBuffer};
 
 use crate::support::node::{KVDOCKD, Node, Ran};
 use crate::support::{
@@ -69,6 +69,27 @@ fn every_port_carries_blocks_unless_one_is_chosen() {
     assert_contains(&stats.passed_over[0], "is not among");
     node.stop();
     node.assert_refuses("--rdma rxe0:1:9", "has no such active port and GID");
+}
+
+#[test]
+#[ignore = "needs the vm profile's guest"]
+#[allow(unsafe_code)]
+fn registered_memory_needs_no_bounce_buffer() {
+    let bounce_buffers =
+        || std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:kvdock").count();
+    let node = Node::start("--links rdma --shards 1");
+    let cache = cache_of(&client(&node, Some(Link::Rdma), &[]));
+    let ((id, bytes), mut pool) = (chain(&cache, 1, 1, 50_000).remove(0), vec![0; 100_000]);
+    pool[..50_000].copy_from_slice(&bytes);
+    // SAFETY: the pool outlives it.
+    let registration = unsafe { Registration::new(&raw mut pool[..]) }.unwrap();
+    let before = bounce_buffers();
+    assert_eq!(cache.store(&[(id, &pool[..50_000])]).prefix(), 1);
+    assert_eq!(cache.load(&mut [(id, &mut pool[50_000..])]).prefix(), 1);
+    assert!(pool[50_000..] == bytes && bounce_buffers() == before);
+    drop(registration);
+    assert_eq!(cache.load(&mut [(id, &mut pool[50_000..])]).prefix(), 1);
+    assert_eq!(bounce_buffers(), before + 1);
 }
 
 #[test]

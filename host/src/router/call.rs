@@ -8,6 +8,7 @@ use std::time::Duration;
 use kvdock_proto::{BlockId, Checksum, Checksummer, Item, KeySpace, Op, PlacementKeys, Routes};
 
 use super::search::Search;
+use crate::report::Deferred;
 use crate::{Error, Outcome, Report, Stats};
 
 /// Names a call within its router. Ids rise, and are not reused.
@@ -53,9 +54,22 @@ impl Ask {
     }
 }
 
+/// Who computes the checksums of a store or a load.
+#[derive(Debug, Default)]
+pub(crate) enum Checks {
+    #[default]
+    Here,
+    /// The caller has given the plain CRC-32 of each block to store.
+    Given(Vec<u32>),
+    /// The caller will give them for what is loaded. If the blocks may land in their buffers'
+    /// twins, this tells of each whether it has.
+    Later { on_device: Option<Vec<bool>> },
+}
+
 #[derive(Debug)]
 pub struct Call<P> {
     pub ask: Ask,
+    pub(crate) checks: Checks,
     pub deadline: Duration,
     /// The request's items. One whose outcome is `Done` has become the reply's.
     pub items: Vec<Item>,
@@ -83,6 +97,7 @@ impl<P: Piece> Call<P> {
     pub fn new(ask: Ask, deadline: Duration) -> Self {
         Self {
             ask,
+            checks: Checks::Here,
             deadline,
             items: Vec::new(),
             outcomes: Vec::new(),
@@ -132,7 +147,7 @@ impl<P: Piece> Call<P> {
         self.push(item, item.key.placement_keys());
     }
 
-    pub(super) fn push(&mut self, item: Item, placement_keys: PlacementKeys) {
+    pub(crate) fn push(&mut self, item: Item, placement_keys: PlacementKeys) {
         self.placement_keys.push(placement_keys);
         self.items.push(item);
         self.outcomes.push(None);
@@ -155,8 +170,10 @@ impl<P: Piece> Call<P> {
 
     pub(super) fn checksum(&self, block: usize) -> Checksum {
         let mut checksummer = Checksummer::new(&self.items[block].key, self.items[block].length);
-        for piece in &self.pieces[self.pieces_of(block)] {
-            checksummer.update(piece.as_ref());
+        if let Checks::Given(crcs) = &self.checks {
+            checksummer.update_by_crc(crcs[block], self.items[block].length);
+        } else {
+            self.pieces[self.pieces_of(block)].iter().for_each(|p| checksummer.update(p.as_ref()));
         }
         checksummer.finish()
     }
@@ -175,7 +192,14 @@ impl<P: Piece> Call<P> {
 
     /// Lets go of the pieces.
     pub fn into_report(self) -> Report {
+        let deferred = match self.checks {
+            Checks::Later { on_device } => {
+                Deferred { placement_keys: self.placement_keys, on_device }
+            }
+            _ => Deferred::default(),
+        };
         Report {
+            deferred,
             outcomes: self.outcomes.iter().map(|o| o.unwrap_or(Outcome::Failed)).collect(),
             items: self.items,
             error: self.error,
@@ -185,6 +209,11 @@ impl<P: Piece> Call<P> {
 }
 
 impl<P> Call<P> {
+    /// Whether what it loads is left [`Outcome::Unverified`].
+    pub(crate) fn is_verified_later(&self) -> bool {
+        matches!(self.checks, Checks::Later { .. })
+    }
+
     #[inline]
     pub(super) fn settle(&mut self, block: usize, item: &Item, outcome: Outcome) {
         if !self.ask.is_broadcast() {

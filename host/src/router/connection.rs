@@ -187,7 +187,8 @@ impl<S: Stream> Connection<S> {
         let mut memory = payload.destinations(call, READ_BYTES);
         let room: usize = memory.iter().map(|slice| slice.len()).sum();
         let count = received(self.stream.read(&mut memory))?;
-        payload.advance(call, count, |item, bytes| sums[item].update(bytes));
+        let is_summed = !call.is_verified_later();
+        payload.advance(call, count, |item, bytes| _ = is_summed.then(|| sums[item].update(bytes)));
         Ok(count == room)
     }
 }

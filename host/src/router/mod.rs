@@ -22,6 +22,7 @@ use kvdock_proto::fault_point;
 use kvdock_proto::{LONGEST_REMOVAL, Op, Resume, Routes, Welcome};
 
 use self::call::Calls;
+pub(crate) use self::call::Checks;
 pub use self::call::{Ask, Call, CallId, Piece};
 pub use self::handshake::{Handshake, Step};
 use self::node::Node;

@@ -365,6 +365,7 @@ impl Session {
         let (call, mut again) = (&mut calls[part.call], VecDeque::new());
         for (position, (&block, item)) in part.blocks.iter().zip(items).enumerate() {
             let outcome = match item.status {
+                Status::Ok if call.is_verified_later() => Outcome::Unverified,
                 Status::Ok if is_intact(position) || fault_point!(SkipChecksum) => Outcome::Done,
                 Status::Ok => Outcome::Corrupt,
                 Status::Absent => Outcome::Absent,

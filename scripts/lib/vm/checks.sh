@@ -24,7 +24,8 @@ ln -s /payload/test-* "$built_in"
 ./conformance --include-ignored --test-threads 1 rdma::
 if [ "$extent" = slice ]; then
   seeds=2
-  ./system --include-ignored --test-threads 1 rdma::a_cut rdma::every_port rdma::a_port rdma::with_few rdma::blocks_lie_anywhere
+  ./system --include-ignored --test-threads 1 rdma::a_cut rdma::every_port rdma::a_port rdma::with_few rdma::blocks_lie_anywhere \
+    rdma::a_device_gets_blocks rdma::registered
 else
   seeds=10
   ./system --include-ignored --test-threads 1 rdma:: link::shm:: link::io_uring:: doctor::

@@ -48,7 +48,8 @@ impl HostEnd for Host {
         // The registration keeps the device alive, so its address names nothing else.
         region.key_on(&format!("rdma {:p}", Arc::as_ptr(device)), |memory| {
             // SAFETY: the region drops the registration before the memory.
-            let registered = unsafe { Registered::new(device, memory, Reach::Remote) }?;
+            let registered =
+                unsafe { Registered::within(device, memory, region.dma_buf(), Reach::Remote) }?;
             Ok((registered.keys.encode(), Box::new(registered)))
         })
     }

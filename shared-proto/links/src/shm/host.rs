@@ -43,7 +43,7 @@ impl HostEnd for Host {
     }
 
     fn share(&mut self, region: &Region) -> io::Result<Vec<u8>> {
-        self.control_socket.send_file(region.as_fd()).map(|()| Vec::new())
+        self.control_socket.send_file(region.file()?).map(|()| Vec::new())
     }
 
     fn revoke(self: Box<Self>) -> Option<Fence> {
