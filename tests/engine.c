@@ -193,6 +193,37 @@ static void objects_come_back_by_key(const kvdock_client *client) {
   kvdock_namespace_close(space);
 }
 
+static void load_into(const kvdock_cache *cache, unsigned char *memory) {
+  kvdock_transfer *transfer;
+  const kvdock_piece whole = {memory, LAYERS * PAGE};
+  CHECK(kvdock_import(cache, &prompt, &(kvdock_blocks){1, 1, &whole, 1}, &transfer) == KVDOCK_OK);
+  CHECK(finish(transfer, KVDOCK_OK) == 1);
+  for (int layer = 0; layer < LAYERS; layer++) {
+    CHECK(memcmp(memory + layer * PAGE, computed[layer][1], PAGE) == 0);
+  }
+}
+
+static void blocks_come_back_into_shared_and_registered_memory(const kvdock_cache *cache) {
+  kvdock_buffer *buffer;
+  kvdock_registration *registration, *other;
+  void *data;
+  CHECK(kvdock_buffer_new(SIZE_MAX, &buffer, &data) == KVDOCK_SETUP_FAILED && !buffer && !data);
+  CHECK(kvdock_buffer_new(LAYERS * PAGE, &buffer, &data) == KVDOCK_OK);
+  load_into(cache, data);
+  CHECK(kvdock_buffer_reclaim(buffer) == KVDOCK_OK);
+  /* It is refused because the shim knows these bytes for a shared buffer's. */
+  CHECK(kvdock_register(data, 1, &other) == KVDOCK_INVALID_ARGUMENT && !other);
+  kvdock_buffer_free(buffer);
+
+  CHECK(kvdock_register(NULL, 1, &other) == KVDOCK_INVALID_ARGUMENT);
+  CHECK(kvdock_register(restored, sizeof restored, &registration) == KVDOCK_OK);
+  CHECK(kvdock_register(restored[1], 1, &other) == KVDOCK_INVALID_ARGUMENT);
+  load_into(cache, (unsigned char *)restored + 1);
+  kvdock_unregister(registration);
+  CHECK(kvdock_register(restored[1], 1, &other) == KVDOCK_OK);
+  kvdock_unregister(other);
+}
+
 static void a_cancel_leaves_the_memory_alone(const kvdock_cache *cache, int node) {
   kvdock_transfer *transfer;
   size_t moved;
@@ -235,6 +266,7 @@ int main(int argc, char **argv) {
   bad_arguments_are_named(client, cache);
   an_end_user_is_retained_and_erased(client, cache);
   objects_come_back_by_key(client);
+  blocks_come_back_into_shared_and_registered_memory(cache);
   kvdock_client_close(client);
   a_cancel_leaves_the_memory_alone(cache, atoi(argv[3]));
   kvdock_cache_close(cache);

@@ -53,6 +53,16 @@ typedef int32_t kvdock_status;
 #endif // __cplusplus
 
 /**
+ * Memory that saves the second copy on every link but TCP, which needs none. Make a few large
+ * ones and keep them. A forked child must make its own.
+ *
+ * If a transfer fails while the node is frozen in the middle of a copy, that copy may still land.
+ * After a `KVDOCK_MISS` or a cancel, therefore, leave the transfer's part of the buffer unused
+ * until `kvdock_buffer_reclaim` succeeds. Every transfer on the buffer misses until then.
+ */
+typedef struct kvdock_buffer kvdock_buffer;
+
+/**
  * The blocks of one identity.
  */
 typedef struct kvdock_cache kvdock_cache;
@@ -66,6 +76,12 @@ typedef struct kvdock_client kvdock_client;
  * The objects under one name. Python's `client.namespace(name)` has the same ones.
  */
 typedef struct kvdock_namespace kvdock_namespace;
+
+/**
+ * Memory of your own, such as a pinned pool, that a node on RDMA copies to and from by itself. On
+ * other links it costs the second copy as before. Nothing touches it after a transfer has ended.
+ */
+typedef struct kvdock_registration kvdock_registration;
 
 /**
  * Blocks on their way to or from the cache. Their memory must stay valid and be left alone until
@@ -275,6 +291,34 @@ kvdock_status kvdock_erase(const struct kvdock_client *client,
                            size_t length);
 
 /**
+ * Makes a buffer of `length` zeroed bytes, up to 1 TiB. `data` is set to the first, which is on a
+ * page boundary.
+ */
+kvdock_status kvdock_buffer_new(size_t length, struct kvdock_buffer **buffer, void **data);
+
+/**
+ * It is `KVDOCK_OK` if no node can still write to the buffer for a transfer that has ended, and
+ * `KVDOCK_PENDING` until that node has answered or exited. It never waits.
+ */
+kvdock_status kvdock_buffer_reclaim(const struct kvdock_buffer *buffer);
+
+/**
+ * Frees a buffer, which may be null, once its transfers have ended. It need not be reclaimed.
+ */
+void kvdock_buffer_free(struct kvdock_buffer *buffer);
+
+/**
+ * Registers writable memory, of which no byte is registered or in a buffer. It must stay mapped
+ * until `kvdock_unregister`. Its first transfer on RDMA locks all of it.
+ */
+kvdock_status kvdock_register(void *data, size_t length, struct kvdock_registration **registration);
+
+/**
+ * Ends a registration, which may be null, once the transfers on its memory have ended.
+ */
+void kvdock_unregister(struct kvdock_registration *registration);
+
+/**
  * Opens the objects under `name`. kvdock cannot tell what they hold, so the name and the keys
  * must cover everything that changes their bytes, such as the weights and the layout.
  */
@@ -349,7 +393,8 @@ kvdock_status kvdock_transfer_wait(const struct kvdock_transfer *transfer,
 kvdock_status kvdock_transfer_existing(const struct kvdock_transfer *transfer, size_t *blocks);
 
 /**
- * Ends a transfer, which may be null. Once this returns, nothing touches its memory.
+ * Ends a transfer, which may be null. Once this returns, nothing touches its memory, unless that
+ * is in a `kvdock_buffer` that has yet to be reclaimed.
  */
 void kvdock_transfer_cancel(const struct kvdock_transfer *transfer);
 

@@ -9,5 +9,6 @@
 mod boundary;
 mod cache;
 mod hints;
+mod memory;
 mod objects;
 mod transfer;

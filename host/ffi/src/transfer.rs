@@ -119,7 +119,8 @@ pub unsafe extern "C" fn kvdock_transfer_existing(
     })
 }
 
-/// Ends a transfer, which may be null. Once this returns, nothing touches its memory.
+/// Ends a transfer, which may be null. Once this returns, nothing touches its memory, unless that
+/// is in a `kvdock_buffer` that has yet to be reclaimed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvdock_transfer_cancel(transfer: *const kvdock_transfer) {
     guard(|| {
