@@ -180,6 +180,22 @@ class Namespace:
         """For loads whose tokens the node counts for another rank's or group's load."""
         return Namespace(_PerProcess(lambda: self._native.get().as_replica()))
 
+    def _start_store_with_crcs(
+        self, keys: Iterable[Key], blocks: Blocks, crcs: Sequence[int]
+    ) -> Transfer:
+        """A store that takes each block's `zlib.crc32` from a device, and so reads no bytes."""
+        return Transfer(self._native.get().start_store_with_crcs(keys, blocks, crcs))
+
+    def _start_load_unverified(
+        self, keys: Iterable[Key], blocks: Blocks, may_use_twins: bool
+    ) -> Transfer:
+        """A load whose blocks are "unverified", and so not ok, until `_verify` has passed them."""
+        return Transfer(self._native.get().start_load_unverified(keys, blocks, may_use_twins))
+
+    def _verify(self, report: Report, crcs: Sequence[int]) -> Report:
+        """Settles that load by the `zlib.crc32` of each block's bytes, where they will be used."""
+        return self._native.get().verify(report, crcs)
+
     def _start_reserve(self, keys: Iterable[Key], reserve_ms: int) -> Transfer:
         """A lookup of these keys says "busy" until that time has passed."""
         return Transfer(self._native.get().start_reserve(keys, reserve_ms))

@@ -44,6 +44,8 @@ class Report:
         """Whether a lookup has found each block absent, and the cold tier is bringing it back."""
 
     @property
+    def _on_device(self) -> list[bool]: ...
+    @property
     def error(self) -> str | None:
         """The cause, if a block is neither ok nor simply absent."""
 
@@ -56,6 +58,16 @@ class SharedBuffer:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def reclaim(self) -> bool:
         """Whether calls can use it. Ask after a call has failed, and before filling it again."""
+
+    def _set_twin(self, dma_buf: int, address: int) -> None: ...
+    @property
+    def _twin_fault(self) -> str | None: ...
+
+@final
+class Registration:
+    """While it lives, a node on RDMA copies to and from this writable buffer by itself."""
+
+    def __new__(cls, memory: Any) -> Registration: ...
 
 @final
 class Queue:
@@ -91,6 +103,13 @@ class Namespace:
     def start_reserve(self, ids: Iterable[BlockId | str | bytes], reserve_ms: int) -> Transfer: ...
     def start_store(self, ids: Iterable[BlockId | str | bytes], blocks: Any) -> Transfer: ...
     def start_load(self, ids: Iterable[BlockId | str | bytes], blocks: Any) -> Transfer: ...
+    def start_store_with_crcs(
+        self, ids: Iterable[BlockId | str | bytes], blocks: Any, crcs: Sequence[int]
+    ) -> Transfer: ...
+    def start_load_unverified(
+        self, ids: Iterable[BlockId | str | bytes], blocks: Any, may_use_twins: bool
+    ) -> Transfer: ...
+    def verify(self, report: Report, crcs: Sequence[int]) -> Report: ...
 
 @final
 class Client:

@@ -194,6 +194,33 @@ impl Namespace {
     fn start_load(&self, ids: &Bound<'_, PyAny>, blocks: &Bound<'_, PyAny>) -> PyResult<Transfer> {
         Ok(Transfer::new(self.0.get()?.start_load(self.destinations(ids, blocks)?)))
     }
+
+    fn start_store_with_crcs(
+        &self,
+        ids: &Bound<'_, PyAny>,
+        blocks: &Bound<'_, PyAny>,
+        crcs: Vec<u32>,
+    ) -> PyResult<Transfer> {
+        let blocks = self.pair::<false>(ids, blocks)?;
+        if blocks.len() != crcs.len() {
+            return Err(PyValueError::new_err("give one CRC for each block"));
+        }
+        Ok(Transfer::new(self.0.get()?.start_store_with_crcs(blocks, crcs)))
+    }
+
+    fn start_load_unverified(
+        &self,
+        ids: &Bound<'_, PyAny>,
+        blocks: &Bound<'_, PyAny>,
+        may_use_twins: bool,
+    ) -> PyResult<Transfer> {
+        let blocks = self.destinations(ids, blocks)?;
+        Ok(Transfer::new(self.0.get()?.start_load_unverified(blocks, may_use_twins)))
+    }
+
+    fn verify(&self, report: &Report, crcs: Vec<u32>) -> PyResult<Report> {
+        Ok(Report(self.0.get()?.verify(report.0.clone(), &crcs)))
+    }
 }
 
 impl Namespace {

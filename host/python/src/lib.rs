@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use super::client::{Client, Namespace};
     #[pymodule_export]
-    use super::shared::SharedBuffer;
+    use super::shared::{Registration, SharedBuffer};
     #[pymodule_export]
     use super::transfer::{Queue, Transfer};
     #[pymodule_export]

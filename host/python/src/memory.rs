@@ -13,7 +13,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyMemoryView, PyTuple};
 
 #[derive(Debug)]
-struct Piece {
+pub struct Piece {
     /// Nobody else has this view, so its exporter can neither free nor resize the memory. A `Py`
     /// may be dropped on any thread.
     _view: Py<PyMemoryView>,
@@ -48,7 +48,7 @@ pub fn check_apart<'a>(blocks: impl Iterator<Item = &'a Block<true>>) -> PyResul
     Ok(())
 }
 
-fn piece(object: &Bound<'_, PyAny>, must_be_writable: bool) -> PyResult<Piece> {
+pub fn piece(object: &Bound<'_, PyAny>, must_be_writable: bool) -> PyResult<Piece> {
     static AS_BYTES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
     let view = PyMemoryView::from(object).or_else(|_| {
@@ -92,7 +92,7 @@ fn piece(object: &Bound<'_, PyAny>, must_be_writable: bool) -> PyResult<Piece> {
 }
 
 impl Piece {
-    fn bytes(&self) -> *mut [u8] {
+    pub fn bytes(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(
             std::ptr::with_exposed_provenance_mut(self.address),
             self.length,

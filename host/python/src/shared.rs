@@ -1,12 +1,15 @@
-//! The shim's shared buffer, as a Python buffer.
+//! The shim's shared buffer as a Python buffer, and its registration of other memory.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::os::fd::{BorrowedFd, RawFd};
 
+use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use crate::memory::{Piece, piece};
 use crate::values::to_python;
 
 #[pyclass(frozen, weakref, module = "kvdock")]
@@ -28,6 +31,23 @@ impl SharedBuffer {
         self.buffer.reclaim()
     }
 
+    /// The caller keeps its descriptor.
+    #[pyo3(name = "_set_twin")]
+    fn set_twin(&self, dma_buf: RawFd, address: usize) -> PyResult<()> {
+        if dma_buf < 0 {
+            return Err(PyValueError::new_err("a descriptor cannot be negative"));
+        }
+        // SAFETY: it is not -1, and is used only for a duplicate, which fails if it is not open.
+        let own = unsafe { BorrowedFd::borrow_raw(dma_buf) }.try_clone_to_owned()?;
+        self.buffer.set_twin(own, address);
+        Ok(())
+    }
+
+    #[getter(_twin_fault)]
+    fn twin_fault(&self) -> Option<&str> {
+        self.buffer.twin_fault()
+    }
+
     fn __len__(&self) -> usize {
         self.length
     }
@@ -43,5 +63,24 @@ impl SharedBuffer {
             0 => Ok(()),
             _ => Err(PyErr::fetch(own.py())),
         }
+    }
+}
+
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub struct Registration {
+    /// Before the memory, so that it is dropped first.
+    _registration: kvdock::Registration,
+    _memory: Piece,
+}
+
+#[pymethods]
+impl Registration {
+    #[new]
+    fn new(memory: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let _memory = piece(memory, true)?;
+        // SAFETY: the piece keeps the memory valid, and so does each call's own view of it.
+        let _registration = unsafe { kvdock::Registration::new(_memory.bytes()) };
+        Ok(Self { _registration: _registration.map_err(to_python)?, _memory })
     }
 }

@@ -103,6 +103,11 @@ impl Report {
         (0..self.0.outcomes().len()).map(|block| self.0.is_on_its_way(block)).collect()
     }
 
+    #[getter(_on_device)]
+    fn on_device(&self) -> Vec<bool> {
+        (0..self.0.outcomes().len()).map(|block| self.0.is_on_device(block)).collect()
+    }
+
     #[getter]
     fn error(&self) -> Option<String> {
         let is_fault =

@@ -74,6 +74,21 @@ class Node:
         assert done.stdout, done.stderr
         return json.loads(done.stdout)
 
+    def add_tenant(self, name):
+        """The token file of an ordinary tenant."""
+        token_file = str(self.directory / f"{name}.token")
+        self.ask("tenant", "add", name, "--output", token_file)
+        return token_file
+
+    def has_mapped(self, address):
+        """Whether the node can copy by itself to the memory at this address of this process."""
+        own, nodes = (
+            [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
+            for pid in ("self", self.process.pid)
+        )
+        file = next(line[3:5] for line in own if address < int(line[0].split("-")[1], 16))
+        return file[1] != "0" and any(line[3:5] == file for line in nodes)
+
     def stat(self, name):
         return self.client().stats().get(name, 0)
 

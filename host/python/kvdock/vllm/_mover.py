@@ -3,24 +3,27 @@
 import dataclasses
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import BlockId, Namespace, Report, Transfer
+from .. import BlockId, Namespace, Report
 from ._chain import Chain, by_block, in_calls
+from ._device import Device
 from ._messages import Job, Run
 from ._metrics import Tally
 from ._pages import Pages
 from ._parts import Holding
 from ._settings import Connection, logger
-from ._staging import Staging
+from ._staging import Slot
+from ._turns import Claim, Turns
 
 _RETRY_SECONDS = 0.02
+# A device returns 256 bytes for each piece, and the CPU does some work for it.
+_MOST_PIECES_IN_A_BATCH = 4096
 
 
 @dataclass
@@ -45,73 +48,118 @@ class _Batch:
         return self.holding.pages
 
 
-class _Mover:
-    """Runs jobs one after another, each with several transfers under way."""
+@dataclass
+class _Progress:
+    """A job that is running. Its transfers tell it of trouble from their own threads."""
 
-    def __init__(self, groups: dict[int, Holding], connection: Connection, tally: Tally) -> None:
+    job: Job
+    claim: Claim
+    transfers: list[tuple[_Batch, Future[list[int]]]] = field(default_factory=list)
+    has_failed: bool = False
+    has_timed_out: bool = False
+
+    @property
+    def seconds_left(self) -> float:
+        return self.job.seconds - self.claim.seconds
+
+    def finish(self) -> Moved:
+        """Waits for every transfer. What follows a missing block is of no use."""
+        moved, is_whole = Moved(set()), True
+        for batch, transfer in self.transfers:
+            block_ids = transfer.result()
+            if is_whole:
+                moved.block_ids.update(block_ids)
+                moved.size += len(block_ids) * batch.pages.block_bytes
+            is_whole &= len(block_ids) == len(batch.block_ids)
+        moved.seconds = max(self.claim.seconds, self.job.seconds if self.has_timed_out else 0)
+        return moved
+
+
+class _Shape(NamedTuple):
+    """How much a mover does at once."""
+
+    jobs: int
+    slots: int
+    slots_for_a_job: int
+    slot_bytes: int
+
+
+class _Mover:
+    """Each running job has a thread, which cuts it into batches, and so has each slot.
+
+    A slot's thread takes one batch all the way, and waits only for the node and for its own stream.
+    """
+
+    def __init__(
+        self, groups: dict[int, Holding], device: Device, connection: Connection, tally: Tally
+    ) -> None:
         self._groups, self._connection, self._tally = groups, connection, tally
+        self._device, self._stream = device, device.new_stream()
         self._has_overrun = False
-        self._staging = Staging([holding.pages for holding in groups.values()])
-        self._thread = ThreadPoolExecutor(1, "kvdock-mover", self._staging.enter_thread)
+        shape = self._shape()
+        self._slot_bytes = max(shape.slot_bytes, *(one.pages.row_bytes for one in groups.values()))
+        takes_loads = isinstance(self, Loader)
+        slots = [Slot(device, self._slot_bytes, takes_loads) for _ in range(shape.slots)]
+        self._turns = Turns(slots, shape.slots_for_a_job)
+        self._jobs = ThreadPoolExecutor(shape.jobs, "kvdock-job", device.enter_thread)
+        self._transfers = ThreadPoolExecutor(shape.slots, "kvdock-mover", device.enter_thread)
 
     def submit(self, job: Job, is_allowed: Callable[[], bool]) -> Future[Moved]:
         """The job starts once the device has done all that the engine has queued so far."""
-        return self._thread.submit(
-            self._run, job, is_allowed, self._staging.mark(), time.monotonic()
-        )
+        return self._jobs.submit(self._run, job, is_allowed, self._device.mark(), time.monotonic())
 
     def shutdown(self) -> None:
-        self._thread.shutdown()
+        self._jobs.shutdown()
+        self._transfers.shutdown()
 
     def _run(self, job: Job, is_allowed: Callable[[], bool], mark: Any, queued: float) -> Moved:
-        moved, under_way = Moved(set()), deque[tuple[_Batch, int, Transfer]]()
+        size = sum(len(run.blocks) * own.pages.block_bytes for own, run in self._own_runs(job))
+        progress = _Progress(job, Claim.of(size))
         try:
-            is_stale = time.monotonic() - queued > job.seconds
-            self._staging.reclaim()
+            is_dropped = self._is_dropped(job, queued)
             mark.synchronize()
-            started = time.monotonic()
-            with torch.inference_mode(), self._staging.side_stream():
-                if not (is_stale and self._drops_stale_jobs()) and is_allowed():
-                    self._move(job, started + job.seconds, moved, under_way)
-                    moved.seconds = time.monotonic() - started
-                    self._has_overrun = moved.seconds >= job.seconds
+            with torch.inference_mode(), self._device.on(self._stream):
+                if not is_dropped and is_allowed():
+                    self._start_transfers(progress)
         except Exception:
             logger.exception("kvdock failed to move blocks, which are computed instead")
-        finally:
-            for _, _, transfer in under_way:
-                transfer.cancel()
+        moved = progress.finish()
+        if progress.transfers:
+            self._has_overrun = moved.seconds >= job.seconds
         return moved
 
-    def _move(
-        self,
-        job: Job,
-        deadline: float,
-        moved: Moved,
-        under_way: deque[tuple[_Batch, int, Transfer]],
-    ) -> None:
-        for number, batch in enumerate(self._batches(job)):
-            if len(under_way) == Staging.SLOTS and not self._end(under_way, deadline, moved):
+    def _start_transfers(self, progress: _Progress) -> None:
+        for batch in self._batches(progress.job):
+            asked = time.monotonic()
+            slot = self._turns.take(progress.claim)
+            is_dropped = not progress.transfers and self._is_dropped(progress.job, asked)
+            if is_dropped or progress.has_failed or progress.seconds_left <= 0:
+                self._turns.give_back(slot)
                 return
-            if time.monotonic() > deadline:
-                break
-            slot = number % Staging.SLOTS
-            under_way.append((batch, slot, self._start(batch, slot)))
-        while under_way and self._end(under_way, deadline, moved):
-            pass
+            transfer = self._transfers.submit(self._transfer, batch, slot, progress)
+            progress.transfers.append((batch, transfer))
 
-    def _end(
-        self, under_way: deque[tuple[_Batch, int, Transfer]], deadline: float, moved: Moved
-    ) -> bool:
-        """Ends the oldest transfer, and tells whether to go on."""
-        batch, slot, transfer = under_way.popleft()
-        report = self._await(transfer, deadline)
-        self._connection.warn(report.error)
-        if report:
-            self._connection.tell_link()
-        block_ids = self._accept(batch, slot, report)
-        moved.block_ids.update(block_ids)
-        moved.size += len(block_ids) * batch.pages.block_bytes
-        return len(block_ids) == len(batch.block_ids)
+    def _transfer(self, batch: _Batch, slot: Slot, progress: _Progress) -> list[int]:
+        """The engine's ids of the blocks that have moved."""
+        block_ids: list[int] = []
+        try:
+            with slot.in_use():
+                report = self._move(batch, slot, progress)
+            self._connection.warn(report.error)
+            if report:
+                self._connection.tell_link()
+            block_ids = self._moved_blocks(batch, report)
+        except Exception:
+            logger.exception("kvdock failed to move blocks, which are computed instead")
+        if len(block_ids) < len(batch.block_ids):
+            progress.has_failed = True
+        self._turns.give_back(slot)
+        return block_ids
+
+    def _capacity(self, pages: Pages) -> int:
+        """The blocks in a batch."""
+        most = max(_MOST_PIECES_IN_A_BATCH // pages.pieces, 1)
+        return min(self._slot_bytes // pages.row_bytes, most)
 
     def _batches(self, job: Job) -> Iterator[_Batch]:
         for run in job.runs:
@@ -123,7 +171,7 @@ class _Mover:
                     run.names
                 )
                 positions = self._select(holding, chain, list(run.blocks))
-                capacity = self._staging.capacity(holding.pages)
+                capacity = self._capacity(holding.pages)
                 for first in range(0, len(positions), capacity):
                     some = positions[first : first + capacity]
                     ids, block_ids = chain.held(some, heads), [run.blocks[at] for at in some]
@@ -132,26 +180,31 @@ class _Mover:
     def _own_runs(self, job: Job) -> list[tuple[Holding, Run]]:
         return [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
 
-    def _drops_stale_jobs(self) -> bool:
-        return True
+    def _is_dropped(self, job: Job, waiting_since: float) -> bool:
+        return time.monotonic() - waiting_since > job.seconds
 
     def _select(self, holding: Holding, chain: Chain, positions: list[int]) -> list[int]:
         return positions
 
-    def _await(self, transfer: Transfer, deadline: float) -> Report:
-        return transfer.wait()
-
-    def _start(self, batch: _Batch, slot: int) -> Transfer:
+    def _shape(self) -> _Shape:
         raise NotImplementedError
 
-    def _accept(self, batch: _Batch, slot: int, report: Report) -> list[int]:
+    def _move(self, batch: _Batch, slot: Slot, progress: _Progress) -> Report:
+        raise NotImplementedError
+
+    def _moved_blocks(self, batch: _Batch, report: Report) -> list[int]:
         raise NotImplementedError
 
 
 class Loader(_Mover):
-    def _drops_stale_jobs(self) -> bool:
+    def _shape(self) -> _Shape:
+        # One slot is left for a job that comes later. A GPU's bus takes 0.6 ms for 32 MiB, and
+        # smaller batches would leave it waiting for Python.
+        return _Shape(64, 5, 4, 16 << 20) if self._device.is_host else _Shape(64, 8, 7, 32 << 20)
+
+    def _is_dropped(self, job: Job, waiting_since: float) -> bool:
         # In a burst, computing would have to queue too. Only a slow node makes waiting a loss.
-        return self._has_overrun
+        return self._has_overrun and super()._is_dropped(job, waiting_since)
 
     def _batches(self, job: Job) -> Iterator[_Batch]:
         # The node counts saved tokens, so only one group and one of its replicas may show them.
@@ -165,23 +218,17 @@ class Loader(_Mover):
                 batch.cache = batch.cache._as_replica()
             yield batch
 
-    def _start(self, batch: _Batch, slot: int) -> Transfer:
-        buffers = self._staging.buffers(batch.pages, slot, len(batch.block_ids))
-        return batch.cache.start_load(batch.ids, buffers)
-
-    def _await(self, transfer: Transfer, deadline: float) -> Report:
+    def _move(self, batch: _Batch, slot: Slot, progress: _Progress) -> Report:
+        transfer = slot.start_load(batch.cache, batch.ids, batch.pages)
         try:
-            return transfer.wait(None if deadline == math.inf else deadline - time.monotonic())
+            report = transfer.wait(progress.seconds_left)
         except TimeoutError:
             self._connection.warn("a load took longer than computing its blocks would")
-            return transfer.cancel()
+            report, progress.has_timed_out = transfer.cancel(), True
+        return slot.end_load(batch.cache, report, batch.pages, batch.block_ids)
 
-    def _accept(self, batch: _Batch, slot: int, report: Report) -> list[int]:
-        # Only verified bytes reach the engine's tensors.
-        block_ids = batch.block_ids[: report.prefix // batch.pages.pieces]
-        if block_ids:
-            self._staging.copy_in(batch.pages, block_ids, slot)
-        return block_ids
+    def _moved_blocks(self, batch: _Batch, report: Report) -> list[int]:
+        return batch.block_ids[: report.prefix // batch.pages.pieces]
 
 
 class Saver(_Mover):
@@ -189,6 +236,10 @@ class Saver(_Mover):
     _is_owing = False
     # The last handoff's save was given up.
     _is_failing = False
+
+    def _shape(self) -> _Shape:
+        # A job's blocks follow those of the job before it, and are of no use without them.
+        return _Shape(1, 4, 4, 16 << 20)
 
     def _run(self, job: Job, is_allowed: Callable[[], bool], mark: Any, queued: float) -> Moved:
         if not job.is_handoff:
@@ -217,7 +268,7 @@ class Saver(_Mover):
         return super()._batches(job)
 
     def _has_nans(self, holding: Holding, block_ids: list[int]) -> bool:
-        layer, most = holding.last_plain, self._staging.capacity(holding.pages)
+        layer, most = holding.last_plain, self._capacity(holding.pages)
         return layer is not None and any(
             layer[block_ids[first : first + most]].isnan().any()
             for first in range(0, len(block_ids), most)
@@ -232,18 +283,18 @@ class Saver(_Mover):
             report = chain.cache.lookup(ids)
             self._connection.warn(report.error)
             outcomes += report.outcomes
-        self._is_owing |= not set(outcomes) <= {"ok", "absent"}
+        if not set(outcomes) <= {"ok", "absent"}:
+            self._is_owing = True
         found = dict(zip(own, by_block(outcomes, heads), strict=True))
         self._tally.add(unsaved_blocks=sum("failed" in each for each in found.values()))
         return [at for at, each in found.items() if "absent" in each and "failed" not in each]
 
-    def _start(self, batch: _Batch, slot: int) -> Transfer:
-        self._staging.copy_out(batch.pages, batch.block_ids, slot)
-        buffers = self._staging.buffers(batch.pages, slot, len(batch.block_ids))
-        return batch.cache.start_store(batch.ids, buffers)
+    def _move(self, batch: _Batch, slot: Slot, progress: _Progress) -> Report:
+        return slot.start_store(batch.cache, batch.ids, batch.pages, batch.block_ids).wait()
 
-    def _accept(self, batch: _Batch, slot: int, report: Report) -> list[int]:
-        self._is_owing |= not report
+    def _moved_blocks(self, batch: _Batch, report: Report) -> list[int]:
+        if not report:
+            self._is_owing = True
         # A block that another engine is storing is as good as stored.
         outcomes = by_block(report.outcomes, batch.holding.part.heads)
         pairs = zip(batch.block_ids, outcomes, strict=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-# From this size on, a copy for each block beats one indexed copy, which goes element by element.
+# On a CPU, from this size on, a copy for each block beats one indexed copy, which goes element by
+# element. On a GPU the indexed copy is one kernel for all of them.
 _PLAIN_COPY_BYTES = 1 << 20
 
 
@@ -71,14 +72,14 @@ class Pages:
         self._views.sort(key=lambda view: -view.itemsize)
 
     def gather(self, block_ids: list[int], rows: Any) -> None:
-        index = torch.tensor(block_ids, device=self.device)
+        index = self._index(block_ids)
         for view, columns in self._columns(rows):
             torch.index_select(view, 0, index, out=columns)
 
     def scatter(self, block_ids: list[int], rows: Any) -> None:
-        index = torch.tensor(block_ids, device=self.device)
+        index = self._index(block_ids)
         for view, columns in self._columns(rows):
-            if columns[0].nbytes < _PLAIN_COPY_BYTES:
+            if not view.is_cpu or columns[0].nbytes < _PLAIN_COPY_BYTES:
                 view.index_copy_(0, index, columns)
             else:
                 for block_id, block in zip(block_ids, columns, strict=True):
@@ -87,6 +88,10 @@ class Pages:
     def clear(self, block_id: int) -> None:
         for view in self._views:
             view[block_id].zero_()
+
+    def _index(self, block_ids: list[int]) -> Any:
+        # Made on the device, it would wait for the stream.
+        return torch.tensor(block_ids, device="cpu").to(self.device, non_blocking=True)
 
     def _columns(self, rows: Any) -> list[tuple[Any, Any]]:
         sizes = [view[0, 0].nbytes for view in self._views]

@@ -25,6 +25,7 @@ class Settings:
     lookup_timeout: float = 0.5
     handoff_timeout: float = 5.0
     skip_slow_loads: bool = True
+    gpu_direct: bool = True
     require_cache: bool = False
     trace_file: str | None = None
 

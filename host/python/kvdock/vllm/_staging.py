@@ -1,109 +1,116 @@
-"""Host memory between the engine's tensors and the node."""
+"""The memory that one transfer's blocks pass through between the engine's tensors and the node."""
 
 import contextlib
-import ctypes
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import Error, SharedBuffer
+from .. import BlockId, Error, Namespace, Report, SharedBuffer, Transfer
+from .._gpu.dma_buf import ALIGNMENT
+from ._device import Device
 from ._pages import Pages
 
 
-class Staging:
-    """Host buffers for one thread's transfers, and the side stream that fills and empties them."""
+class Slot:
+    """Host memory, as much on the device, and a stream. One thread uses it at a time.
 
-    # As many transfers as a client has lanes can be under way.
-    SLOTS = 4
-    _SLOT_BYTES = 16 << 20
+    Blocks cross the bus in one piece, and are checksummed on the device's side of it if they can
+    be. On a CPU both memories are one.
+    """
 
-    def __init__(self, groups: list[Pages]) -> None:
-        self._device = groups[0].device
-        self._backend = torch.get_device_module(self._device)
-        self._stream = self._backend.Stream()
-        self._size = max(self._SLOT_BYTES, *(pages.row_bytes for pages in groups))
-        self._slots = _Slots(self.SLOTS * self._size, self._device)
-        # Blocks cross the bus in one piece, from or to this.
-        self._bounce = None if self._device.type == "cpu" else self._slot(0).to(self._device)
+    def __init__(self, device: Device, size: int, takes_loads: bool) -> None:
+        self._device, self._stream = device, device.new_stream()
+        self._size, self._takes_loads = -(-size // ALIGNMENT) * ALIGNMENT, takes_loads
+        self._on_device = None if device.is_host else device.empty(self._size)
+        self._renew()
 
-    def reclaim(self) -> None:
-        """Before each job: leaves memory to a node that may still write to it."""
-        if self._slots.shared and not self._slots.shared.reclaim():
-            self._slots = _Slots(self.SLOTS * self._size, self._device)
+    def _renew(self) -> None:
+        self._host = _HostMemory(self._size, self._device)
+        if self._takes_loads and self._host.shared and self._on_device is not None:
+            self._device.offer(self._on_device, self._host.shared)
 
-    def mark(self) -> Any:
-        """On the engine's thread: an event that follows all the work that it has queued."""
-        event = self._backend.Event()
-        event.record()
-        return event
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The other methods run in here. However it ends, the device has done all that they ask."""
+        # A node may still write to memory that cannot be reclaimed.
+        if self._host.shared and not self._host.shared.reclaim():
+            self._renew()
+        with torch.inference_mode(), self._device.on(self._stream):
+            try:
+                yield
+            finally:
+                self._device.mark().synchronize()
 
-    def enter_thread(self) -> None:
-        self._backend.set_device(self._device)
-        # A team of OpenMP threads here would compete with the engine's. `torch.set_num_threads`
-        # would change the engine's too, and torch resets a thread's count when it first asks.
-        torch.get_num_threads()
-        if limit := getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None):
-            limit(1)
+    def start_store(
+        self, cache: Namespace, ids: list[BlockId], pages: Pages, block_ids: list[int]
+    ) -> Transfer:
+        host, near = self._pieces(pages, len(ids))
+        pages.gather(block_ids, near.view(len(block_ids), -1))
+        if near is not host:
+            self._device.copy(host, near)
+        buffers = host.numpy()[:, : pages.piece_bytes]
+        if (crcs := self._crcs(pages, near)) is not None:
+            return cache._start_store_with_crcs(ids, buffers, crcs)
+        self._device.mark().synchronize()
+        return cache.start_store(ids, buffers)
 
-    def side_stream(self) -> Any:
-        return self._backend.stream(self._stream)
+    def start_load(self, cache: Namespace, ids: list[BlockId], pages: Pages) -> Transfer:
+        buffers = self._pieces(pages, len(ids))[0].numpy()[:, : pages.piece_bytes]
+        if self._device.checksums:
+            return cache._start_load_unverified(ids, buffers, self._device.is_direct)
+        return cache.start_load(ids, buffers)
 
-    def capacity(self, pages: Pages) -> int:
-        return self._size // pages.row_bytes
+    def end_load(
+        self, cache: Namespace, report: Report, pages: Pages, block_ids: list[int]
+    ) -> Report:
+        """Gives the verified report, and puts the blocks of its prefix in the engine's tensors."""
+        arrived = [at for at, how in enumerate(report.outcomes) if how in ("ok", "unverified")]
+        if not arrived:
+            return report
+        (host, near), landed = self._pieces(pages, arrived[-1] + 1), report._on_device
+        if any(landed):
+            # In a fleet, some nodes may be on another link.
+            for at in (at for at in arrived if not landed[at]):
+                self._device.copy(near[at], host[at])
+        elif near is not host:
+            self._device.copy(near, host)
+        if (crcs := self._crcs(pages, near)) is not None:
+            report = cache._verify(report, crcs)
+            self._judge_direct([ok for ok, has in zip(report.ok, landed, strict=True) if has])
+        # Only verified bytes reach the engine's tensors.
+        if count := report.prefix // pages.pieces:
+            pages.scatter(block_ids[:count], near[: count * pages.pieces].view(count, -1))
+        return report
 
-    def buffers(self, pages: Pages, slot: int, count: int) -> Any:
-        """One for each piece of so many blocks."""
-        rows = _rows(self._slot(slot), pages, count)
-        return rows.view(count * pages.pieces, -1).numpy()[:, : pages.piece_bytes]
+    def _judge_direct(self, are_intact: list[bool]) -> None:
+        if are_intact:
+            self._device.note_landing(all(are_intact))
+        elif self._host.shared and (fault := self._host.shared._twin_fault):
+            self._device.stop_direct(fault)
 
-    def copy_out(self, pages: Pages, block_ids: list[int], slot: int) -> None:
-        host, near = self._rows(pages, slot, len(block_ids))
-        with self.side_stream():
-            pages.gather(block_ids, near)
-            # A copy that is not marked non-blocking waits for this stream, and no other.
-            host.copy_(near)
+    def _crcs(self, pages: Pages, pieces: Any) -> list[int] | None:
+        """Waits for the stream, unless the device cannot checksum."""
+        if not (checksums := self._device.checksums):
+            return None
+        folded = checksums.fold(pieces[:, : pages.piece_bytes])
+        self._device.mark().synchronize()
+        return checksums.finish(folded, pages.piece_bytes)
 
-    def copy_in(self, pages: Pages, block_ids: list[int], slot: int) -> None:
-        host, near = self._rows(pages, slot, len(block_ids))
-        with self.side_stream():
-            near.copy_(host, non_blocking=True)
-            pages.scatter(block_ids, near)
-            self.mark().synchronize()
-
-    def _slot(self, slot: int) -> Any:
-        return self._slots.memory.view(self.SLOTS, -1)[slot]
-
-    def _rows(self, pages: Pages, slot: int, count: int) -> tuple[Any, Any]:
-        """The slot's rows, and those on the device. On a CPU they are one, so no copy happens."""
-        host = _rows(self._slot(slot), pages, count)
-        return host, host if self._bounce is None else _rows(self._bounce, pages, count)
-
-
-def _rows(buffer: Any, pages: Pages, count: int) -> Any:
-    return buffer[: count * pages.row_bytes].view(count, pages.row_bytes)
-
-
-def _pin(memory: Any, owner: object) -> bool:
-    """Lets CUDA reach shared memory by DMA for as long as `owner` lives."""
-    runtime: Any = torch.cuda.cudart()
-    if runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0) != runtime.cudaError.success:
-        # The next kernel on this thread would report the failure as its own.
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device="cuda")
-        return False
-    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
-    return True
+    def _pieces(self, pages: Pages, count: int) -> tuple[Any, Any]:
+        """A row for each piece, with its padding: on the host, and on the device."""
+        size = count * (pages.row_bytes // pages.pieces)
+        host = self._host.memory[:size].view(count, -1)
+        return host, host if self._on_device is None else self._on_device[:size].view(count, -1)
 
 
-class _Slots:
+class _HostMemory:
     """Shared with the node, unless the device cannot pin such memory."""
 
-    def __init__(self, size: int, device: Any) -> None:
+    def __init__(self, size: int, device: Device) -> None:
         with contextlib.suppress(Error):
             self.shared: SharedBuffer | None = SharedBuffer(size)
             self.memory = torch.frombuffer(self.shared, dtype=torch.uint8)
-            if device.type == "cpu" or (device.type == "cuda" and _pin(self.memory, self)):
+            if device.pin(self.memory, self):
                 return
-        self.shared, is_host = None, device.type == "cpu"
-        self.memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=not is_host)
+        self.shared, self.memory = None, device.pinned(size)

@@ -4,12 +4,13 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 import torch
 
 from ._adapters import LoadedAdapters
+from ._device import Device
 from ._insides.config import model_name
 from ._insides.engine import Engine
 from ._insides.worker import Layers, Runner, layers_of
@@ -93,8 +94,9 @@ class Worker:
 
     def _start_movers(self, layers: dict[int, Layers]) -> None:
         connection = Connection(self._settings, self._settings.timeout, model_name(self._config))
-        self._loader = Loader(self._groups, connection, self._tally)
-        self._saver = Saver(self._groups, connection, self._tally)
+        device = Device(next(iter(self._groups.values())).pages.device, self._settings.gpu_direct)
+        self._loader = Loader(self._groups, device, connection, self._tally)
+        self._saver = Saver(self._groups, device, connection, self._tally)
         self._movers = [self._loader, self._saver]
         if finer := [one.part.heads for one in self._groups.values() if one.is_cut_finer]:
             logger.warning(
@@ -143,7 +145,7 @@ class Worker:
     def take_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended, and those of them that must start from nothing."""
         if not self._result.timing and (running := self._loads or self._saves):
-            wait([running[0][1]], _IDLE_WAIT_SECONDS)
+            wait([future for _, future in running], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
         ended, failed = set(), set()
         for job, moved in _take_done(self._loads):
             ended.add(job.name)
@@ -178,9 +180,7 @@ class Worker:
 
 
 def _take_done(running: Running) -> list[tuple[Job, Moved]]:
-    """A mover ends its jobs in order."""
-    done = []
-    while running and running[0][1].done():
-        job, future = running.pop(0)
-        done.append((job, future.result()))
-    return done
+    done = [(job, future) for job, future in running if future.done()]
+    taken = {future for _, future in done}
+    running[:] = [(job, future) for job, future in running if future not in taken]
+    return [(job, future.result()) for job, future in done]

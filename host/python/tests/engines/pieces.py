@@ -1,7 +1,6 @@
 """Measures what cutting blocks by head costs an engine of one rank, with Llama-3-8B's KV."""
 
 import argparse
-import math
 import statistics
 import tempfile
 import time
@@ -9,33 +8,19 @@ from pathlib import Path
 
 import torch
 from first_token import spread
+from moving import movers, start
 from support import Node
 
-from kvdock import Share, content_id
-from kvdock.vllm._messages import Job, Part, Run, Scope
-from kvdock.vllm._metrics import Tally
-from kvdock.vllm._mover import Loader, Saver
+from kvdock.vllm._device import Device
 from kvdock.vllm._pages import Pages
-from kvdock.vllm._parts import Holding
 from kvdock.vllm._settings import Connection, Settings
 
 LAYERS, BLOCKS, TOKENS, HEADS, WIDTH = 32, 128, 16, 8, 256
-SCOPE = Scope("default", *[content_id("any")] * 3, None)
-
-
-def movers(layers, pieces, connection):
-    pages = Pages(layers, BLOCKS, pieces)
-    heads = Share(0, pieces, pieces)
-    part = Part(0, TOKENS, pages.block_bytes, "bfloat16", "bench", Share(0, 1, 1), heads)
-    groups = {0: Holding(part, pages, None, (0, 1))}
-    return Saver(groups, connection, Tally()), Loader(groups, connection, Tally())
 
 
 def gigabytes_a_second(mover, seed):
-    names = [f"{seed} {at}".encode() for at in range(BLOCKS)]
-    job = Job("job", SCOPE, None, "", [Run(0, names, {at: at for at in range(BLOCKS)})], math.inf)
     started = time.perf_counter()
-    moved = mover.submit(job, lambda: True).result()
+    moved = start(mover, seed, range(BLOCKS)).result()
     assert len(moved.block_ids) == BLOCKS
     return moved.size / (time.perf_counter() - started) / 1e9
 
@@ -50,7 +35,8 @@ def main():
     layers = list(memory.transpose(2, 3))
     with tempfile.TemporaryDirectory() as folder, Node(Path(folder, "node"), "1GiB") as node:
         connection = Connection(Settings(node.address, node.token_file, arguments.link), 30, None)
-        cases = {pieces: movers(layers, pieces, connection) for pieces in (1, 4, 8)}
+        device = Device(memory.device)
+        cases = {n: movers(Pages(layers, BLOCKS, n), device, connection) for n in (1, 4, 8)}
         # The first round warms the memory up.
         rounds = [
             {n: [gigabytes_a_second(one, seed) for one in both] for n, both in cases.items()}

@@ -1,14 +1,11 @@
-"""Gather and scatter through staging, over the tensor layouts that vLLM can choose."""
+"""Gather and scatter, over the tensor layouts that vLLM can choose."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from kvdock.vllm import _staging
 from kvdock.vllm._pages import Pages
-from kvdock.vllm._staging import Staging
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU)]
@@ -26,13 +23,14 @@ def same_bits(one, other):
     return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
+def gathered(pages, block_ids):
+    rows = torch.zeros(len(block_ids), pages.row_bytes, dtype=torch.uint8, device=pages.device)
+    pages.gather(block_ids, rows)
+    return rows
+
+
 def move(sources, targets, from_ids, to_ids):
-    source, target = Pages(sources, BLOCKS), Pages(targets, BLOCKS)
-    out, back = Staging([source]), Staging([target])
-    out.mark().synchronize()
-    out.copy_out(source, from_ids, 1)
-    back.buffers(target, 2, len(to_ids))[:] = out.buffers(source, 1, len(from_ids))
-    back.copy_in(target, to_ids, 2)
+    Pages(targets, BLOCKS).scatter(to_ids, gathered(Pages(sources, BLOCKS), from_ids))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -69,15 +67,12 @@ def test_a_piece_is_what_a_rank_with_only_its_heads_holds(device, order, width):
     sources, targets = (layers(order, device, width=width, heads=4) for _ in range(2))
     ranks = [layers(order, device, width=width, heads=2) for _ in range(2)]
     whole, back = Pages(sources, BLOCKS, 2), Pages(targets, BLOCKS, 2)
-    out, other = Staging([whole]), Staging([whole])
-    out.mark().synchronize()
-    out.copy_out(whole, [5, 1], 0)
+    rows = gathered(whole, [5, 1])
     for number, own in enumerate(ranks):
         half = Pages(own, BLOCKS)
         assert half.layout == whole.layout
-        other.buffers(half, 0, 2)[:] = out.buffers(whole, 0, 2)[number::2]
-        other.copy_in(half, [0, 3], 0)
-    out.copy_in(back, [2, 4], 0)
+        half.scatter([0, 3], rows.chunk(2, dim=1)[number].contiguous())
+    back.scatter([2, 4], rows)
     for source, target, *halves in zip(sources, targets, *ranks, strict=True):
         assert same_bits(torch.cat(halves, 1)[[0, 3]], source[[5, 1]])
         assert same_bits(target[[2, 4]], source[[5, 1]])
@@ -95,52 +90,3 @@ def test_another_packing_is_another_layout_and_another_pool_size_is_not():
         layout("LBHN", dtype=torch.float16),
     ]
     assert all(one != other for one, other in itertools.combinations(different, 2))
-
-
-@NO_GPU
-def test_a_save_waits_for_the_compute_stream():
-    sources = layers("LBHN", "cuda")
-    pages = Pages(sources, BLOCKS)
-    staging = Staging([pages])
-    torch.cuda._sleep(1 << 30)
-    for layer in sources:
-        layer.zero_()
-    staging.mark().synchronize()
-    staging.copy_out(pages, [1], 0)
-    assert not staging.buffers(pages, 0, 1).any()
-
-
-def test_a_mover_takes_one_core_and_leaves_the_engine_its_own():
-    staging, engines = Staging([Pages(layers("LBHN", "cpu"), BLOCKS)]), torch.get_num_threads()
-    with ThreadPoolExecutor(1, initializer=staging.enter_thread) as mover:
-        assert mover.submit(torch.get_num_threads).result() == 1
-    assert torch.get_num_threads() == engines
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("link", ["shm", "tcp"])
-def test_blocks_go_through_a_node_from_shared_memory(node, device, link):
-    sources, targets = (layers("LBHN", device, width=1 << 14) for _ in range(2))
-    source, target = Pages(sources, BLOCKS), Pages(targets, BLOCKS)
-    out, back = Staging([source]), Staging([target])
-    assert out._slots.shared and (device == "cpu" or out._slots.memory.is_pinned())
-    cache = node.client(link=link).namespace("model")
-    out.mark().synchronize()
-    out.copy_out(source, [5, 1], 3)
-    assert cache.store(["a", "b"], out.buffers(source, 3, 2))
-    assert cache.load(["b", "a"], back.buffers(target, 0, 2))
-    back.copy_in(target, [2, 4], 0)
-    for one, other in zip(sources, targets, strict=True):
-        assert same_bits(other[2], one[1]) and same_bits(other[4], one[5])
-
-
-@NO_GPU
-def test_memory_that_cuda_will_not_pin_is_replaced(monkeypatch):
-    pin = _staging._pin
-    # The second registration fails.
-    monkeypatch.setattr(_staging, "_pin", lambda *of: pin(*of) and pin(*of))
-    sources, targets = (layers("LBHN", "cuda") for _ in range(2))
-    slots = Staging([Pages(sources, BLOCKS)])._slots
-    assert slots.shared is None and slots.memory.is_pinned()
-    move(sources, targets, [5], [0])
-    assert same_bits(targets[0][0], sources[0][5])

@@ -11,7 +11,7 @@ from support import Proxy
 from vllm.distributed.eplb import eplb_state, rebalance_execute
 from vllm.distributed.eplb.rebalance_execute import TransferMetadata
 
-from kvdock.vllm._staging import Staging
+from kvdock.vllm._pages import Pages
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -33,14 +33,12 @@ def test_a_hit_gives_the_cold_tokens_and_a_failed_load_is_computed(model, node, 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_dry_model_notices_a_block_that_was_not_loaded(model, node, kind, monkeypatch):
-    asked, copy_in = tokens(1, 1030), Staging.copy_in
+    asked, scatter = tokens(1, 1030), Pages.scatter
     with DryEngine(model, patient(node), kind) as engine:
         engine.ask(asked)
         engine.forget()
         monkeypatch.setattr(
-            Staging,
-            "copy_in",
-            lambda own, pages, ids, slot: copy_in(own, pages, [0, *ids[1:]], slot),
+            Pages, "scatter", lambda pages, ids, rows: scatter(pages, [0, *ids[1:]], rows)
         )
         name = engine.submit(asked, 1)
         engine.drain()

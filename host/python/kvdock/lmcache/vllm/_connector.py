@@ -19,7 +19,7 @@ def _settings_of(given: dict[str, Any]) -> Settings:
                 f"KvdockLMCacheConnector does not take LMCache's setting {name!r}; remove it, and "
                 'name the one LMCache server as "server": "HOST:PORT"'
             )
-        if name in ("token_file", "link", "store_tp_size", "handoff_timeout"):
+        if name in ("token_file", "link", "store_tp_size", "handoff_timeout", "gpu_direct"):
             raise ValueError(
                 f"KvdockLMCacheConnector does not reach the node itself; remove {name!r}"
             )

@@ -1,0 +1,1 @@
+"""What only an accelerator runs. None of it depends on an engine."""

@@ -1,0 +1,143 @@
+"""Measures Llama-3-8B's KV on its way between a GPU and a node, through the connector's movers.
+
+With no GPU a stand-in takes its place, and only the CPU's work for each byte means anything.
+"""
+
+import argparse
+import contextlib
+import math
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+import torch
+from first_token import spread
+from moving import movers, start
+from stand_in import StandIn
+from support import Node
+
+from kvdock.vllm._device import Device
+from kvdock.vllm._pages import Pages
+from kvdock.vllm._settings import Connection, Settings
+
+LAYERS, TOKENS, HEADS, WIDTH, PIECES, BLOCK_BYTES = 32, 16, 8, 256, 4, 2 << 20
+SHORT_BLOCKS = 16
+HAS_GPU = torch.cuda.is_available()
+
+
+def on_a_gpu(memory):
+    """By where the checksums are computed, and where the node writes."""
+    by_cpu, by_gpu, direct = (Device(memory.device, allows) for allows in (False, False, True))
+    assert by_gpu.checksums, "the kernel does not work on this GPU; see the warning above"
+    by_cpu.checksums = None
+    devices = {"CPU checksums": by_cpu, "GPU checksums": by_gpu}
+    return devices | ({"straight to the GPU": direct} if direct.is_direct else {})
+
+
+def on_a_stand_in(_):
+    return {"CPU checksums": StandIn(None), "device checksums": StandIn()}
+
+
+def pages_of(memory, device):
+    # A GPU's usual order, in which a token's heads lie together.
+    pages = Pages(list(memory.transpose(2, 3)), memory.shape[1], PIECES)
+    if not HAS_GPU:
+        pages.gather, pages.scatter = map(device.working(), (pages.gather, pages.scatter))
+    return pages
+
+
+def pinned_copy(host, memory):
+    """GB/s of the bus itself."""
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    memory.copy_(host, non_blocking=True)
+    torch.cuda.synchronize()
+    return memory.nbytes / (time.perf_counter() - started) / 1e9
+
+
+def timed(mover, device, node, prompt, blocks):
+    def clocks():
+        own = time.process_time() - getattr(device, "seconds", 0)
+        return time.perf_counter(), own, sum(node.cpu_times()[:2]) if node else math.nan
+
+    before = clocks()
+    moved = start(mover, prompt, range(blocks)).result()
+    wall, own, nodes = (end - began for end, began in zip(clocks(), before, strict=True))
+    assert len(moved.block_ids) == blocks, "blocks were missed; give the node more memory"
+    size = moved.size / 1e9
+    figures = {"engine CPU, s/GB": own / size, "node CPU, s/GB": nodes / size}
+    return ({"GB/s": size / wall} if HAS_GPU else {}) | figures
+
+
+def short_load(loader, prompt, blocks, is_beside_a_long_one):
+    long = start(loader, prompt, range(blocks if is_beside_a_long_one else 0))
+    started = time.perf_counter()
+    moved = start(loader, prompt, range(blocks, blocks + SHORT_BLOCKS)).result()
+    seconds = time.perf_counter() - started
+    long.result()
+    assert len(moved.block_ids) == SHORT_BLOCKS
+    return seconds * 1000
+
+
+def measure(settings, node, blocks, rounds):
+    shape = (LAYERS, blocks + SHORT_BLOCKS, TOKENS, HEADS, WIDTH)
+    right = torch.randint(1 << 15, shape, dtype=torch.int16, device="cuda" if HAS_GPU else "cpu")
+    memory, connection = right.clone(), Connection(settings, settings.timeout, None)
+    host = right.cpu().pin_memory() if HAS_GPU else None
+    devices = (on_a_gpu if HAS_GPU else on_a_stand_in)(memory)
+    both = {name: movers(pages_of(memory, one), one, connection) for name, one in devices.items()}
+    figures = defaultdict(list)
+    for number in range(rounds + 1):
+        for name, (saver, loader) in both.items():
+            prompt, device = f"{time.time_ns()} {number} {name}", devices[name]
+            limit = HAS_GPU and pinned_copy(host, memory)
+            saved = timed(saver, device, node, prompt, blocks)
+            memory.zero_()
+            if HAS_GPU:
+                torch.cuda.synchronize()
+            loaded = timed(loader, device, node, prompt, blocks)
+            assert torch.equal(memory[:, :blocks], right[:, :blocks])
+            if HAS_GPU:
+                loaded |= {"pinned copy, GB/s": limit, "of that": loaded["GB/s"] / limit}
+                loaded["32 MiB alone, ms"] = short_load(loader, prompt, blocks, False)
+                loaded["32 MiB beside a long one, ms"] = short_load(loader, prompt, blocks, True)
+            for way, found in (("save", saved), ("load", loaded)):
+                for what, value in found.items():
+                    figures[name, way, what].append(value)
+    where = torch.cuda.get_device_name() if HAS_GPU else "a stand-in"
+    print(f"over {connection._open().link()}, on {where}")
+    # The first round warms the memory up.
+    for (name, way, what), (_, *values) in figures.items():
+        print(f"{name:>20}  {way}  {what:<30}{spread(values)}")
+    for name, device in devices.items():
+        if name.startswith("straight") and not device._has_landed:
+            print(f"{name}: nothing landed there, so those figures are for staging too")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--mebibytes", type=int, default=2048 if HAS_GPU else 512, help="of a job")
+    parser.add_argument("--link", nargs="+", default=["shm", "tcp"])
+    parser.add_argument(
+        "--server", help="a node with thrice a job's memory; by default it starts one"
+    )
+    parser.add_argument("--token-file", help="for that node")
+    arguments = parser.parse_args()
+    # Idle OpenMP threads spin, which would count as the connector's work.
+    torch.set_num_threads(1)
+    server, token_file, process = arguments.server, arguments.token_file, None
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        if not server:
+            node = stack.enter_context(Node(Path(folder, "node"), f"{3 * arguments.mebibytes}MiB"))
+            server, token_file = node.address, node.add_tenant("bench")
+            process = psutil.Process(node.process.pid)
+        blocks = (arguments.mebibytes << 20) // BLOCK_BYTES
+        for link in arguments.link:
+            measure(Settings(server, token_file, link), process, blocks, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
