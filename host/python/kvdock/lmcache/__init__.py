@@ -1,6 +1,7 @@
 """kvdock behind an LMCache server. docs/lmcache.md has the recipe.
 
-The server loads `KvdockAdapter`. Its engines load the connector in `kvdock.lmcache.vllm`.
+The server loads `KvdockAdapter`, or the one in `kvdock.lmcache.l2` that wraps it. Its engines load
+the connector in `kvdock.lmcache.vllm`.
 """
 
 from ._adapter import KvdockAdapter

@@ -9,6 +9,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
 from .. import Namespace, Report
+from . import _memory
 
 # A recurrent state can be larger than the largest block, so a page may be several.
 _BLOCK_BYTES = 16 << 20
@@ -23,6 +24,7 @@ class Pool:
         self._host, self._slots_per_page = host, l3_page_span(host)
         spans = self._first_page_in_place() if may_skip_copy else None
         self._is_in_place = spans is not None
+        self._registrations = _memory.register(host) if self._is_in_place else []
         sizes = [size for _, size in spans or _flat(host.get_dummy_flat_data_page())]
         self._blocks_per_page = max(1, -(-sum(sizes) // _BLOCK_BYTES))
         # A page in place and its flat copy may have their bytes in different orders.
@@ -58,10 +60,17 @@ class Pool:
 
     def _load(self, cache: Namespace, keys: list[str], pages: list[list[_Span]]) -> list[bool]:
         blocks = [block for page in pages for block in _blocks(page)]
-        return self._by_page(cache.load(self._block_keys(keys), blocks))
+        if not _memory.is_settled():
+            return [False] * len(keys)
+        report = cache.load(self._block_keys(keys), blocks)
+        if not report:
+            _memory.wait_until_settled()
+        return self._by_page(report)
 
     def _store(self, cache: Namespace, keys: list[str], pages: list[list[_Span]]) -> list[bool]:
         blocks = [block for page in pages for block in _blocks(page)]
+        if not _memory.is_settled():
+            return [False] * len(keys)
         # A block that another server is storing is as good as stored.
         return self._by_page(cache.store(self._block_keys(keys), blocks), also="busy")
 

@@ -14,11 +14,16 @@ from support import command, wait_until
 QUIET = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_DISABLE_BANNER": "1"}
 
 
-def adapter_of(node, **params):
+ADAPTERS = {
+    "plugin": {"module_path": "kvdock.lmcache.l2", "class_name": "KvdockL2Adapter"},
+    "native_plugin": {"module_path": "kvdock.lmcache", "class_name": "KvdockAdapter"},
+}
+
+
+def adapter_of(node, kind="plugin", **params):
     return {
-        "type": "native_plugin",
-        "module_path": "kvdock.lmcache",
-        "class_name": "KvdockAdapter",
+        "type": kind,
+        **ADAPTERS[kind],
         "adapter_params": {"server": node.address, "token_file": node.token_file, **params},
     }
 
@@ -32,21 +37,39 @@ def connector(address, **settings):
     }
 
 
+def own_connector(address):
+    """LMCache's, and not kvdock's."""
+    return {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"lmcache.mp.server_urls": address},
+    }
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 class Server:
-    def __init__(self, node, shares_memory=True, tokens_per_chunk=256, mode="engine_driven"):
+    def __init__(
+        self,
+        node,
+        shares_memory=True,
+        tokens_per_chunk=256,
+        mode="engine_driven",
+        gibibytes=0.25,
+        has_l2=True,
+    ):
         port, self._name = free_port(), f"kvdock-test-{uuid.uuid4().hex}"
         self._http_port = free_port()
         self.address, self._log = f"127.0.0.1:{port}", node.directory / f"{self._name}.log"
         flags = ["--host=127.0.0.1", f"--port={port}", f"--http-port={self._http_port}"]
-        flags += ["--disable-metrics", "--l1-size-gb=0.25", "--eviction-policy=LRU"]
+        flags += ["--disable-metrics", f"--l1-size-gb={gibibytes}", "--eviction-policy=LRU"]
         flags += [f"--supported-transfer-mode={mode}", f"--chunk-size={tokens_per_chunk}"]
         flags += [f"--shm-name={self._name}", "--no-l1-use-lazy"] * shares_memory
-        flags += ["--l2-adapter", json.dumps(adapter_of(node))]
+        flags += ["--l2-adapter", json.dumps(adapter_of(node))] * has_l2
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [command("lmcache"), "server", *flags],

@@ -9,11 +9,14 @@ import sys
 import pytest
 import torch
 from lmcache.v1.distributed.api import ObjectKey
+from lmcache.v1.distributed.internal_api import L1MemoryDesc
 from lmcache.v1.distributed.l2_adapters import config, create_l2_adapter
 from lmcache.v1.memory_allocators.tensor_memory_allocator import TensorMemoryAllocator
 from lmcache_server import adapter_of
 from support import PATIENCE
 
+from kvdock import Error
+from kvdock._native import Registration
 from kvdock.lmcache._keys import model_name
 
 
@@ -29,15 +32,16 @@ KEYS = [key(number) for number in range(3)]
 def open_adapter(node):
     opened = []
 
-    def open_adapter(**params):
+    def open_adapter(memory=None, **params):
         spec = adapter_of(node, **params)
         parser = config.add_l2_adapters_args(argparse.ArgumentParser())
         parsed = config.parse_args_to_l2_adapters_config(
             parser.parse_args(["--l2-adapter", json.dumps(spec)])
         )
-        opened.append(create_l2_adapter(parsed.adapters[0]))
+        opened.append(create_l2_adapter(parsed.adapters[0], memory))
         return opened[-1]
 
+    open_adapter.opened = opened
     yield open_adapter
     for adapter in opened:
         adapter.close()
@@ -81,7 +85,7 @@ def load(adapter, objects, keys=KEYS):
 
 
 def test_one_server_loads_what_another_stored(open_adapter):
-    writer, reader = open_adapter(), open_adapter()
+    writer, reader = open_adapter(), open_adapter(kind="native_plugin")
     stored, loaded = chunks(2), chunks(3)
     assert store(writer, KEYS[:2], stored)
     assert lookup(reader) == load(reader, loaded) == [True, True, False]
@@ -89,6 +93,21 @@ def test_one_server_loads_what_another_stored(open_adapter):
     assert lookup(open_adapter(namespace="apart")) == [False] * 3
     writer.delete(KEYS[:1])
     assert lookup(reader) == [False, True, False]
+
+
+def test_the_servers_memory_is_registered_until_the_adapter_closes(open_adapter):
+    pool = torch.zeros(8 << 20, dtype=torch.uint8)
+    adapter = open_adapter(L1MemoryDesc(pool.data_ptr(), len(pool), 4096, 4 << 20))
+    with pytest.raises(Error, match="registered or shared already"):
+        Registration(pool[: 4 << 20])
+    Registration(pool[4 << 20 :])
+    stored, allocator = chunks(3), TensorMemoryAllocator(pool)
+    loaded = [allocator.allocate(one.tensor.shape, torch.bfloat16) for one in stored]
+    assert store(adapter, KEYS, stored) and load(adapter, loaded) == [True] * 3
+    assert all(torch.equal(a.tensor, b.tensor) for a, b in zip(stored, loaded, strict=True))
+    adapter.close()
+    open_adapter.opened.clear()
+    Registration(pool)
 
 
 def test_an_erase_finds_the_chunks_of_a_salt(node, open_adapter):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 from engine import TWO_RANKS, Engine, prompt, warm_up
-from lmcache_server import QUIET, Server, connector
+from lmcache_server import QUIET, Server, connector, own_connector
 from support import wait_until
 
 from kvdock.lmcache.vllm import KvdockLMCacheConnector, _insides
@@ -35,12 +35,7 @@ def test_each_rank_gets_its_own_part_back(node, tmp_path, split):
 )
 def test_lmcaches_own_connector_does_not_reach_the_node(node, tmp_path):
     with Server(node) as server:
-        config = {
-            "kv_connector": "LMCacheMPConnector",
-            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {"lmcache.mp.server_urls": server.address},
-        }
+        config = own_connector(server.address)
         model = tiny.model(tmp_path / "model")
         with Engine(model, QUIET, kv_transfer_config=config, **tiny.ARGUMENTS) as engine:
             engine.ask(prompt(1, 600))

@@ -1,6 +1,9 @@
 """The backend, made by SGLang's own factory, on SGLang's own host pools, with no server."""
 
+import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -23,19 +26,24 @@ from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+from support import PATIENCE, wait_until
+
+from kvdock import Error
+from kvdock._native import Registration
+from kvdock.sglang import _memory
 
 PAGE, KEYS = 16, ["a1", "b2", "c3"]
 
 
-def host_pool(layout, dtype):
+def host_pool(layout, dtype, width=32, **options):
     layers, pointers = (
-        tuple(torch.zeros(64, 2, 32, dtype=dtype) for _ in range(3)),
+        tuple(torch.zeros(64, 2, width, dtype=dtype) for _ in range(3)),
         torch.zeros(3, dtype=torch.uint64),
     )
     buffers = KVBuffers(
         k=layers, v=layers, k_data_ptrs=pointers, v_data_ptrs=pointers, layout=KVBufferLayout.NHD
     )
-    shape = {"page_size": PAGE, "head_num": 2, "head_dim": 32, "v_head_dim": 32}
+    shape = {"page_size": PAGE, "head_num": 2, "head_dim": width, "v_head_dim": width}
     info = MHABufferInfo(buffers=buffers, dtype=dtype, device=torch.device("cpu"), **shape)
     pool = MHATokenToKVPoolHost(
         info,
@@ -47,6 +55,7 @@ def host_pool(layout, dtype):
         device_capacity_tokens=64,
         start_layer=0,
         end_layer=3,
+        **options,
     )
     pool.kv_buffer.normal_()
     return pool
@@ -130,6 +139,57 @@ def test_pages_move_straight_between_two_servers_pools(node, layout):
         page(reader, 4), page(writer, 1)
     )
     assert torch.equal(page(reader, 1), untouched)
+
+
+def test_an_ordinary_pool_is_registered_for_rdma_and_kept_from_shared_memory(node):
+    storage = backend(node)
+    pool = storage.mem_pool_host.kv_buffer
+    assert storage.batch_set_v1(KEYS[:1], slots(0)) == [True]
+    assert not node.has_mapped(pool.data_ptr())
+    with pytest.raises(Error, match="registered or shared already"):
+        Registration(pool)
+
+
+@pytest.fixture
+def shared_pool(monkeypatch):
+    """What the plugin does in a server that is given `"allocator": "shm"`."""
+    monkeypatch.setattr("sglang.srt.mem_cache.storage.mmap.alloc_shm", _memory.allocate)
+    return host_pool("page_first", torch.bfloat16, width=1 << 15, allocator_type="shm")
+
+
+def test_the_node_copies_straight_into_a_shared_pool(node, shared_pool):
+    storage = backend(node, pool=shared_pool)
+    assert storage.batch_set_v1(KEYS[:1], slots(3)) == [True]
+    assert storage.batch_get_v1(KEYS[:2], slots(0, 1)) == [True, False]
+    assert torch.equal(page(storage, 0), page(storage, 3))
+    assert node.has_mapped(shared_pool.kv_buffer.data_ptr())
+
+
+def test_a_load_keeps_its_pages_while_a_frozen_node_could_write_to_them(node, shared_pool, caplog):
+    storage = backend(node, pool=shared_pool, timeout=0.5)
+    wait_until(lambda: all(storage.batch_set_v1(KEYS, slots(0, 1, 2))))
+
+    def load_until_a_miss():
+        while all(storage.batch_get_v1(KEYS, slots(3, 4, 5))):
+            pass
+
+    deadline = time.monotonic() + PATIENCE
+    with ThreadPoolExecutor(1) as thread:
+        # The node must be caught in the middle of a copy, where it spends most of its time.
+        while "node froze" not in caplog.text:
+            assert time.monotonic() < deadline
+            wait_until(lambda: storage.batch_exists(KEYS) == 3)
+            loads = thread.submit(load_until_a_miss)
+            wait([loads], 0.05)
+            node.process.send_signal(signal.SIGSTOP)
+            try:
+                wait_until(lambda loads=loads: loads.done() or "node froze" in caplog.text)
+                if "node froze" in caplog.text:
+                    assert storage.batch_get_v1(KEYS[:1], slots(6)) == [False] and not loads.done()
+            finally:
+                node.process.send_signal(signal.SIGCONT)
+            loads.result(PATIENCE)
+    wait_until(lambda: all(storage.batch_get_v1(KEYS, slots(3, 4, 5))))
 
 
 def test_pages_move_through_copies_without_interface_v1(node):

@@ -56,9 +56,10 @@ class TestTwoServers:
             (copy / unread).write_text("never read")
         adapters = [adapter(folder / name, seed=1) for name in ("one", "two")]
         harmless = {"served_model_name": "alias", "context_length": 1024, "hicache_ratio": 3}
+        shared = {"allocator": "shm"}
         with (
             Server(node, models[0], lora_paths=f"one={adapters[0]}", **LORA) as one,
-            Server(node, copy, lora_paths=f"two={adapters[1]}", **LORA, **harmless) as two,
+            Server(node, copy, shared, lora_paths=f"two={adapters[1]}", **LORA, **harmless) as two,
         ):
             yield one, two
 
@@ -66,6 +67,7 @@ class TestTwoServers:
         computed, loaded = (server.ask(prompt(1)) for server in servers)
         assert (computed.loaded, loaded.loaded) == (0, CACHED) and loaded.is_like(computed)
         assert servers[1].ask(prompt(1), cache_salt="other").loaded == 0
+        assert ["of the host pool with the node" in one.log for one in servers] == [False, True]
 
     def test_an_erase_takes_one_users_pages(self, node, servers):
         assert_erases_by_salt(node, *servers, prompt(20))
