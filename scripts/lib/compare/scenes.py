@@ -185,7 +185,9 @@ def lookups(site: Site, options: Options) -> list[Trial]:
             [
                 Work("lookup p99, idle", "idle_us", None),
                 Work("lookup p99 beside bulk loads", "us", None),
-                Work("lookup p99 beside bulk loads over idle", "times", None, targets.busy_lookup_p99),
+                Work(
+                    "lookup p99 beside bulk loads over idle", "times", None, targets.busy_lookup_p99
+                ),
                 Work("bulk loads beside lookups", "bytes_per_s", None),
             ],
             [small, bulk],

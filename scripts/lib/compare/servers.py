@@ -83,7 +83,9 @@ def kvdock(site: Site, memory: int, *flags: str, tls: Path | None = None) -> Ser
     environment = {"KVDOCK_TOKEN_FILE": str(folder / "team"), **_trusting(tls)}
     command = ["kvdock", f"--server={address}", "--token-file=token", "tenant", "add", "team"]
     inherited = {**os.environ, **environment}
-    subprocess.run([*command, "-o", "team"], check=True, capture_output=True, cwd=folder, env=inherited)
+    subprocess.run(
+        [*command, "-o", "team"], check=True, capture_output=True, cwd=folder, env=inherited
+    )
     return Server(address, [node], environment=environment)
 
 
@@ -92,7 +94,9 @@ def _trusting(tls: Path | None) -> dict[str, str]:
     return {"KVDOCK_TLS_CA": str(tls / "ca.pem")} if tls else {}
 
 
-def valkey(site: Site, is_local: bool, io_threads: int, *flags: str, tls: Path | None = None) -> Server:
+def valkey(
+    site: Site, is_local: bool, io_threads: int, *flags: str, tls: Path | None = None
+) -> Server:
     folder, port = site.folder(), next(_PORTS)
     command = [f"{_VALKEY}-server", "--bind", "127.0.0.1", "--port", str(0 if tls else port)]
     if tls:
