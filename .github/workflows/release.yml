@@ -17,6 +17,9 @@ env:
   HOMEPAGE: ${{ github.server_url }}/${{ github.repository }}
 
 jobs:
+  tests:
+    uses: ./.github/workflows/regress.yml
+
   packages:
     strategy:
       matrix:
@@ -35,6 +38,9 @@ jobs:
           : "${MAINTAINER:?set the variable MAINTAINER of this repository to NAME <ADDRESS>}"
           version=$(cargo pkgid --package kvdock | sed 's/.*[#@]//')
           [ "$GITHUB_REF_NAME" = "v$version" ] || { echo "the tag must be v$version, as in Cargo.toml"; exit 1; }
+          for field in version appVersion; do
+            grep -qxF "$field: $version" deploy/helm/kvdock/Chart.yaml || { echo "set $field in Chart.yaml to $version"; exit 1; }
+          done
       - run: scripts/package --arch "$ARCH" --maintainer "$MAINTAINER" --homepage "$HOMEPAGE" --output dist
       - run: |
           printf '\n[project.urls]\nRepository = "%s"\n' "$HOMEPAGE" >>pyproject.toml
@@ -77,7 +83,7 @@ jobs:
           path: kvdock-image-*.tar
 
   publish:
-    needs: try-and-image
+    needs: [tests, try-and-image]
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     permissions:

@@ -1,9 +1,9 @@
 //! Messages to frames and back.
 
-use crate::identity::check_model_name;
+use crate::identity::{check_model_name, check_weights};
 use crate::wire::Wire;
 use crate::{BlockKey, CacheIdentity, Deferral, FrameError, HEADER_LEN, Header, Item, Message};
-use crate::{Endpoint, Link, Registration, Retained, Routes, SgList};
+use crate::{Endpoint, Link, Move, Registration, Retained, Routes, SgList};
 use crate::{MAX_BODY, MAX_ITEMS, MAX_REGION, MAX_SG_ENTRIES, NAMESPACE_SLOTS, REGION_SLOTS};
 
 const HELLO: u8 = 1;
@@ -232,7 +232,11 @@ impl<'a> Message<'a> {
                 id: Wire::take(body)?,
                 routes: Wire::take(body)?,
             },
-            MOVE => Self::Move(Box::new(Wire::take(body)?)),
+            MOVE => {
+                let head: Move = Wire::take(body)?;
+                check_weights(&head.weights)?;
+                Self::Move(Box::new(head))
+            }
             MOVED => Self::Moved(Wire::take(body)?),
             TEXT => Self::Text(std::mem::take(body)),
             RECEIPT => Self::Receipt { ack_watermark: Wire::take(body)? },

@@ -178,6 +178,11 @@ impl CacheIdentity {
     }
 }
 
+pub(crate) fn check_weights(weights: &str) -> Result<(), IdentityError> {
+    content_id_problem(weights)
+        .map_or(Ok(()), |problem| Err(IdentityError { field: "weights", problem }))
+}
+
 pub(crate) fn check_model_name(name: &str) -> Result<(), IdentityError> {
     text_problem(name).map_or(Ok(()), |problem| Err(IdentityError { field: "model_name", problem }))
 }

@@ -174,6 +174,11 @@ fn a_port_that_comes_late_is_offered_and_its_gid_may_move() {
     sh("ip address add 10.74.0.1/24 dev own3; ip address delete 10.73.0.1/24 dev own3");
     node.process.logged("RDMA on rxe3:1:2 (RoCE, 10.74.0.1");
     carries_blocks(10);
+    // A device that is renamed is gone as far as the node can tell.
+    sh("rdma dev set rxe2 name renamed2; ip address add 10.75.0.1/24 dev own3
+        ip address delete 10.74.0.1/24 dev own3");
+    node.process.logged("(RoCE, 10.75.0.1");
+    carries_blocks(20);
 }
 
 #[test]

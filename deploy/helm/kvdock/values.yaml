@@ -91,7 +91,8 @@ cold:
 
 networkPolicy:
   enabled: true
-  # The labels of the namespaces that engines run in.
+  # The labels of the namespaces that engines run in. A namespace needs all of them, so to
+  # replace this one, set it to null beside yours.
   clientNamespaces:
     kvdock-client: "true"
   monitoringNamespace: monitoring

@@ -160,6 +160,17 @@ fn messages_match_the_published_bytes() {
 }
 
 #[test]
+fn a_move_is_refused_unless_its_weights_are_a_content_id() {
+    let (frame, mut items) = (golden_frame("move"), Vec::new());
+    let Ok(Message::Move(mut head)) = Message::decode(&frame, &mut items) else { panic!() };
+    head.weights = format!("sha256:{}", "0".repeat(5000));
+    let mut encoded = Vec::new();
+    Message::Move(head).encode(&mut encoded);
+    let error = Message::decode(&encoded, &mut Vec::new()).unwrap_err();
+    assert!(error.to_string().contains("weights"), "{error}");
+}
+
+#[test]
 fn codes_keep_their_numbers_and_names() {
     fn listed(codes: impl Iterator<Item = (u8, &'static str)>) -> String {
         codes.map(|(code, name)| format!("{code}={name}")).collect::<Vec<_>>().join(" ")

@@ -174,7 +174,7 @@ fn only_an_operators_token_can_move_a_block_in() {
         purge_salt: 0,
         epoch: 1,
         tenant: "default".into(),
-        weights: String::new(),
+        weights: format!("sha256:{}", "0".repeat(64)),
         identity: [0; 32],
         key: Default::default(),
         placement_key: 1,

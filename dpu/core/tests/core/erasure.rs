@@ -1,5 +1,7 @@
 //! Erases, purges and the maximum age, down to the raw bytes.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use kvdock_core::flash::{IoKind, PAGE as FLASH_PAGE};
 use kvdock_core::{Action, ShardConfig, TenantConfig, TransferEnd};
 use kvdock_proto::counters::Tier;
@@ -190,6 +192,31 @@ fn an_erase_spends_no_writes_on_what_another_tenant_has_left() {
     while disks.rig.next_action().is_some() {}
     erase(&mut disks, "ann");
     assert!(is_scrubbed(&disks.rig, Tier::Flash) && !shows(&disks.images[0], &small(0)));
+}
+
+#[test]
+fn an_erase_is_not_done_while_another_tenants_dead_block_has_yet_to_cover_its_bytes() {
+    static PLACE: AtomicUsize = AtomicUsize::new(0);
+    let mut disks = Disks::new(with_flash(4, &[200]));
+    erase(&mut disks, "what the start has found");
+    disks.fill(0..2);
+    disks.pass(1200);
+    PLACE.store(disks.find(&small(0)), Ordering::Relaxed);
+    disks.run(Op::Invalidate, &small(0));
+    disks.pass(2400);
+    disks.holds = |io| io.offset == PLACE.load(Ordering::Relaxed) as u64;
+    let first = std::mem::replace(&mut disks.host, disks.rig.connect(1));
+    disks.fill(2..3);
+    disks.pass(1200);
+    assert_eq!(disks.held.len(), 1);
+    disks.run(Op::Invalidate, &small(2));
+    disks.host = first;
+    erase(&mut disks, "ann");
+    disks.pass(1200);
+    assert!(shows(&disks.images[0], &small(0)) && !is_scrubbed(&disks.rig, Tier::Flash));
+    disks.holds = |_| false;
+    disks.pass(2400);
+    assert!(!shows(&disks.images[0], &small(0)) && is_scrubbed(&disks.rig, Tier::Flash));
 }
 
 #[test]

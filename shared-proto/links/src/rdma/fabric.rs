@@ -25,7 +25,13 @@ impl Fabric {
 
     /// Asks the devices again, which can block. It fails if no port is active.
     pub fn refresh(&self) -> io::Result<()> {
-        let found = self.devices.device_ports(&self.chosen, self.traffic_class);
+        let ports_of = |chosen| self.devices.device_ports(chosen, self.traffic_class);
+        let found = ports_of(&self.chosen).or_else(|error| {
+            // At a start an unknown name is a mistake. Later its driver is being reloaded.
+            let others = self.chosen.chunks(1).filter(|_| !lock(&self.ports).is_empty());
+            let others: Vec<_> = others.flat_map(ports_of).flatten().collect();
+            if others.is_empty() { Err(error) } else { Ok(others) }
+        });
         let mut ports = lock(&self.ports);
         ports.iter_mut().for_each(|(_, is_active)| *is_active = false);
         for new in found? {

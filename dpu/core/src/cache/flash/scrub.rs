@@ -76,7 +76,9 @@ impl Scrub {
 
     pub fn note_dead(&mut self, run: Range<u64>, account: u16) {
         if !run.is_empty() {
-            self.leftovers.insert(run, Some(account));
+            // A block that dies before it is written leaves the earlier bytes in place.
+            let is_own = self.leftovers.overlapping(&run).all(|(_, own)| *own == Some(account));
+            self.leftovers.insert(run, is_own.then_some(account));
         }
     }
 
