@@ -1,12 +1,10 @@
 """A stand-in for a GPU, so that a CPU can run all of the GPU's path but its CUDA calls."""
 
-import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
 import threading
-import time
 import zlib
 
 import torch
@@ -28,8 +26,8 @@ class StandIn(Device):
     def __init__(self, kernel="zlib", is_direct=False):
         super().__init__(torch.device("cpu"))
         self.is_host, self.is_direct = False, is_direct
-        # The CPU seconds that a GPU would have spent, and the bytes that have crossed its bus.
-        self.seconds = self.copied = 0
+        # The bytes that have crossed its bus.
+        self.copied = 0
         self._lock, self._queued, self._files = threading.RLock(), {}, {}
         if kernel:
             self.checksums = _ByZlib() if kernel == "zlib" else self._working_checksums()
@@ -37,19 +35,12 @@ class StandIn(Device):
             fold = self.checksums.fold
             self.checksums.fold = lambda rows: self._fold(fold, rows)
 
-    @contextlib.contextmanager
-    def working(self):
-        started = time.thread_time()
-        yield
-        with self._lock:
-            self.seconds += time.thread_time() - started
-
     def _later(self, target, source):
         self._queued.setdefault(threading.get_ident(), []).append((target, source))
 
     def _fold(self, fold, rows):
         # The interpreter takes one thread at a time.
-        with self._lock, self.working():
+        with self._lock:
             folded = fold(rows)
         self._later(result := torch.zeros_like(folded), folded)
         return result
@@ -60,16 +51,14 @@ class StandIn(Device):
         if source.untyped_storage().data_ptr() in self._files:
             self._later(target, source)
         else:
-            with self.working():
-                target.copy_(source)
+            target.copy_(source)
 
     def mark(self):
         return self
 
     def synchronize(self):
-        with self.working():
-            for target, source in self._queued.pop(threading.get_ident(), []):
-                target.copy_(source)
+        for target, source in self._queued.pop(threading.get_ident(), []):
+            target.copy_(source)
 
     def empty(self, size):
         file = os.fdopen(ctypes.CDLL(None).memfd_create(b"device", _CLOEXEC_AND_SEALING), "r+b")

@@ -1,6 +1,6 @@
 """Measures Llama-3-8B's KV on its way between a GPU and a node, through the connector's movers.
 
-With no GPU a stand-in takes its place, and only the CPU's work for each byte means anything.
+With no GPU a stand-in takes its place, which shows the work that is left for the CPU.
 """
 
 import argparse
@@ -15,9 +15,9 @@ import psutil
 import torch
 from first_token import spread
 from moving import movers, start
-from stand_in import StandIn
 from support import Node
 
+from kvdock._gpu.checksums import Checksums
 from kvdock.vllm._device import Device
 from kvdock.vllm._pages import Pages
 from kvdock.vllm._settings import Connection, Settings
@@ -36,16 +36,40 @@ def on_a_gpu(memory):
     return devices | ({"straight to the GPU": direct} if direct.is_direct else {})
 
 
+class FreeChecksums(Checksums):
+    def __init__(self):
+        pass
+
+    def fold(self, rows):
+        return torch.zeros(len(rows), 256, dtype=torch.uint8)
+
+
+class FreeDevice(Device):
+    """Every byte is zero, so it is right without doing anything. A GPU would take no CPU either."""
+
+    def __init__(self, checksums):
+        super().__init__(torch.device("cpu"))
+        self.is_host, self.checksums = False, checksums
+
+    def copy(self, target, source):
+        pass
+
+    def pin(self, memory, owner):
+        return True
+
+
+class FreePages(Pages):
+    """It prepares each copy, and makes none."""
+
+    def gather(self, block_ids, rows):
+        self._index(block_ids)
+        self._columns(rows)
+
+    scatter = gather
+
+
 def on_a_stand_in(_):
-    return {"CPU checksums": StandIn(None), "device checksums": StandIn()}
-
-
-def pages_of(memory, device):
-    # A GPU's usual order, in which a token's heads lie together.
-    pages = Pages(list(memory.transpose(2, 3)), memory.shape[1], PIECES)
-    if not HAS_GPU:
-        pages.gather, pages.scatter = map(device.working(), (pages.gather, pages.scatter))
-    return pages
+    return {"CPU checksums": FreeDevice(None), "device checksums": FreeDevice(FreeChecksums())}
 
 
 def pinned_copy(host, memory):
@@ -57,17 +81,29 @@ def pinned_copy(host, memory):
     return memory.nbytes / (time.perf_counter() - started) / 1e9
 
 
-def timed(mover, device, node, prompt, blocks):
-    def clocks():
-        own = time.process_time() - getattr(device, "seconds", 0)
-        return time.perf_counter(), own, sum(node.cpu_times()[:2]) if node else math.nan
+def shim_seconds():
+    """The CPU time of the client's own threads, which never take the GIL."""
+    threads = Path("/proc/self/task").iterdir()
+    own = (thread for thread in threads if (thread / "comm").read_text() == "kvdock\n")
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in own) / 1e9
 
-    before = clocks()
+
+def timed(mover, node, prompt, blocks):
+    def others():
+        return shim_seconds(), sum(node.cpu_times()[:2]) if node else math.nan
+
+    def own():
+        return time.perf_counter(), time.process_time()
+
+    # In this order, the time to read /proc is left out.
+    others_before, own_before = others(), own()
     moved = start(mover, prompt, range(blocks)).result()
-    wall, own, nodes = (end - began for end, began in zip(clocks(), before, strict=True))
+    clocks = zip((*own(), *others()), (*own_before, *others_before), strict=True)
+    wall, process, shims, nodes = (after - before for after, before in clocks)
     assert len(moved.block_ids) == blocks, "blocks were missed; give the node more memory"
     size = moved.size / 1e9
-    figures = {"engine CPU, s/GB": own / size, "node CPU, s/GB": nodes / size}
+    figures = {"Python CPU, s/GB": (process - shims) / size, "shim CPU, s/GB": shims / size}
+    figures |= {"node CPU, s/GB": nodes / size}
     return ({"GB/s": size / wall} if HAS_GPU else {}) | figures
 
 
@@ -83,23 +119,27 @@ def short_load(loader, prompt, blocks, is_beside_a_long_one):
 
 def measure(settings, node, blocks, rounds):
     shape = (LAYERS, blocks + SHORT_BLOCKS, TOKENS, HEADS, WIDTH)
-    right = torch.randint(1 << 15, shape, dtype=torch.int16, device="cuda" if HAS_GPU else "cpu")
-    memory, connection = right.clone(), Connection(settings, settings.timeout, None)
-    host = right.cpu().pin_memory() if HAS_GPU else None
+    memory = torch.empty(shape, dtype=torch.int16, device="cuda" if HAS_GPU else "cpu")
+    if HAS_GPU:
+        right = memory.random_().clone()
+        host = right.cpu().pin_memory()
+    # A GPU's usual order, in which a token's heads lie together.
+    pages = (Pages if HAS_GPU else FreePages)(list(memory.transpose(2, 3)), shape[1], PIECES)
+    connection = Connection(settings, settings.timeout, None)
     devices = (on_a_gpu if HAS_GPU else on_a_stand_in)(memory)
-    both = {name: movers(pages_of(memory, one), one, connection) for name, one in devices.items()}
+    both = {name: movers(pages, device, connection) for name, device in devices.items()}
     figures = defaultdict(list)
     for number in range(rounds + 1):
         for name, (saver, loader) in both.items():
-            prompt, device = f"{time.time_ns()} {number} {name}", devices[name]
+            prompt = f"{time.time_ns()} {number} {name}"
             limit = HAS_GPU and pinned_copy(host, memory)
-            saved = timed(saver, device, node, prompt, blocks)
-            memory.zero_()
+            saved = timed(saver, node, prompt, blocks)
             if HAS_GPU:
+                memory.zero_()
                 torch.cuda.synchronize()
-            loaded = timed(loader, device, node, prompt, blocks)
-            assert torch.equal(memory[:, :blocks], right[:, :blocks])
+            loaded = timed(loader, node, prompt, blocks)
             if HAS_GPU:
+                assert torch.equal(memory[:, :blocks], right[:, :blocks])
                 loaded |= {"pinned copy, GB/s": limit, "of that": loaded["GB/s"] / limit}
                 loaded["32 MiB alone, ms"] = short_load(loader, prompt, blocks, False)
                 loaded["32 MiB beside a long one, ms"] = short_load(loader, prompt, blocks, True)
@@ -119,7 +159,7 @@ def measure(settings, node, blocks, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--mebibytes", type=int, default=2048 if HAS_GPU else 512, help="of a job")
+    parser.add_argument("--mebibytes", type=int, default=1024, help="of a job")
     parser.add_argument("--link", nargs="+", default=["shm", "tcp"])
     parser.add_argument(
         "--server", help="a node with thrice a job's memory; by default it starts one"
