@@ -105,6 +105,11 @@ make_vllm() {
   ln -s "$engines"/lib/python3.11/site-packages/vllm/*.so "$1/vllm/"
 }
 
+make_aiperf() {
+  venv "$1"
+  pip_into "$1" aiperf==0.13.0 matplotlib
+}
+
 make_actionlint() {
   conda "$1" actionlint
 }
@@ -195,6 +200,7 @@ for tools in "$@"; do
     need cmake cmake --version
     need make make --version
     ;;
+  aiperf) environment aiperf make_aiperf ;;
   python-tools) environment python-tools make_python_tools ;;
   wheel-tools) environment wheel-tools make_wheel_tools ;;
   python-tests) environment python-tests make_python_tests ;;

@@ -18,6 +18,7 @@ _OLDEST, _NEWEST = RELEASES[0], RELEASES[-1]
 _DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints", "sizing")
 _WITH_MODELS = ("faults", "sharing", "models", "drafts", "server", "split", "agents")
 _QUICK_DRY = "neighbours or never_read or burst or params_load or last_user or bad_hint"
+_QUICK_KERNEL = "every_size or real_targets"
 _MAKERS_ON_A_CPU = "export VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES="
 
 
@@ -52,7 +53,9 @@ def _vllm(release: str, *parts: str, only: str = "") -> Gate:
 
 QUICK = [
     _vllm(_NEWEST, "release", only="async"),
-    _vllm(_NEWEST, "steps", "handoff", "hints", only=_QUICK_DRY),
+    _vllm(
+        _NEWEST, "steps", "handoff", "hints", "checksums", only=f"{_QUICK_DRY} or {_QUICK_KERNEL}"
+    ),
 ]
 QUICK_TOOLS = ("python-engines", f"vllm-{_NEWEST}")
 
@@ -60,18 +63,22 @@ ALL = [
     *(_vllm(release, "release") for release in RELEASES),
     *(_vllm(release, *_DRY, "identity") for release in RELEASES),
     *(_vllm(release, part) for release in (_OLDEST, _NEWEST) for part in (*_WITH_MODELS, "nixl")),
+    _vllm(_NEWEST, "mover", "checksums"),
     # The CPU build has the V1 model runner, and the others the V2.
     _gate("vllm-cpu-build", _pytest("vllm_faults", "staging")),
     _gate("vllm-cpu-kernels", f"{_pytest('vllm_models')} -k 'delta or ngram or convolution'"),
     _gate("lmcache", f"-m pytest {_TESTS}/test_lmcache*.py", f"vllm-{_NEWEST}", "python-lmcache"),
     _gate("sglang", f"-m pytest {_TESTS}/test_sglang*.py", "python-sglang"),
     _gate("first-token", f"{_TESTS}/first_token.py"),
+    _gate("to-gpu", f"{_TESTS}/to_gpu.py"),
+    _gate("agents", f'{_TESTS}/agents_on_cpu.py --chart "$OUTPUT/agents.svg"', "python-lmcache"),
     _in_namespace(
         "install-vllm", 'scripts/lib/try-install.sh vllm "$TARGET"/wheels/*.whl', f"vllm-{_NEWEST}"
     ),
 ]
 TOOLS = (
     *QUICK_TOOLS,
+    "aiperf",
     "chat-model",
     "python-lmcache",
     "python-nixl",
@@ -80,7 +87,10 @@ TOOLS = (
 )
 
 # The Python that has vLLM's CUDA build and pytest is the caller's own.
-_GPU_TESTS = _pytest("staging", *(f"vllm_{part}" for part in ("release", *_WITH_MODELS)))
-ON_A_GPU = Gate(
-    "vllm", f'{install_wheel(sys.executable)}\n"{sys.executable}" {_GPU_TESTS}', 90, after="wheel"
-)
+_GPU_PARTS = ("checksums", "mover", "release", *_WITH_MODELS)
+_OWN_PYTHON = f'{install_wheel(sys.executable)}\nPYTHONPATH=host/python/tests "{sys.executable}"'
+_GPU_TESTS = _pytest("staging", *(f"vllm_{part}" for part in _GPU_PARTS))
+ON_A_GPU = [
+    Gate("vllm", f"{_OWN_PYTHON} {_GPU_TESTS}", 90, after="wheel"),
+    Gate("to-gpu", f"{_OWN_PYTHON} {_TESTS}/to_gpu.py", 20, after="wheel"),
+]

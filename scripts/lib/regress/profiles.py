@@ -83,7 +83,7 @@ _PAIRING = Gate(
     after="build",
 )
 _SHELL = (
-    ".ci/run scripts/{compare,demo,package,regress,soak,test,wheel} "
+    ".ci/run scripts/{agents,compare,demo,package,regress,soak,test,wheel} "
     "scripts/lib/*.sh scripts/lib/vm/*.sh "
     "scripts/lib/vm/guest/{init,sbin/*} deploy/debian/{postinst,postrm,prerm}"
 )
@@ -299,7 +299,7 @@ PROFILES = {
         [Gate("mutants", 'cargo mutants --output "$OUTPUT"', 600, (program("cargo-mutants"),))],
         ("rust", "cargo-mutants"),
     ),
-    "gpu": Profile([_wheel("release"), engines.ON_A_GPU], ("rust", "python-tools"), (gpu,)),
+    "gpu": Profile([_wheel("release"), *engines.ON_A_GPU], ("rust", "python-tools"), (gpu,)),
     "rdma": Profile(_ON_HARDWARE, ("rust", "rdma"), (rdma_adapter,)),
     "bf3": Profile([*_ON_HARDWARE, _ON_CARD], ("rust", "rdma"), (bluefield_3,)),
 }

@@ -1,5 +1,6 @@
 """vLLM's API server, started as the README says."""
 
+import importlib.metadata
 import json
 import os
 import signal
@@ -13,13 +14,20 @@ from engine import ENVIRONMENT
 
 # For a model from `tiny`.
 TINY = ("--skip-tokenizer-init", "--num-gpu-blocks-override=200")
+# In the community's CPU wheel, `vllm serve` fails to find its own version.
+_SERVE = (
+    ("vllm.entrypoints.cli.main", "serve")
+    if any(importlib.metadata.distributions(name="vllm"))
+    else ("vllm.entrypoints.launchers.api_server.entry", "--model")
+)
 
 
 class Server:
     def __init__(self, model, transfer, *flags, environment=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        self.url = f"http://127.0.0.1:{self._port}"
+        command = [sys.executable, "-m", *_SERVE, model, *flags]
         command += ["--host=127.0.0.1", f"--port={self._port}", "--dtype=float32"]
         command += ["--enforce-eager", "--max-model-len=2304", "--enable-prompt-tokens-details"]
         command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
@@ -28,7 +36,7 @@ class Server:
 
     def ask(self, path, body=None):
         data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:{self._port}/{path}", data, headers)
+        request = urllib.request.Request(f"{self.url}/{path}", data, headers)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return opener.open(request, timeout=300).read()
 
