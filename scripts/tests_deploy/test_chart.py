@@ -293,6 +293,13 @@ def test_the_chart_takes_over_from_the_manifests_of_the_last_release(kubelet_in,
         ("form=small,monitoring.alerts=true", "needs monitoring.podMonitor"),
         ("form=host", "pick the GPU hosts"),
         ("form=host,nodeSelector.a=b,flash.volumes=1", "host.flashPaths"),
+        ("form=small,image.repository=r.example/kvdock:1", "give that in image.tag"),
+        ("form=small,config.memory=32GiB", "not config.memory"),
+        ("form=small,host.flashPaths={/mnt}", "set flash.volumes"),
+        ("form=small,cold.credentialsSecret=keys", "set cold.url"),
+        ("form=small,cold.url=s3://bucket,cold.webIdentityAudience=sts", "needs role_arn"),
+        ("form=small,routes.drained={kvdock2}", "not among the pods"),
+        ("form=small,vllm.enabled=true,vllm.image=vllm,vllm.tenant=search", "set vllm.tenant"),
     ],
 )
 def test_values_that_cannot_work_are_refused_by_cause(values, cause):

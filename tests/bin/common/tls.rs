@@ -43,9 +43,8 @@ pub fn connect(socket: TcpStream, ca: &Path) -> anyhow::Result<Box<dyn Stream>> 
 }
 
 pub fn wrap<S: SideData + 'static>(
-    mut connection: impl DerefMut<Target = ConnectionCommon<S>> + Send + 'static,
+    connection: impl DerefMut<Target = ConnectionCommon<S>> + Send + 'static,
     socket: TcpStream,
 ) -> Box<dyn Stream> {
-    connection.set_buffer_limit(Some(BUFFER_LEN));
     Box::new(StreamOwned::new(connection, Buffered(BufReader::with_capacity(BUFFER_LEN, socket))))
 }

@@ -1,3 +1,4 @@
+{{- include "kvdock.checks" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
