@@ -83,10 +83,13 @@ fn registered_memory_needs_no_bounce_buffer() {
     pool[..50_000].copy_from_slice(&bytes);
     // SAFETY: the pool outlives it.
     let registration = unsafe { Registration::new(&raw mut pool[..]) }.unwrap();
+    // A connection maps a file of the same name for its messages.
+    assert!(cache.lookup(&[id]).error().is_none());
     let before = bounce_buffers();
     assert_eq!(cache.store(&[(id, &pool[..50_000])]).prefix(), 1);
     assert_eq!(cache.load(&mut [(id, &mut pool[50_000..])]).prefix(), 1);
-    assert!(pool[50_000..] == bytes && bounce_buffers() == before);
+    assert!(pool[50_000..] == bytes);
+    assert_eq!(bounce_buffers(), before);
     drop(registration);
     assert_eq!(cache.load(&mut [(id, &mut pool[50_000..])]).prefix(), 1);
     assert_eq!(bounce_buffers(), before + 1);
