@@ -11,7 +11,6 @@
   {{- fail "only the form host has host.flashPaths; set flash.volumes" -}}
 {{- end -}}
 {{- with $v.cold -}}
-  {{- if and (not .url) (or .credentialsSecret .webIdentityAudience .caSecret) }}{{ fail "set cold.url, or the cold tier is off" }}{{ end -}}
   {{- if and .webIdentityAudience (not (or .config.role_arn .config.sts_endpoint)) -}}
     {{- fail "a web identity needs role_arn or sts_endpoint in cold.config" -}}
   {{- end -}}
