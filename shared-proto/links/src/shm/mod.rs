@@ -1,6 +1,7 @@
 //! Shared memory, for a node on the host's own machine. The control socket is a Unix socket, over which
 //! the host passes a memfd for the rings and one for each region.
 
+mod copy;
 mod host;
 mod node;
 mod rings;

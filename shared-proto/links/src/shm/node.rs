@@ -6,12 +6,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kvdock_proto::Registration;
 
+use super::copy;
 use super::rings::{self, Rings, Side};
 use crate::mapping::Mapping;
 use crate::{Accepting, ControlSocket, Direction, End, NodeEnd, NodePort, Task, Wants, invalid};
 
 /// A host that revokes its regions waits for no more than this.
 const BYTES_PER_COPY: usize = 256 << 10;
+/// A smaller region is likely to be in the CPU's cache, and its host to read it from there.
+const UNCACHED_REGION: usize = 16 << 20;
+/// Less than this does not pay for the fence that follows a copy past the caches.
+const LEAST_UNCACHED_COPY: usize = 16 << 10;
 /// Half of what Linux allows a process by default. The allocator needs the rest.
 const MOST_MAPPINGS: usize = 32_768;
 const SLOW_TO_FREE: usize = 16 << 20;
@@ -122,18 +127,25 @@ impl NodeEnd for Node {
     unsafe fn copy(&mut self, task: Task) -> io::Result<usize> {
         let (arena, length) = (task.arena.cast::<u8>(), task.arena.len().min(BYTES_PER_COPY));
         let region = self.regions.get(usize::from(task.slot)).and_then(|slot| slot.0.as_ref());
+        let is_large = region.is_some_and(|(mapping, _)| mapping.bytes().len() >= UNCACHED_REGION);
         let host = region.and_then(|(mapping, _)| mapping.at(task.offset, length));
         let host = host.ok_or_else(|| invalid("a scatter-gather entry is outside its region"))?;
-        let (from, to) = match task.direction {
-            Direction::FromHost => (host, arena),
-            Direction::ToHost => (arena, host),
+        let (from, to, is_cold) = match task.direction {
+            Direction::FromHost => (host, arena, true),
+            Direction::ToHost => (arena, host, is_large),
         };
         let rings = self.rings()?;
         rings.set_flag(true);
         if !rings.is_other_flag_set() {
             // SAFETY: the caller vouches for the arena. The region is mapped apart from it and
             // cannot shrink; if the host writes there meanwhile, it spoils only its own block.
-            unsafe { from.copy_to_nonoverlapping(to, length) };
+            unsafe {
+                if is_cold && length >= LEAST_UNCACHED_COPY {
+                    copy::past_caches(from, to, length);
+                } else {
+                    from.copy_to_nonoverlapping(to, length);
+                }
+            }
         }
         rings.set_flag(false);
         // A host that has given up may already have changed what was read.
