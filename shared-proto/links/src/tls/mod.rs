@@ -19,6 +19,8 @@ pub use self::config::{KeyPair, client_config, provider, server_config};
 pub const FIRST_BYTE: u8 = 0x16;
 /// rustls takes a few KiB at a time, which must not each cost a system call.
 const INPUT_LEN: usize = 64 << 10;
+/// With its records' overhead, a write of so much still fits the kernel's largest packet.
+const OUTPUT_LEN: usize = 63 << 10;
 
 /// Each call is given the same socket.
 #[derive(Debug)]
@@ -43,7 +45,8 @@ impl Session {
         Ok(Self::new(ServerConnection::new(config).map_err(io::Error::other)?.into()))
     }
 
-    fn new(connection: Connection) -> Box<Self> {
+    fn new(mut connection: Connection) -> Box<Self> {
+        connection.set_buffer_limit(Some(OUTPUT_LEN));
         Box::new(Self { connection, input: Vec::new(), taken: 0, has_plaintext: false })
     }
 
