@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvdock_proto::Op;
+use kvdock_proto::{Link, Op};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::completion::{Completion, Ticket};
 use crate::defer::Unacknowledged;
 use crate::dial::{Dialed, Dialer};
 use crate::lent::Lent;
-use crate::router::{Ask, Call, CallId, Dial, Router};
+use crate::router::{Ask, Call, CallId, Dial, Router, Stream};
 use crate::shared::Watch;
 use crate::socket::{Doorbell, Socket};
 use crate::{Options, Report};
 
 /// A lookup is answered in about the time that a sleep and a wake would add, so it is polled for.
+/// So is each reply to a blocking call, where the node copies.
 const POLLED_FOR: Duration = Duration::from_micros(150);
 /// A poll that lasts this long has lost its core to other work. A sleeper would have been woken
 /// ahead of that work, so there is no polling for a while.
@@ -121,7 +122,7 @@ impl Driver {
     }
 
     /// Waits for a socket, the doorbell, the next deadline or `until`, and moves what bytes it can.
-    pub fn wait(&mut self, doorbell: &Doorbell, until: Duration) {
+    pub fn wait(&mut self, doorbell: &Doorbell, until: Duration, is_caller: bool) {
         const LONGEST: Duration = Duration::from_secs(3600);
         let until = self.router.next_deadline().unwrap_or_default().min(until);
         let mut timeout = until.saturating_sub(self.clock.elapsed()).min(LONGEST);
@@ -130,6 +131,10 @@ impl Driver {
             if socket.arm(*wants_write) {
                 timeout = Duration::ZERO;
             }
+        }
+        let is_direct = streams.iter().any(|(_, socket, _)| socket.link() != Link::Tcp);
+        if is_caller && is_direct && self.clock.elapsed() >= self.polls_from {
+            self.polls_until = self.clock.elapsed() + POLLED_FOR;
         }
         let watched = streams.iter().flat_map(|(_, socket, writes)| socket.watched(*writes));
         let mut polled = vec![PollFd::new(doorbell, PollFlags::IN)];

@@ -92,7 +92,7 @@ impl Lanes {
         match mailbox.driver.take_if(|_| !attended.is_zero()) {
             Some(driver) => {
                 let until = self.deadline(attended);
-                drop(lane.drive(mailbox, driver, until, &|_, _| completion.is_done()));
+                drop(lane.drive(mailbox, driver, Some(until), &|_, _| completion.is_done()));
             }
             None => lane.alert(mailbox),
         }
@@ -183,24 +183,23 @@ impl Lane {
                 Some(driver) if !has_messages && is_over(&driver, is_closing) => {
                     return driver.close();
                 }
-                Some(driver) => {
-                    self.drive(mailbox, driver, Duration::MAX, &|driver, is_closing| {
-                        driver.is_idle() || is_over(driver, is_closing)
-                    })
-                }
+                Some(driver) => self.drive(mailbox, driver, None, &|driver, is_closing| {
+                    driver.is_idle() || is_over(driver, is_closing)
+                }),
             };
         }
     }
 
-    /// Runs the driver until `is_enough`, or `until` on its clock, then puts it back.
+    /// Runs the driver until `is_enough`, then puts it back. A caller also gives the time, on the
+    /// driver's clock, until which it attends.
     fn drive<'a>(
         self: &'a Arc<Self>,
         mut mailbox: MutexGuard<'a, Mailbox>,
         mut driver: Box<Driver>,
-        until: Duration,
+        attended: Option<Duration>,
         is_enough: &dyn Fn(&Driver, bool) -> bool,
     ) -> MutexGuard<'a, Mailbox> {
-        let mut has_stopped = false;
+        let (until, mut has_stopped) = (attended.unwrap_or(Duration::MAX), false);
         while !has_stopped {
             let (messages, is_closing) =
                 (std::mem::take(&mut mailbox.messages), mailbox.is_closing);
@@ -210,7 +209,7 @@ impl Lane {
                 self.is_shut_out.store(driver.is_shut_out(), Ordering::Relaxed);
                 has_stopped = is_enough(&driver, is_closing) || self.clock.elapsed() >= until;
                 if !has_stopped {
-                    driver.wait(&self.doorbell, until);
+                    driver.wait(&self.doorbell, until, attended.is_some());
                 }
             }));
             if turn.is_err() {
