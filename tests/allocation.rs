@@ -3,12 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvdock::{CacheIdentity, Client, Link, Options};
 use kvdock_dpu::Node;
-use kvdock_dpu::config::{Config, Io, Settings, Size};
+use kvdock_dpu::config::{Config, Settings, Size};
 
 static ON_SHARDS: AtomicU64 = AtomicU64::new(0);
 
@@ -34,16 +33,13 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn steady_traffic_allocates_nothing(io: Io, link: Link) {
-    static ONE_NODE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_NODE_AT_A_TIME.lock();
+fn check(link: Link) {
     let dir = tempfile::tempdir().unwrap();
     let settings = Settings {
         listen: Some("127.0.0.1:0".into()),
         data_dir: Some(dir.path().into()),
         memory: Some(Size(16 << 20)),
         shards: Some(2),
-        io: Some(io),
         ..Settings::default()
     };
     let before_start = ON_SHARDS.load(Ordering::Relaxed);
@@ -74,17 +70,8 @@ fn steady_traffic_allocates_nothing(io: Io, link: Link) {
     assert!(client.stats().unwrap().counters["evictions"] > 1000);
 }
 
-mod io_uring {
-    #[test]
-    fn steady_traffic_allocates_nothing() {
-        super::steady_traffic_allocates_nothing(super::Io::IoUring, super::Link::Tcp);
-    }
-}
-
-mod epoll {
-    #[test]
-    fn steady_traffic_allocates_nothing() {
-        super::steady_traffic_allocates_nothing(super::Io::Epoll, super::Link::Tcp);
-        super::steady_traffic_allocates_nothing(super::Io::Epoll, super::Link::Shm);
-    }
+#[test]
+fn steady_traffic_allocates_nothing() {
+    check(Link::Tcp);
+    check(Link::Shm);
 }

@@ -104,18 +104,13 @@ impl Node {
             Acceptor::new(listeners, node.stop.clone(), terms, (inboxes, requests), reporter);
         node.spawn("acceptor".into(), || acceptor.run())?;
 
-        if let Some(reason) = reports.iter().find_map(|report| report.no_uring.as_ref()) {
-            tracing::warn!("using epoll, because io_uring is not usable: {reason}");
-        }
-        let all = |has: fn(&WorkerReport) -> bool| reports.iter().all(has);
         tracing::info!(
             version = %env!("CARGO_PKG_VERSION"),
-            io = %if all(|report| report.has_uring) { "io_uring" } else { "epoll" },
             links = %links.join(","),
             shards = shard_count,
             memory = size::format(config.memory),
             largest_block = size::format(largest_block.into()),
-            reserved_huge_pages = all(|report| report.has_reserved_pages),
+            reserved_huge_pages = reports.iter().all(|report| report.has_reserved_pages),
             open_files,
             ?token_file,
             "started"

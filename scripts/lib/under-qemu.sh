@@ -10,7 +10,7 @@ source "$(dirname "$0")/setup.sh"
 # `cannot_register` limits the node's address space, which there is the emulator's.
 case ${1-} in
 slice) skipped=(--skip model:: --skip nine_tenths --skip extents:: --skip turns:: --skip policy::) system=(link::shm::) seeds=20 ;;
-full) skipped=() system=(link::shm:: link::epoll:: tcp::epoll:: shm:: faults:: --skip cannot_register) seeds=100 ;;
+full) skipped=() system=(link::shm:: tcp:: shm:: faults:: --skip cannot_register) seeds=100 ;;
 *) fail "usage: under-qemu.sh slice|full" ;;
 esac
 need_programs

@@ -15,10 +15,8 @@ use crate::support::{
 
 macro_rules! on_each_link {
     ($($test:ident),* $(,)?) => {
-        mod io_uring { $(#[test] fn $test() { super::$test("--links tcp --io io_uring") })* }
-        mod epoll { $(#[test] fn $test() { super::$test("--links tcp --io epoll") })* }
+        mod tcp { $(#[test] fn $test() { super::$test("--links tcp") })* }
         mod shm { $(#[test] fn $test() { super::$test("--links shm") })* }
-        mod shm_with_epoll { $(#[test] fn $test() { super::$test("--links shm --io epoll") })* }
         #[cfg(feature = "rdma")]
         mod rdma {$(
             #[test]
@@ -105,12 +103,17 @@ fn scatter<'a>(
 
 fn blocks_lie_anywhere_in_shared_or_plain_memory(flags: &str) {
     let node = Node::start(flags);
+    // So large that a node on shared memory copies the longer pieces past the CPU's caches.
     let (cache, mut shared, mut plain) =
-        (node.cache(), SharedBuffer::new(2 << 20).unwrap(), vec![0; 2 << 20]);
+        (node.cache(), SharedBuffer::new(16 << 20).unwrap(), vec![0; 2 << 20]);
     // The last have more pieces than one request can name.
-    for (seed, (count, length, most)) in
-        (0..).zip([(8, 250_000, 1 << 20), (40, 9000, 4000), (8, 5000, 40), (4, 9000, 8)])
-    {
+    for (seed, (count, length, most)) in (0..).zip([
+        (8, 250_000, 1 << 20),
+        (8, 250_000, 50_000),
+        (40, 9000, 4000),
+        (8, 5000, 40),
+        (4, 9000, 8),
+    ]) {
         let (blocks, both) = (chain(&cache, 100 * seed, count, length), u64::from(seed));
         let report =
             cache.store(&scatter(&blocks[1..].to_vec(), [&mut shared, &mut plain], most, both));

@@ -100,7 +100,7 @@ fn a_config_file_sets_tenants_and_flags_override_it() {
     let token = dir.path().join("state/tokens/acme");
     let client =
         Client::new(Options::locate(Some(&node.ready_at()), Some(&token)).unwrap()).unwrap();
-    assert_contains(&node.log(), "io=epoll links=shm,tcp shards=1 memory=\"16 MiB\"");
+    assert_contains(&node.log(), "links=shm,tcp shards=1 memory=\"16 MiB\"");
 
     let counters = client.stats().unwrap().counters;
     assert_eq!((counters["capacity_bytes"], counters["guaranteed_bytes"]), (2 << 20, 1 << 20));
@@ -170,8 +170,10 @@ fn a_port_or_data_directory_in_use_is_named() {
     assert_serves(&node);
 }
 
+const FLASH: &str = "--flash f --flash-size 256MiB";
+
 #[test]
-fn epoll_takes_over_where_a_filter_refuses_the_ring() {
+fn threads_take_over_where_a_filter_refuses_the_ring() {
     for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter] {
         // The filter binds this thread and its children, as Docker's default profile would.
         let filtered = std::thread::spawn(move || {
@@ -180,10 +182,12 @@ fn epoll_takes_over_where_a_filter_refuses_the_ring() {
             let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch.unwrap());
             seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 
-            let node = Node::start("");
-            assert_contains(&node.process.log(), "using epoll, because io_uring is not usable");
+            assert!(!Node::start("").process.log().contains("io_uring"));
+            let node = Node::start(FLASH);
+            assert_contains(&node.process.log(), "flash uses threads, because io_uring is not");
             assert_serves(&node);
-            refusal(node.dir.path(), "--io io_uring").assert_fails_with("pass --io auto");
+            let flags = "--io io_uring --flash other --flash-size 64MiB";
+            refusal(node.dir.path(), flags).assert_fails_with("pass --io auto");
         });
         filtered.join().unwrap();
     }
@@ -207,8 +211,8 @@ mod io_uring {
         } else {
             command.arg(KVDOCKD);
         }
-        let node = Node::start_with(command, dir, "--shards 8");
-        assert_contains(&node.process.log(), "io=io_uring");
+        let node = Node::start_with(command, dir, &format!("--shards 8 {FLASH}"));
+        assert_contains(&node.process.log(), "flash ready driver=io_uring");
         assert_serves(&node);
     }
 }

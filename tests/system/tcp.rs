@@ -1,4 +1,4 @@
-//! What is particular to the TCP link. Every test runs under each of its drivers.
+//! What is particular to the TCP link.
 
 use std::io::Read;
 use std::net::{Shutdown, TcpStream};
@@ -11,27 +11,6 @@ use rustix::process::Signal;
 use crate::support::node::Node;
 use crate::support::raw::{Raw, encode};
 use crate::support::{Blocks, assert_contains, assert_loads, assert_stores, chain, wait_until};
-
-macro_rules! under_each_driver {
-    ($($test:ident),* $(,)?) => {
-        mod io_uring { $(#[test] fn $test() { super::$test("--links tcp --io io_uring") })* }
-        mod epoll { $(#[test] fn $test() { super::$test("--links tcp --io epoll") })* }
-    };
-}
-
-under_each_driver!(
-    bad_frames_are_refused_by_cause,
-    random_bytes_harm_nobody_else,
-    a_wrong_token_or_shard_is_refused,
-    a_writer_that_stalls_is_cut_off,
-    a_reader_that_never_reads_is_cut_off,
-    a_reply_that_waits_in_the_socket_outlives_its_block,
-    a_full_cache_says_so,
-    connections_past_the_limit_are_refused,
-    sigterm_lets_a_request_finish,
-    sigterm_lets_a_reply_arrive_ahead_of_unread_requests,
-    sigterm_does_not_wait_for_ever,
-);
 
 /// A raw host stalls for as long as the rest of its test takes, which under emulation is long.
 const NO_CUT_OFF: &str = "--stall-timeout 1h";
@@ -46,9 +25,7 @@ struct Scene {
 impl Scene {
     fn new(flags: &str) -> Self {
         let timeout = if flags.contains("--stall-timeout") { "" } else { NO_CUT_OFF };
-        let node = Node::start(&format!("--shards 1 {flags} {timeout}"));
-        let io = flags.split_once("--io ").unwrap().1.split(' ').next().unwrap();
-        node.process.logged(&format!("io={io}"));
+        let node = Node::start(&format!("--links tcp --shards 1 {flags} {timeout}"));
         let cache = node.cache();
         let committed = chain(&cache, 1, 4, 70_000);
         assert_stores(&cache, &committed);
@@ -76,8 +53,9 @@ impl Scene {
     }
 }
 
-fn bad_frames_are_refused_by_cause(io: &str) {
-    let scene = Scene::new(io);
+#[test]
+fn bad_frames_are_refused_by_cause() {
+    let scene = Scene::new("");
     let good = encode(&Message::StatsQuery { id: 1 });
     let edited = |at: usize, byte: u8| [&good[..at], &[byte], &good[at + 1..]].concat();
     let cases = [
@@ -110,8 +88,9 @@ fn bad_frames_are_refused_by_cause(io: &str) {
     scene.assert_unharmed();
 }
 
-fn random_bytes_harm_nobody_else(io: &str) {
-    let scene = Scene::new(io);
+#[test]
+fn random_bytes_harm_nobody_else() {
+    let scene = Scene::new("");
     let mut rng = fastrand::Rng::with_seed(3);
     for round in 0..200 {
         let mut raw =
@@ -129,8 +108,9 @@ fn random_bytes_harm_nobody_else(io: &str) {
     assert!(scene.node.process.log().lines().count() < 100, "the log was flooded");
 }
 
-fn a_wrong_token_or_shard_is_refused(io: &str) {
-    let scene = Scene::new(io);
+#[test]
+fn a_wrong_token_or_shard_is_refused() {
+    let scene = Scene::new("");
     let refusal = |token, shard| match Raw::dial(&scene.node).handshake(token, shard) {
         Err(HandshakeError::Refused(refusal)) => refusal.code,
         other => panic!("{other:?}"),
@@ -141,8 +121,9 @@ fn a_wrong_token_or_shard_is_refused(io: &str) {
     scene.assert_unharmed();
 }
 
-fn a_writer_that_stalls_is_cut_off(io: &str) {
-    let scene = Scene::new(&format!("{io} --stall-timeout 1s"));
+#[test]
+fn a_writer_that_stalls_is_cut_off() {
+    let scene = Scene::new("--stall-timeout 1s");
     let (mut raw, blocks) = scene.half_written(2, 1 << 20);
     assert_eq!(scene.cache.lookup(&[blocks[0].0]).outcomes(), [Outcome::Absent]);
     assert_loads(&scene.cache, &scene.committed);
@@ -152,8 +133,9 @@ fn a_writer_that_stalls_is_cut_off(io: &str) {
     scene.assert_unharmed();
 }
 
-fn a_reader_that_never_reads_is_cut_off(io: &str) {
-    let scene = Scene::new(&format!("{io} --stall-timeout 1s"));
+#[test]
+fn a_reader_that_never_reads_is_cut_off() {
+    let scene = Scene::new("--stall-timeout 1s");
     let large = chain(&scene.cache, 2, 1, 8 << 20);
     assert_stores(&scene.cache, &large);
     let mut raw = Raw::connect(&scene.node);
@@ -165,8 +147,9 @@ fn a_reader_that_never_reads_is_cut_off(io: &str) {
     assert_loads(&scene.cache, &large);
 }
 
-fn a_full_cache_says_so(io: &str) {
-    let scene = Scene::new(&format!("{io} --memory 16MiB"));
+#[test]
+fn a_full_cache_says_so() {
+    let scene = Scene::new("--memory 16MiB");
     let writers = [(2, 7 << 20), (3, 6 << 20)].map(|(seed, size)| scene.half_written(seed, size));
     let refused = chain(&scene.cache, 4, 1, 2 << 20);
     let outcome = scene.cache.store(&refused).outcomes()[0];
@@ -177,8 +160,9 @@ fn a_full_cache_says_so(io: &str) {
     scene.assert_unharmed();
 }
 
-fn connections_past_the_limit_are_refused(io: &str) {
-    let scene = Scene::new(&format!("{io} --max-connections 3"));
+#[test]
+fn connections_past_the_limit_are_refused() {
+    let scene = Scene::new("--max-connections 3");
     let idlers: Vec<Raw> = (0..50).map(|_| Raw::dial(&scene.node)).collect();
     let others = [Raw::connect(&scene.node), Raw::connect(&scene.node)];
     let refused = scene.node.client().stats().unwrap_err();
@@ -188,8 +172,9 @@ fn connections_past_the_limit_are_refused(io: &str) {
     scene.node.client().wait_ready(crate::support::TIMEOUT).unwrap();
 }
 
-fn sigterm_lets_a_request_finish(io: &str) {
-    let mut scene = Scene::new(&format!("{io} --drain-timeout 60s"));
+#[test]
+fn sigterm_lets_a_request_finish() {
+    let mut scene = Scene::new("--drain-timeout 60s");
     let mut idle = Raw::connect(&scene.node);
     let (mut writer, blocks) = scene.half_written(2, 100_000);
     scene.node.process.signal(Signal::TERM);
@@ -199,16 +184,18 @@ fn sigterm_lets_a_request_finish(io: &str) {
     assert!(scene.node.process.exit_status().success());
 }
 
-fn sigterm_does_not_wait_for_ever(io: &str) {
-    let mut scene = Scene::new(&format!("{io} --drain-timeout 200ms"));
+#[test]
+fn sigterm_does_not_wait_for_ever() {
+    let mut scene = Scene::new("--drain-timeout 200ms");
     let (mut writer, _) = scene.half_written(2, 100_000);
     scene.node.process.signal(Signal::TERM);
     assert_eq!(writer.refusal().code, RefusalCode::ShuttingDown);
     assert!(scene.node.process.exit_status().success());
 }
 
-fn sigterm_lets_a_reply_arrive_ahead_of_unread_requests(io: &str) {
-    let mut scene = Scene::new(&format!("{io} --drain-timeout 60s"));
+#[test]
+fn sigterm_lets_a_reply_arrive_ahead_of_unread_requests() {
+    let mut scene = Scene::new("--drain-timeout 60s");
     let large = chain(&scene.cache, 2, 1, 20 << 20);
     assert_stores(&scene.cache, &large);
     let (mut idle, mut reader) = (Raw::connect(&scene.node), Raw::connect(&scene.node));
@@ -223,6 +210,31 @@ fn sigterm_lets_a_reply_arrive_ahead_of_unread_requests(io: &str) {
     assert!(scene.node.process.exit_status().success());
 }
 
+#[test]
+fn a_question_is_answered_ahead_of_loads_that_came_before_it() {
+    let scene = Scene::new("");
+    let mut hosts: Vec<Raw> = (0..9).map(|_| Raw::connect(&scene.node)).collect();
+    for host in &mut hosts {
+        let lookup = host.request(Op::Lookup, &scene.committed[0]);
+        host.write(&lookup);
+        host.reply();
+    }
+    let (asker, loaders) = hosts.split_last_mut().unwrap();
+    scene.node.process.signal(Signal::STOP);
+    for loader in &mut *loaders {
+        let get = loader.request(Op::Get, &scene.committed[0]);
+        loader.write(&get);
+    }
+    asker.write(&encode(&Message::StatsQuery { id: 2 }));
+    scene.node.process.signal(Signal::CONT);
+
+    let (frame, _) = crate::support::read_message(&asker.socket).unwrap();
+    let mut items = Vec::new();
+    let Ok(Message::Stats { counters, .. }) = Message::decode(&frame, &mut items) else { panic!() };
+    assert!(counters.contains(&("items_moving".into(), 8)), "{counters:?}");
+    assert!(loaders.iter_mut().all(|loader| loader.reply().1 == scene.committed[0].1));
+}
+
 struct Sips<'a>(&'a TcpStream);
 
 impl Read for Sips<'_> {
@@ -233,10 +245,11 @@ impl Read for Sips<'_> {
 }
 
 /// A host of version 1 may send a receipt, as the last release's did after a large load.
-fn a_reply_that_waits_in_the_socket_outlives_its_block(flags: &str) {
+#[test]
+fn a_reply_that_waits_in_the_socket_outlives_its_block() {
     // The second is more than a socket holds.
     for length in [70_000, 7 << 20] {
-        let node = Node::start(&format!("{flags} --shards 1 --memory 24MiB {NO_CUT_OFF}"));
+        let node = Node::start(&format!("--links tcp --shards 1 --memory 24MiB {NO_CUT_OFF}"));
         let (cache, mut slow) = (node.cache(), Raw::connect(&node));
         let block = chain(&cache, 1, 1, length);
         assert_stores(&cache, &block);

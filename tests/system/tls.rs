@@ -33,8 +33,9 @@ fn client(node: &Node) -> Client {
     Client::new(options).unwrap()
 }
 
-fn blocks_of_any_size_pass(io: &str) {
-    let node = start(&format!("--io {io}"));
+#[test]
+fn blocks_of_any_size_pass() {
+    let node = start("");
     let cache = cache_of(&client(&node));
     for (seed, length) in [1, 16_383, 16_384, 100_000, 3 << 20].into_iter().enumerate() {
         let blocks = chain(&cache, 100 * u32::try_from(seed).unwrap(), 7, length);
@@ -42,20 +43,6 @@ fn blocks_of_any_size_pass(io: &str) {
         assert_loads(&cache, &blocks);
     }
     node.ask("--tls-ca certs/ca.pem tenant list");
-}
-
-mod epoll {
-    #[test]
-    fn blocks_of_any_size_pass() {
-        super::blocks_of_any_size_pass("epoll");
-    }
-}
-
-mod io_uring {
-    #[test]
-    fn blocks_of_any_size_pass() {
-        super::blocks_of_any_size_pass("io_uring");
-    }
 }
 
 #[test]

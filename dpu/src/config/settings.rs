@@ -81,7 +81,7 @@ pub struct Settings {
     /// The PCI address that the DPU has on its host
     #[arg(long, value_name = "PCI")]
     pub doca_representor: Option<String>,
-    /// auto, io_uring or epoll [default: auto]
+    /// How to reach flash: auto, io_uring, or epoll, which uses threads [default: auto]
     #[arg(long, value_name = "DRIVER")]
     pub io: Option<Io>,
     /// Connections to each shard [default: 1024]

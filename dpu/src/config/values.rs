@@ -48,7 +48,7 @@ impl FromStr for LogLevel {
     }
 }
 
-/// How shards wait for sockets and files. With epoll, files are on threads.
+/// How shards reach flash files. With epoll, threads read and write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
     /// io_uring where it works, and otherwise epoll.

@@ -9,7 +9,7 @@ use rustix::thread::{CapabilitySet, capabilities, sched_getaffinity};
 use super::{Check, Status};
 use crate::config::machine;
 use crate::config::{Config, Io};
-use crate::net::tcp;
+use crate::storage::flash;
 
 pub(super) fn kernel() -> Check {
     let system = rustix::system::uname();
@@ -26,14 +26,15 @@ pub(super) fn kernel() -> Check {
 }
 
 pub(super) fn io_uring(config: &Config) -> Check {
-    let Err(error) = tcp::probe_uring() else { return Check::ok("io_uring", "it works") };
+    let Err(error) = flash::probe_uring() else { return Check::ok("io_uring", "it works") };
     let status = match config.io {
+        _ if config.flash.is_none() => Status::Unused,
         Io::IoUring => Status::Fail,
         Io::Auto => Status::Warn,
         Io::Epoll => Status::Unused,
     };
     let fix = "allow io_uring in the seccomp profile, and set the sysctl kernel.io_uring_disabled \
-               to 0; with --io auto the node uses epoll meanwhile";
+               to 0; with --io auto flash uses threads meanwhile";
     Check::amiss("io_uring", status, format!("it is not usable: {error}"), fix)
 }
 

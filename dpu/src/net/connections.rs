@@ -1,15 +1,12 @@
 //! A shard's connections, on every kind of link: the wait for them, and the turns that they take.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvdock_core::stream::StreamServer;
 use kvdock_core::{LinkId, LinkMode, Shard};
 use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -18,22 +15,21 @@ use super::graceful_close::GracefulClose;
 use super::hardware::Ports;
 use super::latency::Latencies;
 use super::peer::Arrival;
-use super::tcp::driver::{Bells, Completion, SocketDriver};
-use super::tcp::{self, Tcp};
-use super::tls::Tls;
+use super::run_queue::RunQueue;
+use super::socket::Socket;
 use super::transport::{Context, Event, LEAST_BYTES, Step, Transport, watcher};
 use super::turns::Turns;
 use crate::common::arena::Arena;
 use crate::common::caller::Caller;
 use crate::common::doorbell::Doorbell;
 use crate::common::events::Reporter;
-use crate::config::Io;
 
-/// After so much the shard's other connections get a turn. Less costs throughput.
-const BYTES_PER_TURN: usize = 1 << 20;
 const EVENTS_PER_WAIT: usize = 256;
-/// The data of an event that is no connection's.
+/// The data of events that are no connection's.
 const PORT: u64 = u64::MAX;
+const DOORBELL: u64 = u64::MAX - 1;
+/// Enough for a shard's part of a long lookup, and its replies.
+const FRAME_BYTES_PER_TURN: usize = 256 << 10;
 
 /// What connections are served from. The arena is the one that the ports were made for.
 #[derive(Debug)]
@@ -47,15 +43,11 @@ pub(crate) struct Connections {
     /// By link. They are dropped before their ports.
     open: Vec<Option<(Box<dyn Transport>, Caller)>>,
     ports: Ports,
-    driver: Box<dyn SocketDriver>,
-    pub has_uring: bool,
-    /// Why it fell back to epoll, if it did.
-    pub no_uring: Option<io::Error>,
-    completions: Vec<Completion>,
-    epoll: Arc<OwnedFd>,
+    doorbell: Doorbell,
+    epoll: OwnedFd,
     events: Vec<epoll::Event>,
     sink_start: u64,
-    runnable: Runnable,
+    runnable: RunQueue,
     turns: Turns,
     /// Those that wait for their device to let go, and when they were last asked.
     stopping: (Vec<LinkId>, Instant),
@@ -63,54 +55,28 @@ pub(crate) struct Connections {
     reporter: Reporter,
 }
 
-/// Connections that have something to do, each once.
-struct Runnable {
-    order: VecDeque<LinkId>,
-    is_in: Vec<bool>,
-}
-
-impl Runnable {
-    fn push(&mut self, id: LinkId) {
-        if self.is_in.get_mut(id.0).is_some_and(|is_in| !std::mem::replace(is_in, true)) {
-            self.order.push_back(id);
-        }
-    }
-
-    fn remove(&mut self, position: usize) {
-        self.order.remove(position).inspect(|id| self.is_in[id.0] = false);
-    }
-}
-
 impl Connections {
     /// The arena has `SINK_LEN` bytes from `sink_start` on that nothing else uses.
     pub fn new(
-        io: Io,
         ports: Ports,
         doorbell: Doorbell,
         max_links: usize,
         sink_start: u64,
         reporter: Reporter,
-    ) -> anyhow::Result<Self> {
-        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+    ) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN)?;
         for signal in ports.iter().filter_map(|(_, port)| port.signal()) {
             epoll::add(&epoll, signal, EventData::new_u64(PORT), EventFlags::IN)?;
         }
-        let bells = Bells { doorbell, other_links: epoll.clone() };
-        let (driver, no_uring) = tcp::open_driver(io, bells, max_links)?;
         Ok(Self {
             open: std::iter::repeat_with(|| None).take(max_links).collect(),
             ports,
-            driver,
-            has_uring: io != Io::Epoll && no_uring.is_none(),
-            no_uring,
-            completions: Vec::with_capacity(2 * max_links),
+            doorbell,
             epoll,
             events: Vec::with_capacity(EVENTS_PER_WAIT),
             sink_start,
-            runnable: Runnable {
-                order: VecDeque::with_capacity(max_links),
-                is_in: vec![false; max_links],
-            },
+            runnable: RunQueue::new(max_links),
             turns: Turns::new(),
             stopping: (Vec::new(), Instant::now()),
             closing: GracefulClose::default(),
@@ -121,56 +87,52 @@ impl Connections {
     /// Waits for I/O, the doorbell or `timeout`, unless a connection has something to do.
     pub fn wait(&mut self, timeout: Duration) -> io::Result<()> {
         for (_, port) in &mut self.ports {
-            port.turn(&mut |id| self.runnable.push(LinkId(id)));
+            port.turn(&mut |id| self.runnable.push_woken(LinkId(id)));
         }
-        let timeout = if self.runnable.order.is_empty() { timeout } else { Duration::ZERO };
-        if self.driver.wait(timeout, &mut self.completions)? {
-            let now = Timespec::default();
-            match epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&now)) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
-            }
+        let timeout = if self.runnable.is_empty() { timeout } else { Duration::ZERO };
+        let timeout = timeout.try_into().map_err(io::Error::other)?;
+        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), Some(&timeout)) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
         }
-        Ok(())
     }
 
-    /// Takes in what the wait has found, and gives each connection that has something to do a turn.
-    pub fn serve_round(&mut self, now: Instant, serving: &mut Serving<'_>) -> io::Result<()> {
+    /// Takes in what the wait has found, answers what needs no payload, and then moves a turn's
+    /// worth of payloads. So a lookup waits for one turn, however many connections are loading.
+    pub fn serve_round(&mut self, now: Instant, serving: &mut Serving<'_>) {
         self.turns.begin_round(now);
         let (stopping, asked) = &mut self.stopping;
         if now - *asked >= Duration::from_millis(Shard::TICK_MS / 2) {
             *asked = now;
-            stopping.drain(..).for_each(|id| self.runnable.push(id));
+            stopping.drain(..).for_each(|id| self.runnable.push_woken(id));
         }
-        let completed = self
-            .completions
-            .drain(..)
-            .map(|Completion { link, flow, result }| (link, Event::Completed(flow, result)));
-        let signalled = self.events.drain(..).map(|event| event.data.u64()).map(|data| {
+        for data in self.events.drain(..).map(|event| event.data.u64()) {
             let id = LinkId(usize::try_from(data / 2).unwrap_or(usize::MAX));
-            (id, if data % 2 == 1 { Event::Signal } else { Event::Socket })
-        });
-        for (id, event) in completed.chain(signalled) {
             if let Some(Some((transport, _))) = self.open.get_mut(id.0) {
-                let context = &mut serving.context(id, &mut *self.driver, self.epoll.as_fd());
-                transport.handle_event(event, context);
-                serving.latencies.observe(serving.server);
-                self.runnable.push(id);
+                let event = if data % 2 == 1 { Event::Signal } else { Event::Socket };
+                transport.handle_event(event, &mut serving.context(id, self.epoll.as_fd()));
+                self.runnable.push_woken(id);
+            } else if data == DOORBELL {
+                self.doorbell.clear();
             }
         }
-        self.give_turns(0, serving)
+        let served = self.serve_frames(serving);
+        self.turns.set_last_lookup(serving.latencies.last_lookup);
+        // Or a flood of lookups would crowd the loads out.
+        let moved = self.serve_busy(served.max(1), serving);
+        self.turns.end_round(moved);
     }
 
     /// Goes on with those that the core has woken, and tells whether there were any.
-    pub fn serve_woken(&mut self, serving: &mut Serving<'_>) -> io::Result<bool> {
-        let (first, mut has_woken) = (self.runnable.order.len(), false);
+    pub fn resume_woken(&mut self, serving: &mut Serving<'_>) -> bool {
+        let mut has_woken = false;
         while let Some(id) = serving.server.poll_woken() {
             has_woken = true;
             serving.server.resume(id, serving.arena);
-            self.runnable.push(id);
+            self.runnable.push_woken(id);
         }
         serving.latencies.observe(serving.server);
-        self.give_turns(first, serving).map(|()| has_woken)
+        has_woken
     }
 
     /// Closes the ended connections whose last reply has left. True if some are left.
@@ -198,70 +160,99 @@ impl Connections {
                 attach.link.name(),
                 DirectTransport::open(id, peer, &attach, &mut self.ports, watch),
             ),
-            None if peer.tls.is_some() => ("tls", Tls::open(peer, watch)),
-            None => ("tcp", Tcp::open(id, peer, self.sink_start, &mut *self.driver)),
+            None => (
+                if peer.tls.is_some() { "tls" } else { "tcp" },
+                Socket::open(peer, self.sink_start, watch),
+            ),
         };
         match opened {
             Ok(()) => tracing::debug!("{caller} connected over {name}"),
             Err(error) => server.handle_link_failure(id, error.to_string()),
         }
         self.open[id.0] = Some((transport, caller));
-        self.runnable.push(id);
+        self.runnable.push_woken(id);
     }
 
-    /// Gives a turn to each runnable connection from this position on. Those whose tenant has used
-    /// up this round stay ahead for the next.
-    fn give_turns(&mut self, first: usize, serving: &mut Serving<'_>) -> io::Result<()> {
-        let mut position = first;
-        for _ in first..self.runnable.order.len() {
-            let id = self.runnable.order[position];
-            let tenant = self.open[id.0].as_ref().map(|_| serving.server.tenant(id));
-            let allowance = tenant.map_or(usize::MAX, |tenant| self.turns.allowance(tenant));
-            if allowance == 0 {
-                position += 1;
-                continue;
+    /// Gives each woken connection a turn that ends at its first payload. Tells how many had one.
+    fn serve_frames(&mut self, serving: &mut Serving<'_>) -> usize {
+        let mut served = 0;
+        while let Some(id) = self.runnable.pop_woken() {
+            let most = self.allowance(id, serving.server).min(FRAME_BYTES_PER_TURN);
+            let moved = self.take_turn(id, most, serving, |server| !server.has_payload(id));
+            served += usize::from(moved > 0);
+        }
+        served
+    }
+
+    /// Moves so many turns' worth of bytes at most, and gives how many. Connections whose tenant
+    /// has used up this round stay ahead for the next.
+    fn serve_busy(&mut self, turns: usize, serving: &mut Serving<'_>) -> usize {
+        let (length, mut position, mut moved) = (self.turns.length(), 0, 0);
+        for _ in 0..self.runnable.busy().len() {
+            let id = self.runnable.busy()[position];
+            match self.allowance(id, serving.server).min(length) {
+                0 => position += 1,
+                most => {
+                    self.runnable.remove_busy(position);
+                    moved += self.take_turn(id, most, serving, |_| true);
+                }
             }
-            self.runnable.remove(position);
-            let moved = self.take_turn(id, allowance.min(BYTES_PER_TURN), serving)?;
-            if let Some(tenant) = tenant.filter(|_| moved > 0) {
-                self.turns.spend(tenant, moved);
+            if moved >= turns * length {
+                break;
             }
         }
-        Ok(())
+        moved
     }
 
-    /// Steps a connection until it must wait or has moved about `most` bytes, and gives how many.
+    fn allowance(&self, id: LinkId, server: &StreamServer) -> usize {
+        self.open[id.0].as_ref().map_or(usize::MAX, |_| self.turns.allowance(server.tenant(id)))
+    }
+
+    /// Steps a connection while it `may_go_on`, until it must wait or has moved about `most` bytes.
+    /// Gives how many.
     fn take_turn(
         &mut self,
         id: LinkId,
         most: usize,
         serving: &mut Serving<'_>,
-    ) -> io::Result<usize> {
-        let Some((transport, _)) = &mut self.open[id.0] else { return Ok(0) };
+        may_go_on: impl Fn(&StreamServer) -> bool,
+    ) -> usize {
+        let Some((transport, _)) = &mut self.open[id.0] else { return 0 };
         let Serving { server, arena, latencies } = serving;
-        let (driver, epoll) = (&mut *self.driver, self.epoll.as_fd());
-        let (context, mut moved) = (&mut Context { id, server, arena, driver, epoll }, 0);
-        while moved < most {
+        let (tenant, epoll) = (server.tenant(id), self.epoll.as_fd());
+        let (context, mut moved) = (&mut Context { id, server, arena, epoll }, 0);
+        let is_unfinished = loop {
             let wants = context.server.wants(id);
             if wants.close {
-                if transport.stop(context)? {
+                if transport.stop() {
                     self.close(id, serving.server);
                 } else if !self.stopping.0.contains(&id) {
                     self.stopping.0.push(id);
                 }
-                return Ok(moved);
+                break false;
             }
-            let step = transport.step(wants, most - moved, context)?;
+            if moved >= most || !may_go_on(context.server) {
+                transport.pause(context);
+                break true;
+            }
+            let step = transport.step(wants, most - moved, context);
             latencies.observe(context.server);
             match step {
                 Step::Moved(bytes) => moved += bytes.max(LEAST_BYTES),
-                Step::Waiting(bytes) => return Ok(moved + bytes),
-                Step::Yielded => break,
+                Step::Waiting => break false,
+                Step::Yielded => {
+                    transport.pause(context);
+                    break true;
+                }
             }
+        };
+        if is_unfinished {
+            self.runnable.push_busy(id);
         }
-        transport.pause(context);
-        self.runnable.push(id);
-        Ok(moved.min(most))
+        if moved > 0 {
+            self.turns.spend(tenant, moved.min(most));
+        }
+        moved
     }
 
     fn close(&mut self, id: LinkId, server: &mut StreamServer) {
@@ -274,12 +265,7 @@ impl Connections {
 }
 
 impl Serving<'_> {
-    fn context<'a>(
-        &'a mut self,
-        id: LinkId,
-        driver: &'a mut dyn SocketDriver,
-        epoll: BorrowedFd<'a>,
-    ) -> Context<'a> {
-        Context { id, server: self.server, arena: self.arena, driver, epoll }
+    fn context<'a>(&'a mut self, id: LinkId, epoll: BorrowedFd<'a>) -> Context<'a> {
+        Context { id, server: self.server, arena: self.arena, epoll }
     }
 }

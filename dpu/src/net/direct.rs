@@ -63,7 +63,7 @@ impl DirectTransport {
             None if self.accepting.is_some() && self.control_socket.is_cut() => {
                 context.server.handle_hang_up(context.id)
             }
-            None => return Step::Waiting(0),
+            None => return Step::Waiting,
             Some(accepted) => {
                 let watch = watcher(context.epoll, context.id);
                 if let Err(error) = accepted.and_then(|accepted| self.answer(accepted, watch)) {
@@ -91,13 +91,8 @@ impl DirectTransport {
 }
 
 impl Transport for DirectTransport {
-    fn step(
-        &mut self,
-        wants: stream::Wants,
-        most: usize,
-        context: &mut Context<'_>,
-    ) -> io::Result<Step> {
-        let Some(end) = self.end.as_deref_mut() else { return Ok(self.finish_attach(context)) };
+    fn step(&mut self, wants: stream::Wants, most: usize, context: &mut Context<'_>) -> Step {
+        let Some(end) = self.end.as_deref_mut() else { return self.finish_attach(context) };
         let (id, arena) = (context.id, &*context.arena);
         // Its frames may still end in a goodbye, but its memory is no longer to be used.
         let step = match wants.copy && self.control_socket.is_cut() {
@@ -105,19 +100,19 @@ impl Transport for DirectTransport {
             false => context.server.step_direct(id, &mut OverArena { end, arena, most }, arena),
         };
         match step {
-            Ok(bytes) => return Ok(Step::Moved(bytes)),
+            Ok(bytes) => return Step::Moved(bytes),
             Err(error)
                 if error.kind() == ErrorKind::WouldBlock && !self.control_socket.is_cut() =>
             {
                 let has_news = end.arm(Wants { read: wants.read, write: wants.write });
-                return Ok(if has_news { Step::Yielded } else { Step::Waiting(0) });
+                return if has_news { Step::Yielded } else { Step::Waiting };
             }
             Err(error) if error.kind() == ErrorKind::ConnectionAborted || self.has_host_left() => {
                 context.server.handle_hang_up(id);
             }
             Err(error) => context.server.handle_link_failure(id, error.to_string()),
         }
-        Ok(Step::Moved(0))
+        Step::Moved(0)
     }
 
     /// A device must not stand idle until the next turn.
@@ -138,11 +133,11 @@ impl Transport for DirectTransport {
         }
     }
 
-    fn stop(&mut self, _: &mut Context<'_>) -> io::Result<bool> {
+    fn stop(&mut self) -> bool {
         self.end.take_if(|end| end.stop());
         // An end that has failed always has news, so this cannot decide when to ask again.
         self.end.iter_mut().for_each(|end| _ = end.arm(Wants::default()));
-        Ok(self.end.is_none())
+        self.end.is_none()
     }
 
     /// A host takes the end of its control socket as proof that no copy is in flight.

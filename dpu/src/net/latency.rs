@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use kvdock_core::TenantId;
 use kvdock_core::stream::{Finished, StreamServer};
+use kvdock_proto::Op;
 use kvdock_proto::counters::Histogram;
 
 #[derive(Debug)]
@@ -11,11 +12,13 @@ pub(crate) struct Latencies {
     /// Stamps are microseconds since then.
     origin: Instant,
     by_tenant: Vec<[Histogram; Histogram::OPS.len()]>,
+    /// When the latest was answered.
+    pub last_lookup: Option<Instant>,
 }
 
 impl Latencies {
     pub fn new() -> Self {
-        Self { origin: Instant::now(), by_tenant: Vec::new() }
+        Self { origin: Instant::now(), by_tenant: Vec::new(), last_lookup: None }
     }
 
     /// A request that is found now has waited since the thread woke, at least.
@@ -30,8 +33,12 @@ impl Latencies {
             if self.by_tenant.len() <= tenant {
                 self.by_tenant.resize(tenant + 1, Default::default());
             }
-            let micros = self.stamp(Instant::now()) - arrived;
+            let now = Instant::now();
+            let micros = self.stamp(now) - arrived;
             self.by_tenant[tenant][kind].observe(micros);
+            if op == Op::Lookup {
+                self.last_lookup = Some(now);
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use kvdock_links::tls::Session;
 use kvdock_proto::handshake::Authenticated;
 use kvdock_proto::{Endpoint, Message, Refusal};
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::{RecvFlags, SendFlags, recv, recvmsg, sendmsg};
 
 use crate::common::caller::Caller;
 
@@ -32,23 +32,30 @@ impl Peer {
         Self { socket, tls: None, caller: Caller { address, credential: None } }
     }
 
-    /// It does not wait. Zero bytes is the end of the stream.
     pub fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        match &mut self.tls {
-            Some(session) => session.read(self.socket.as_fd(), &mut [IoSliceMut::new(into)]),
-            None => Ok(rustix::net::recv(&self.socket, into, RecvFlags::DONTWAIT)?.0),
+        self.read_vectored(&mut [IoSliceMut::new(into)])
+    }
+
+    /// It does not wait. Zero bytes is the end of the stream.
+    pub fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let (socket, flags) = (self.socket.as_fd(), RecvFlags::DONTWAIT);
+        match (&mut self.tls, into) {
+            (Some(session), into) => session.read(socket, into),
+            (None, [piece]) => Ok(recv(socket, &mut **piece, flags)?.0),
+            (None, into) => Ok(recvmsg(socket, into, &mut Default::default(), flags)?.bytes),
         }
     }
 
-    /// It does not wait. What it takes may need a [flush](Self::flush).
     pub fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(from)])
+    }
+
+    /// It does not wait. What it takes may need a [flush](Self::flush).
+    pub fn write_vectored(&mut self, from: &[IoSlice<'_>]) -> io::Result<usize> {
+        let (socket, flags) = (self.socket.as_fd(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         match &mut self.tls {
-            Some(session) => session.write(self.socket.as_fd(), &[IoSlice::new(from)]),
-            None => Ok(rustix::net::send(
-                &self.socket,
-                from,
-                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-            )?),
+            Some(session) => session.write(socket, from),
+            None => Ok(sendmsg(socket, from, &mut Default::default(), flags)?),
         }
     }
 

@@ -1,15 +1,14 @@
-//! The seam between a shard's loop and each kind of link: TCP, TLS, and those on which the node
+//! The seam between a shard's loop and each kind of link: a socket, and those on which the node
 //! copies. A new kind of link implements [`Transport`], and nothing above it changes.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::BorrowedFd;
 
 use kvdock_core::LinkId;
-use kvdock_core::stream::{Closed, Flow, StreamServer, Wants};
+use kvdock_core::stream::{Closed, StreamServer, Wants};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::graceful_close::GracefulClose;
-use super::tcp::driver::SocketDriver;
 use crate::common::arena::Arena;
 
 /// What a step counts as, however few its bytes.
@@ -20,16 +19,12 @@ pub(super) struct Context<'a> {
     pub id: LinkId,
     pub server: &'a mut StreamServer,
     pub arena: &'a mut Arena,
-    /// Runs plain TCP's reads and writes.
-    pub driver: &'a mut dyn SocketDriver,
-    /// Watches every other link's descriptors.
+    /// Watches the descriptors of every link.
     pub epoll: BorrowedFd<'a>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Event {
-    /// The driver has ended a transfer.
-    Completed(Flow, io::Result<usize>),
     /// The connection's socket has changed.
     Socket,
     /// Its device has signalled.
@@ -41,8 +36,8 @@ pub(super) enum Event {
 pub(super) enum Step {
     /// So many bytes have moved, and more may.
     Moved(usize),
-    /// So many bytes have been submitted. Nothing more can be done until an [`Event`].
-    Waiting(usize),
+    /// Nothing more can be done until an [`Event`].
+    Waiting,
     /// Nothing has moved, but there is news, so it needs another turn.
     Yielded,
 }
@@ -63,33 +58,20 @@ pub(super) fn watcher(epoll: BorrowedFd<'_>, id: LinkId) -> impl Watch {
 /// A new connection, and whether it could be set up. If not, it is only stopped and closed.
 pub(super) type Opened = (Box<dyn Transport>, io::Result<()>);
 
-/// One connection. Its own failures go to the server, and an error from here ends the shard.
+/// One connection. Its failures go to the server.
 pub(super) trait Transport {
-    /// Does or submits some of what the connection wants, moving about `most` bytes at most.
-    fn step(&mut self, wants: Wants, most: usize, context: &mut Context<'_>) -> io::Result<Step>;
+    /// Does or starts some of what the connection wants, moving about `most` bytes at most.
+    fn step(&mut self, wants: Wants, most: usize, context: &mut Context<'_>) -> Step;
 
     /// Its turn is over, though it has more to do.
-    fn pause(&mut self, _context: &mut Context<'_>) {}
+    fn pause(&mut self, context: &mut Context<'_>);
 
     /// A turn follows.
-    fn handle_event(&mut self, _event: Event, _context: &mut Context<'_>) {}
+    fn handle_event(&mut self, event: Event, context: &mut Context<'_>);
 
     /// Ends its I/O. True once nothing of it can touch the arena, and it is called until then.
-    fn stop(&mut self, context: &mut Context<'_>) -> io::Result<bool>;
+    fn stop(&mut self) -> bool;
 
     /// After it has stopped: gives the host the node's reason, if that can be done, and lets go.
     fn close(self: Box<Self>, closed: Closed, closing: &mut GracefulClose, epoll: BorrowedFd<'_>);
-}
-
-impl Context<'_> {
-    /// Tells the server how a read or a write on a byte stream has ended.
-    pub fn report(&mut self, flow: Flow, moved: &io::Result<usize>) {
-        match moved {
-            &Ok(bytes @ 1..) => self.server.handle_progress(self.id, flow, bytes, self.arena),
-            Ok(0) if flow == Flow::In => self.server.handle_input_end(self.id, self.arena),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
-            _ => self.server.handle_hang_up(self.id),
-        }
-    }
 }

@@ -1,13 +1,19 @@
-//! Shares a shard's time among tenants.
+//! Shares a shard's time between loads and lookups, and among tenants.
 //!
-//! A request takes a few rounds of its shard's loop, and a round is as long as all that is copied in
-//! it. So while a light tenant is active, a heavy one moves little in each round, however many
-//! connections it has. Tenants that move about as much as each other are not limited.
+//! A lookup waits for the turn in progress, so turns are short while lookups are coming in.
+//!
+//! While a light tenant is active, a heavy one moves little in each round of the shard's loop,
+//! however many connections it has. Tenants that move about as much as each other are not limited.
 
 use std::time::{Duration, Instant};
 
 use kvdock_core::TenantId;
 
+const LONG_TURN: usize = 1 << 20;
+/// It costs some throughput, so it is used only for so long after a lookup.
+const SHORT_TURN: (usize, Duration) = (256 << 10, Duration::from_millis(100));
+/// A thread that is offered the core and keeps it so long has other work than a lookup.
+const CROWDED_OUT: Duration = Duration::from_millis(1);
 /// What a heavy tenant moves in a round.
 const BYTES_PER_ROUND: usize = 128 << 10;
 /// So often, tenants are weighed anew, and what they have moved counts for an eighth less.
@@ -29,11 +35,38 @@ pub(super) struct Turns {
     round: u64,
     now: Instant,
     weighed: Instant,
+    is_short: bool,
+    /// The core is not offered to other threads before this.
+    yields_from: Instant,
 }
 
 impl Turns {
     pub fn new() -> Self {
-        Self { tenants: Vec::new(), round: 0, now: Instant::now(), weighed: Instant::now() }
+        let now = Instant::now();
+        Self { tenants: Vec::new(), round: 0, now, weighed: now, is_short: false, yields_from: now }
+    }
+
+    pub fn set_last_lookup(&mut self, last: Option<Instant>) {
+        self.is_short = last.is_some_and(|last| self.now - last < SHORT_TURN.1);
+    }
+
+    /// The bytes of one turn.
+    pub fn length(&self) -> usize {
+        if self.is_short { SHORT_TURN.0 } else { LONG_TURN }
+    }
+
+    /// A lookup needs every shard, and on the node's own machine its host too. One of those may be
+    /// waiting for this core, which the kernel would leave to this thread for a millisecond or more.
+    pub fn end_round(&mut self, moved: usize) {
+        if self.is_short && moved >= SHORT_TURN.0 && self.now >= self.yields_from {
+            let before = Instant::now();
+            std::thread::yield_now();
+            let lost = before.elapsed();
+            if lost >= CROWDED_OUT {
+                // So a busy neighbour gets a twentieth of this thread's time at most.
+                self.yields_from = before + 20 * lost;
+            }
+        }
     }
 
     pub fn begin_round(&mut self, now: Instant) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use kvdock_core::stream::StreamServer;
-use kvdock_core::{Denial, Erased, FIRST_ERASURE, Shard, ShardConfig, TenantId};
+use kvdock_core::{Denial, Erased, FIRST_ERASURE, Memory, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
 use crate::common::arena::Arena;
@@ -40,9 +40,6 @@ type Started = Receiver<anyhow::Result<WorkerReport>>;
 /// What a shard got from the machine.
 #[derive(Debug)]
 pub(crate) struct WorkerReport {
-    pub has_uring: bool,
-    /// Why it fell back to epoll, if it did.
-    pub no_uring: Option<io::Error>,
     /// The links that it could not open.
     pub failed_links: Vec<(Link, io::Error)>,
     pub has_reserved_pages: bool,
@@ -92,7 +89,7 @@ impl Worker {
                     worker.save()
                 }));
                 if !matches!(served, Ok(Ok(()))) {
-                    // The kernel may still be writing to the arena, so it must not be unmapped.
+                    // A device may still be writing to the arena, so it must not be unmapped.
                     tracing::error!("a shard cannot go on: {served:?}");
                     std::process::abort();
                 }
@@ -123,20 +120,12 @@ impl Worker {
             Arena::new(sink_start + SINK_LEN).context("cannot take memory; lower --memory")?;
         // SAFETY: the worker has this one arena, drops it last, and is not dropped unless idle.
         let (ports, failed_links) = unsafe { hardware.ports(&arena) };
-        let mut connections = Connections::new(
-            config.io,
-            ports,
-            doorbell.clone(),
-            max_links,
-            sink_start,
-            reporter.clone(),
-        )?;
+        let connections =
+            Connections::new(ports, doorbell.clone(), max_links, sink_start, reporter.clone())?;
         // SAFETY: as above.
         let tiers =
             unsafe { Tiers::new(tiers, &arena, &doorbell) }.context("cannot start flash I/O")?;
         let report = WorkerReport {
-            has_uring: connections.has_uring,
-            no_uring: connections.no_uring.take(),
             failed_links,
             has_reserved_pages: arena.is_reserved,
             flash_driver: tiers.flash_driver,
@@ -182,33 +171,31 @@ impl Worker {
         self.server.with_shard(|shard| shard.handle_wall_time(wall_time()));
         self.server.handle_time(milliseconds(now - self.started));
         let Self { connections, server, arena, latencies, .. } = self;
-        connections.serve_round(now, &mut Serving { server, arena, latencies })
+        connections.serve_round(now, &mut Serving { server, arena, latencies });
+        Ok(())
     }
 
     /// Runs the slower tiers, and goes on with each connection that was waiting.
-    fn work(&mut self) -> io::Result<()> {
+    fn work(&mut self) {
         self.scrub_sink();
         self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
         let Self { connections, server, arena, latencies, .. } = self;
-        self.has_woken = connections.serve_woken(&mut Serving { server, arena, latencies })?;
-        Ok(())
+        self.has_woken = connections.resume_woken(&mut Serving { server, arena, latencies });
     }
 
     /// The payload of a block that the node already had went there.
     fn scrub_sink(&mut self) {
         let begun = self.server.shard().erasures_begun();
         if std::mem::replace(&mut self.sink_scrubbed, begun) < begun {
-            let sink = self.arena.raw(self.sink_start..self.sink_start + SINK_LEN);
-            // SAFETY: it is within the arena. Nobody reads the sink, so writes to it may race.
-            unsafe { sink.cast::<u8>().write_bytes(0, sink.len()) };
+            self.arena.bytes_mut(self.sink_start..self.sink_start + SINK_LEN).fill(0);
         }
     }
 
     fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {
-        self.work()?;
+        self.work();
         while goes_on(self) {
             self.wait()?;
-            self.work()?;
+            self.work();
         }
         Ok(())
     }
@@ -228,7 +215,7 @@ impl Worker {
     ) -> io::Result<()> {
         const TIME_TO_STOP: Duration = Duration::from_secs(10);
         while self.admit_all(arrivals) {
-            self.work()?;
+            self.work();
             self.wait()?;
             jobs.try_iter().for_each(|job| job(self));
             self.report_for_audit();

@@ -129,7 +129,9 @@ _CPU = [
     Gate("runner-tests", "pytest scripts/tests", needs=(program("pytest"),)),
     *_RUST_TESTS,
     # The tests above leave the choice to the host, which takes shared memory.
-    _cargo("tcp-tests", f"KVDOCK_LINK=tcp {_TEST} --test system -- shim:: faults:: flash::epoll::"),
+    _cargo(
+        "tcp-tests", f"KVDOCK_LINK=tcp {_TEST} --test system -- shim:: faults:: flash::threads::"
+    ),
     Gate(
         "s3-tests", f"{_TEST} --tests -- --ignored s3::", 20, (program("cargo"), program("minio"))
     ),

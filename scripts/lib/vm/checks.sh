@@ -28,7 +28,7 @@ if [ "$extent" = slice ]; then
     rdma::a_device_gets_blocks rdma::registered
 else
   seeds=10
-  ./system --include-ignored --test-threads 1 rdma:: link::shm:: link::io_uring:: doctor::
+  ./system --include-ignored --test-threads 1 rdma:: link::shm:: link::tcp:: doctor::
 fi
 
 dpkg --install kvdock_*_arm64.deb
@@ -49,7 +49,7 @@ has "on aarch64, with pages of ${kernel%k} KiB" /tmp/found
 has '^ok  *rdma .*rxe0.*rxe1.*a copy works' /tmp/found
 
 start
-has 'io=io_uring links=shm,rdma,tcp' /tmp/log
+has 'links=shm,rdma,tcp' /tmp/log
 has 'flash ready driver=io_uring' /tmp/log
 for link in tcp shm rdma; do
   kvdock-sim pair --seeds "$seeds" --server 127.0.0.1:7460 --link "$link"

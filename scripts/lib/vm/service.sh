@@ -26,7 +26,7 @@ udevadm wait --timeout 40 /dev/kvdock/0 /dev/infiniband/uverbs0 /dev/infiniband/
 
 systemctl enable --now kvdockd
 await_node
-log | grep 'io=io_uring links=rdma,tcp .*reserved_huge_pages=true'
+log | grep 'links=rdma,tcp .*reserved_huge_pages=true'
 log | grep 'flash ready driver=io_uring'
 export KVDOCK_TOKEN_FILE=/var/lib/kvdock/token KVDOCK_LINK=rdma
 kvdock --timeout 60s put greeting /etc/passwd

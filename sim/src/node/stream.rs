@@ -1,7 +1,7 @@
 //! One shard and its links, behind the same server as in `kvdockd`.
 //!
-//! A stream is driven as io_uring drives one: an operation keeps its memory until it completes, and
-//! may do so after the core has given up on it.
+//! A stream's operation keeps its memory until it completes, and may do so after the core has given
+//! up on it. That asks more of the core than a socket does, and as much as a device's copy.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;

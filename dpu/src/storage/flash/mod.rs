@@ -32,9 +32,15 @@ use crate::common::arena::Arena;
 use crate::common::doorbell::Doorbell;
 use crate::config::Io;
 
+#[derive(Clone, Copy, Debug)]
+enum Driver {
+    Uring,
+    Threads,
+}
+
 #[derive(Clone, Debug)]
 enum Backend {
-    Files(Arc<[File]>, Io),
+    Files(Arc<[File]>, Driver),
     #[cfg(feature = "spdk")]
     Spdk(Arc<spdk::Spdk>),
 }
@@ -74,7 +80,7 @@ impl Devices {
             return Err(error);
         }
         gone.iter().for_each(|error| tracing::error!("starting without {error:#}"));
-        Ok(Self { backend: Backend::Files(files.into(), io), names: names.into() })
+        Ok(Self { backend: Backend::Files(files.into(), pick_driver(io)?), names: names.into() })
     }
 
     /// Starts SPDK from its JSON `config`. A process can do so once.
@@ -120,8 +126,9 @@ impl Devices {
         doorbell: &Doorbell,
     ) -> io::Result<(Queue<T>, &'static str)> {
         let (driver, name): (Box<dyn FlashDriver>, _) = match &self.backend {
-            Backend::Files(files, io) => {
-                match (*io != Io::Epoll).then(|| Uring::new(files.clone(), doorbell)) {
+            Backend::Files(files, driver) => {
+                // A ring can also fail for lack of locked memory, once there are many.
+                match matches!(driver, Driver::Uring).then(|| Uring::new(files.clone(), doorbell)) {
                     Some(Ok(uring)) => (Box::new(uring), "io_uring"),
                     _ => (Box::new(Threads::new(files, doorbell)?), "threads"),
                 }
@@ -133,6 +140,25 @@ impl Devices {
             }
         };
         Ok((Queue::new(driver), name))
+    }
+}
+
+/// Whether this process may use io_uring.
+pub(crate) fn probe_uring() -> io::Result<()> {
+    Uring::new(Arc::new([]), &Doorbell::new()?).map(drop)
+}
+
+fn pick_driver(io: Io) -> anyhow::Result<Driver> {
+    match (io != Io::Epoll).then(probe_uring) {
+        None => Ok(Driver::Threads),
+        Some(Ok(())) => Ok(Driver::Uring),
+        Some(Err(error)) if io == Io::IoUring => {
+            Err(error).context("io_uring is not usable here; pass --io auto")
+        }
+        Some(Err(error)) => {
+            tracing::warn!("flash uses threads, because io_uring is not usable: {error}");
+            Ok(Driver::Threads)
+        }
     }
 }
 

@@ -179,6 +179,14 @@ impl StreamServer {
         }
     }
 
+    /// Whether it has blocks' bytes to move, and not only frames.
+    pub fn has_payload(&self, link: LinkId) -> bool {
+        let connection = &self.connections[link.0];
+        connection.inbound.payload.is_some()
+            || connection.outbound.payload.is_some()
+            || connection.is_copying()
+    }
+
     pub fn tenant(&self, link: LinkId) -> TenantId {
         self.connections[link.0].tenant
     }
