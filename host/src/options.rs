@@ -82,14 +82,13 @@ fn env(name: &'static str) -> Option<std::ffi::OsString> {
 impl Options {
     /// The defaults, for this node and token.
     pub fn new(server: impl Into<String>, token: Token) -> Self {
-        const MOST_LANES: NonZeroUsize = NonZeroUsize::new(4).unwrap();
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Self {
             server: server.into(),
             token,
             timeout: Duration::from_secs(5),
             connect_timeout: Duration::from_secs(3),
-            lanes: cores.min(MOST_LANES),
+            lanes: cores.min(defaults::MOST_LANES),
             link: None,
             rdma_devices: Vec::new(),
             doca_device: None,

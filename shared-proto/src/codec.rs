@@ -297,7 +297,7 @@ impl Wire for Item {
 // They end their message.
 impl Wire for Vec<Retained> {
     fn put(&self, out: &mut Vec<u8>) {
-        self.iter().for_each(|pin| pin.put(out));
+        self.iter().for_each(|retention| retention.put(out));
     }
 
     fn take(input: &mut &[u8]) -> Result<Self, FrameError> {

@@ -1,6 +1,7 @@
-//! Where a node with no settings lives, so that a host with none finds it.
+//! What a node and a host with no settings assume of each other.
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 /// The default node's address.
@@ -8,6 +9,9 @@ pub const ADDRESS: &str = "127.0.0.1:7460";
 
 /// The port in [`ADDRESS`].
 pub const PORT: u16 = 7460;
+
+/// A host process has up to so many connections to each shard.
+pub const MOST_LANES: NonZeroUsize = NonZeroUsize::new(4).unwrap();
 
 /// The default tenant's token file, inside the data directory.
 pub const TOKEN_FILE: &str = "token";

@@ -9,12 +9,10 @@ use std::path::PathBuf;
 
 use kvdock_links::{Region, absence, doca, rdma};
 use kvdock_proto::Link;
+use kvdock_proto::defaults::MOST_LANES;
 
 use super::{Check, Status};
 use crate::config::{Config, layout};
-
-/// A host process has up to so many connections to each shard, by default.
-const LANES: usize = 4;
 
 fn status_without(link: Link, config: &Config) -> Status {
     if config.links.required.contains(&link) { Status::Fail } else { Status::Unused }
@@ -87,7 +85,7 @@ pub(super) fn rdma(config: &Config) -> (Check, u64) {
         return (Check::amiss("rdma", Status::Unused, ports.join(", "), fix), 0);
     }
     let devices: BTreeSet<_> = ports.iter().map(|port| port.split(':').next()).collect();
-    let needed = LANES * usize::from(layout::count_shards(config, None).unwrap_or(1));
+    let needed = MOST_LANES.get() * usize::from(layout::count_shards(config, None).unwrap_or(1));
     let tried: io::Result<Vec<_>> = device_ports.iter().map(|port| port.probe(needed)).collect();
     let found =
         |pairs| format!("{}: a copy works, and so do {pairs} queue pairs", ports.join(", "));

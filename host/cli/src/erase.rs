@@ -71,7 +71,9 @@ pub fn ending(has_waited: bool) -> &'static str {
 impl Wait {
     /// For the erasures that each node has begun by now. False if no wait was asked for.
     pub fn run(&self, control: &Control) -> anyhow::Result<bool> {
-        let Some(longest) = self.wait.then_some(self.at_most) else { return Ok(false) };
+        if !self.wait {
+            return Ok(false);
+        }
         let (started, mut marks) = (Instant::now(), BTreeMap::new());
         loop {
             let mut pending = Vec::new();
@@ -89,7 +91,7 @@ impl Wait {
                 return Ok(true);
             }
             ensure!(
-                started.elapsed() < longest,
+                started.elapsed() < self.at_most,
                 "the blocks are out of reach, but their bytes may still be in {}; look for a failed \
                  device or bucket in the node's log, and wait again with `kvdock erase --wait`",
                 pending.join(", ")

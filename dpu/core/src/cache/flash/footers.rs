@@ -104,10 +104,13 @@ impl Flash {
     /// Starts to read the next footers of the walk. The blocks are not pinned, since a page that has
     /// been reused meanwhile is no footer, or is one of some other block.
     pub fn read_footers(&mut self) {
-        let Some(from) = self.walk.next.filter(|_| !self.is_starting()) else { return };
-        let slots: Vec<usize> = self.index.slots_from(from).take(SLOTS_AT_ONCE).collect();
-        self.walk.next = slots.last().filter(|_| slots.len() == SLOTS_AT_ONCE).map(|last| last + 1);
-        for slot in slots {
+        if self.is_starting() {
+            return;
+        }
+        for _ in 0..SLOTS_AT_ONCE {
+            self.walk.next = self.walk.next.and_then(|from| self.index.slots_from(from).next());
+            let Some(slot) = self.walk.next else { return };
+            self.walk.next = Some(slot + 1);
             let (number, entry) = (self.index.zone_of(slot), *self.index.entry(slot));
             let zone = &mut self.index.zones[number];
             let is_served = entry.is_block() && entry.life != Life::Writing;
