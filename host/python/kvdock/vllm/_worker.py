@@ -20,6 +20,7 @@ from ._metrics import Tally
 from ._mover import Loader, Moved, Saver
 from ._parts import Holding
 from ._settings import Connection, Settings, logger
+from ._support import UnsupportedError
 from ._watch import watch_of
 
 # With nothing to compute, vLLM polls by running empty steps, which compete with the transfer for
@@ -95,8 +96,12 @@ class Worker:
     def _start_movers(self, layers: dict[int, Layers]) -> None:
         connection = Connection(self._settings, self._settings.timeout, model_name(self._config))
         device = Device(next(iter(self._groups.values())).pages.device, self._settings.gpu_direct)
-        self._loader = Loader(self._groups, device, connection, self._tally)
-        self._saver = Saver(self._groups, device, connection, self._tally)
+        try:
+            self._loader = Loader(self._groups, device, connection, self._tally)
+            self._saver = Saver(self._groups, device, connection, self._tally)
+        except torch.OutOfMemoryError as error:
+            text = "it has no GPU memory to stage blocks in; lower --gpu-memory-utilization"
+            raise UnsupportedError("error", text) from error
         self._movers = [self._loader, self._saver]
         if finer := [one.part.heads for one in self._groups.values() if one.is_cut_finer]:
             logger.warning(

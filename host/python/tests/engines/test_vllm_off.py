@@ -1,6 +1,9 @@
 """What the connector does not understand turns the cache off, and leaves the engine running."""
 
+from unittest import mock
+
 import pytest
+import torch
 from dry_engine import DryEngine, patient
 from engine import tokens
 
@@ -20,11 +23,16 @@ def name_gone_from_a_request(monkeypatch):
     monkeypatch.setattr(request, "_CHANGING", ("renamed",))
 
 
+def full_device(monkeypatch):
+    monkeypatch.setattr("kvdock.vllm._mover.Slot", mock.Mock(side_effect=torch.OutOfMemoryError))
+
+
 CASES = [
     (unknown_release, {}, "release", "and not 0.99.0"),
     (None, {"kind": "cross", "enable_prefix_caching": False}, "model", "CrossAttentionManager"),
     (name_gone_from_a_worker, {}, "error", "renamed"),
     (name_gone_from_a_request, {}, "error", "renamed"),
+    (full_device, {}, "error", "lower --gpu-memory-utilization"),
     (None, {"load_format": "tensorizer"}, "unnamed_weights", "give the setting 'weights'"),
 ]
 
