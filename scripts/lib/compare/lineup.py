@@ -1,5 +1,6 @@
 """The systems side by side, each with its clients. Nothing starts until it is first used."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -118,6 +119,30 @@ def over_tcp(site: Site, working_set: int, for_lookups: bool = False) -> list[Co
         *_text_peers(site, working_set, False, for_lookups),
         # Its clients spin while they wait, so more of them than cores only slow it.
         replace(mooncake, client_counts=CLIENT_COUNTS[:-1], batch_bytes=_MOONCAKE_BATCH_BYTES),
+    ]
+
+
+def apart(site: Site, working_set: int) -> list[Contender]:
+    """Servers on one half of the cores and clients on the other, which share no core's cache."""
+    cores, room = sorted(os.sched_getaffinity(0)), room_for(working_set)
+    of_servers, of_clients = cores[: max(1, CORES // 2)], cores[CORES // 2 :]
+    site.stack.callback(os.sched_setaffinity, 0, cores)
+    os.sched_setaffinity(0, of_clients)
+
+    def started(start: Callable[[], Server]) -> list[Server]:
+        os.sched_setaffinity(0, of_servers)
+        server = start()
+        os.sched_setaffinity(0, of_clients)
+        return [server]
+
+    starts: list[tuple[str, Role, Callable[[], Server]]] = [
+        ("kvdock", "own", lambda: servers.kvdock(site, room)),
+        ("valkey", "peer", lambda: servers.valkey(site, False, len(of_servers))),
+        ("memcached", "peer", lambda: servers.memcached(site, False, room)),
+    ]
+    return [
+        contender(site, system_name(kind), role, "native", partial(started, start), kind)
+        for kind, role, start in starts
     ]
 
 

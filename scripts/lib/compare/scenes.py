@@ -96,6 +96,18 @@ def over_tcp(size: int, site: Site, options: Options) -> list[Trial]:
     return [moving("load"), _serving_cost(contenders, blocks, options.working_set), moving("store")]
 
 
+def apart(site: Site, options: Options) -> list[Trial]:
+    """On loopback a server may hand its client the bytes within one core, as no network does."""
+    contenders, blocks = lineup.apart(site, options.working_set), _blocks(MIB, options.working_set)
+    return [
+        Trial(
+            [Work(f"separate cores, {op} 1 MiB", "bytes_per_s", "native")],
+            [one.moving(op, blocks) for one in contenders],
+        )
+        for op in ("load", "store")
+    ]
+
+
 def over_tls(size: int, site: Site, options: Options) -> list[Trial]:
     certificates, blocks = servers.certificates(site), _blocks(size, options.working_set)
     contenders = lineup.over_tls(site, options.working_set, certificates)
@@ -255,6 +267,7 @@ def trace(site: Site, options: Options) -> list[Trial]:
 
 SCENES: list[Scene] = [
     *(partial(over_tcp, size) for size in BLOCK_SIZES),
+    apart,
     *(partial(over_tls, size) for size in BLOCK_SIZES),
     *(partial(local, size) for size in BLOCK_SIZES),
     lookups,
