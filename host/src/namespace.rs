@@ -104,6 +104,13 @@ impl Namespace {
         self.start(self.call_on(Op::Lookup, ids).flagged(), ())
     }
 
+    /// Tells the node the order of a chain that was stored or loaded in calls that overlapped, so
+    /// that it evicts the tail first. It counts as no use, and is not stable.
+    #[doc(hidden)]
+    pub fn start_reorder(&self, ids: &[BlockId]) -> Pending<()> {
+        self.start(self.call_on(Op::Lookup, ids).lasting(Duration::from_millis(1)), ())
+    }
+
     /// [`Self::invalidate`] without blocking.
     pub fn start_invalidate(&self, ids: &[BlockId]) -> Pending<()> {
         self.start(self.call_on(Op::Invalidate, ids), ())
@@ -131,7 +138,7 @@ impl Namespace {
 
     pub(crate) fn call_on(&self, op: Op, ids: &[BlockId]) -> Call<Lent> {
         let mut call = self.call(op, ids.len());
-        ids.iter().for_each(|id| call.push_block(id));
+        call.push_blocks(ids);
         call
     }
 }

@@ -142,7 +142,7 @@ pub struct RequestHead {
     pub epoch: u64,
     /// How long the host will still wait.
     pub budget_ms: u32,
-    /// How long a reservation or a retention lasts. Other operations ignore it.
+    /// How long a reservation or a retention lasts. It has a lookup [reorder](Self::reorders).
     pub reserve_ms: u32,
     pub namespace: u16,
     pub op: Op,
@@ -156,6 +156,12 @@ impl RequestHead {
     /// Whether it is a lookup that counts as a use of each block that it finds.
     pub fn refreshes(&self) -> bool {
         self.flag && self.op == Op::Lookup
+    }
+
+    /// Whether it is a lookup that gives a chain's order, which was lost when the chain was moved
+    /// on several connections at once. It counts as no use.
+    pub fn reorders(&self) -> bool {
+        self.op == Op::Lookup && !self.flag && self.reserve_ms != 0
     }
 
     /// Whether running the request twice could differ from running it once.

@@ -176,6 +176,10 @@ class Namespace:
         """A lookup that counts as a use of each block that it finds, so that it stays cached."""
         return Transfer(self._native.get().start_refresh(keys))
 
+    def _start_reorder(self, keys: Iterable[Key]) -> Transfer:
+        """Gives the order of a chain that overlapping calls have moved, so its tail goes first."""
+        return Transfer(self._native.get().start_reorder(keys))
+
     def _as_replica(self) -> "Namespace":
         """For loads whose tokens the node counts for another rank's or group's load."""
         return Namespace(_PerProcess(lambda: self._native.get().as_replica()))

@@ -182,6 +182,10 @@ impl Namespace {
         Ok(Transfer::new(self.0.get()?.start_refresh(&self.ids(ids)?)))
     }
 
+    fn start_reorder(&self, ids: &Bound<'_, PyAny>) -> PyResult<Transfer> {
+        Ok(Transfer::new(self.0.get()?.start_reorder(&self.ids(ids)?)))
+    }
+
     fn start_reserve(&self, ids: &Bound<'_, PyAny>, reserve_ms: u64) -> PyResult<Transfer> {
         let time = std::time::Duration::from_millis(reserve_ms);
         Ok(Transfer::new(self.0.get()?.start_reserve(&self.ids(ids)?, time)))

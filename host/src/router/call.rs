@@ -139,7 +139,14 @@ impl<P: Piece> Call<P> {
     }
 
     pub fn push_block(&mut self, id: &BlockId) {
-        self.push(Item { depth: id.depth(), ..Item::new(id.key()) }, id.placement_keys());
+        self.push_blocks(std::slice::from_ref(id));
+    }
+
+    pub(crate) fn push_blocks(&mut self, ids: &[BlockId]) {
+        self.placement_keys.extend(ids.iter().map(BlockId::placement_keys));
+        self.items.extend(ids.iter().map(|id| Item { depth: id.depth(), ..Item::new(id.key()) }));
+        self.outcomes.resize(self.items.len(), None);
+        self.first_pieces.resize(self.items.len(), self.pieces.len());
     }
 
     /// Adds a block that is a span of its own.

@@ -13,6 +13,8 @@ use crate::Error;
 
 /// So much is read at a time, so that it is checksummed while it is in the CPU's cache.
 const READ_BYTES: usize = 256 << 10;
+/// So many bytes of frames are sent before more are made, so that each shard can start early.
+const FRAME_BYTES: usize = 48 << 10;
 /// After so many reads the other connections, and the clock, get a turn.
 const READS_PER_TURN: usize = 8;
 
@@ -65,6 +67,7 @@ impl<S: Stream> Connection<S> {
         // A put has just been checksummed, so it goes out before the next is.
         let mut has_put = self.sending.is_some();
         while !has_put
+            && self.outgoing.len() < FRAME_BYTES
             && self.stream.has_room()
             && let Some(part) = session.next_part(calls, epoch, is_direct)
         {
@@ -188,7 +191,11 @@ impl<S: Stream> Connection<S> {
         let room: usize = memory.iter().map(|slice| slice.len()).sum();
         let count = received(self.stream.read(&mut memory))?;
         let is_summed = !call.is_verified_later();
-        payload.advance(call, count, |item, bytes| _ = is_summed.then(|| sums[item].update(bytes)));
+        payload.advance(call, count, |item, bytes| {
+            if is_summed {
+                sums[item].update(bytes);
+            }
+        });
         Ok(count == room)
     }
 }

@@ -232,6 +232,27 @@ impl Cache {
         }
     }
 
+    /// Has each tier evict a block just before the one that it follows in the session's chain.
+    #[inline(never)]
+    pub fn reorder(
+        &mut self,
+        (namespace, item): (NamespaceId, &Item),
+        found: Located,
+        chain: &mut Chain,
+    ) {
+        let name = self.flash_name(&self.address(namespace, item.key)).map(|(_, name)| name);
+        let in_dram = found.slot.map(|slot| (slot, found.generation));
+        let position = chain.extend((in_dram, name), item.depth, self.now);
+        if let (Some(own), Some(after)) = (in_dram, position.after_in_dram()) {
+            self.dram.reorder(own, after);
+        }
+        if let (Some(flash), Some(name), Some(after)) =
+            (&mut self.flash, name, position.after_on_flash())
+        {
+            flash.reorder(name, after);
+        }
+    }
+
     /// Takes a block in DRAM as the next of a session's.
     pub fn follow(&self, slot: Slot, depth: u32, chain: &mut Chain) -> Position {
         let name = self.flash.as_ref().map(|flash| name_in(flash, &self.address_in(slot)));

@@ -108,6 +108,8 @@ impl Operation<'_> {
         (item.generation, item.length) = (found.generation, found.length);
         if self.origin.head.refreshes() {
             self.cache.refresh((self.namespace, item), found, self.chain);
+        } else if self.origin.head.reorders() {
+            self.cache.reorder((self.namespace, item), found, self.chain);
         }
         Ok(())
     }

@@ -103,6 +103,29 @@ fn a_chain_leaves_flash_tail_first_and_a_refresh_keeps_it() {
 }
 
 #[test]
+fn a_chain_that_came_on_several_sessions_leaves_flash_tail_first_once_it_is_reordered() {
+    for reorders in [false, true] {
+        let mut disks = Disks::new(with_flash(16, &[400]));
+        let mut chain: Vec<Block> = (0..100).map(small).collect();
+        chain.iter_mut().zip(0..).for_each(|(block, depth)| block.item.depth = depth);
+        let mut lanes = [(); 4].map(|()| disks.rig.connect(0));
+        for (batch, lane) in chain.chunks(5).zip((0..4).cycle()) {
+            std::mem::swap(&mut disks.host, &mut lanes[lane]);
+            batch.iter().for_each(|block| _ = disks.run(Op::Put, block));
+            std::mem::swap(&mut disks.host, &mut lanes[lane]);
+        }
+        let head = RequestHead { reserve_ms: reorders.into(), ..disks.host.head(Op::Lookup) };
+        disks.rig.send(&disks.host, head, &chain);
+        disks.fill(100..400);
+        disks.pass(100);
+        let present = disks.present(0..100);
+        let prefix = present.iter().zip(0..).take_while(|(name, at)| *name == at).count();
+        assert!((20..50).contains(&present.len()), "{present:?}");
+        assert_eq!(prefix, if reorders { present.len() } else { 0 }, "{present:?}");
+    }
+}
+
+#[test]
 fn a_large_block_is_not_spread_over_single_free_pages() {
     let mut disks = Disks::new(with_flash(128, &[1000]));
     let sized = |name| block_version(name, if name % 2 == 0 { 8 * PAGE } else { 1000 }, 0);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use kvdock_core::{Scoreboard, ShardConfig};
-use kvdock_proto::{Op, Status};
+use kvdock_proto::{Op, RequestHead, Status};
 
 use crate::rig::{Block, Host, Rig, block_version, config};
 
@@ -125,4 +125,30 @@ fn blocks_seldom_outlive_an_earlier_one_of_their_chain() {
         cache.holds(chain).into_iter().skip_while(|&held| held).filter(|&held| held).count()
     };
     assert!((0..70).map(stranded).sum::<usize>() <= 2);
+}
+
+#[test]
+fn a_reorder_puts_a_chains_tail_first_and_counts_as_no_use() {
+    for (reorders, left) in
+        [(false, [false, false, true, true, true]), (true, [true, true, true, false, false])]
+    {
+        let (mut cache, blocks) = (Cache::new(&Scoreboard::default()), Cache::blocks(0));
+        let Cache(rig, host) = &mut cache;
+        for block in &blocks {
+            let mut lane = rig.connect(0);
+            rig.run(&mut lane, Op::Put, block);
+            rig.shard.handle_goodbye(lane.handle);
+            rig.closed(&lane);
+        }
+        rig.fill(host, 1000..1100);
+        let head = RequestHead { reserve_ms: reorders.into(), ..host.head(Op::Lookup) };
+        rig.send(host, head, &blocks);
+        for name in 2000.. {
+            if rig.stat(0, "evictions") == 2 {
+                break;
+            }
+            rig.fill(host, name..name + 1);
+        }
+        assert_eq!(cache.holds(0), left);
+    }
 }

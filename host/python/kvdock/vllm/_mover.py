@@ -1,6 +1,8 @@
 """A worker's threads that move blocks between the engine and the node."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import BlockId, Namespace, Report
+from .. import BlockId, Error, Namespace, Report
 from ._chain import Chain, by_block, in_calls
 from ._device import Device
 from ._messages import Job, Run
@@ -74,6 +76,15 @@ class _Progress:
         moved.seconds = max(self.claim.seconds, self.job.seconds if self.has_timed_out else 0)
         return moved
 
+    def reorder(self) -> None:
+        """The batches reached the node in any order, so it could evict the prompt's head first."""
+        moved = (batch for batch, transfer in self.transfers if transfer.result())
+        for _, run in itertools.groupby(moved, key=lambda batch: id(batch.holding)):
+            first, *rest = run
+            if rest:
+                for ids in in_calls([one for batch in (first, *rest) for one in batch.ids]):
+                    first.cache._start_reorder(ids)
+
 
 class _Shape(NamedTuple):
     """How much a mover does at once."""
@@ -124,6 +135,8 @@ class _Mover:
         except Exception:
             logger.exception("kvdock failed to move blocks, which are computed instead")
         moved = progress.finish()
+        with contextlib.suppress(Error):
+            progress.reorder()
         if progress.transfers:
             self._has_overrun = moved.seconds >= job.seconds
         return moved

@@ -1,5 +1,6 @@
 """The saver and the loader on each kind of device, against a real node."""
 
+import itertools
 import os
 import sys
 import threading
@@ -203,6 +204,17 @@ def test_a_free_slot_goes_to_the_shortest_load(host, monkeypatch):
     assert short.result(PATIENCE).block_ids == {0} and gate.reached[8] == 0
     gate.passes.release(40)
     assert [len(load.result(PATIENCE).block_ids) for load in loads] == [20, 20]
+
+
+def test_a_prompt_that_moved_in_many_batches_is_evicted_from_its_tail(node, host):
+    own, blocks = host("cpu", blocks=200, width=100_000), list(range(200))
+    own.saver._capacity = own.loader._capacity = lambda pages: 5
+    own.save("long", blocks)
+    wait_until(lambda: node.stat("lookup.ok") == 400)
+    for other in itertools.takewhile(lambda _: node.stat("evictions") < 160, itertools.count()):
+        own.save(other, blocks[:5])
+    # A prompt that loses its head first has no hit left by now.
+    assert 50 < len(own.load("long", blocks)) < 200
 
 
 def test_a_load_keeps_nothing_past_a_missing_batch(host, log):

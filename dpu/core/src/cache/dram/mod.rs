@@ -252,9 +252,14 @@ impl Dram {
                 .iter_mut()
                 .zip(&hashes[..items.len()])
                 .for_each(|(slot, &hash)| *slot = self.index.first(hash));
-            for &slot in slots.iter().flatten() {
-                let Block { key, state, .. } = &self.blocks[slot];
-                std::hint::black_box((key.0[0], *state, self.index.after(slot)));
+            // Twice, since a bucket often has a second block.
+            for _ in 0..2 {
+                for next in &mut slots {
+                    let Some(slot) = *next else { continue };
+                    let Block { key, generation, state, .. } = &self.blocks[slot];
+                    std::hint::black_box((key.0[0], key.0[31], *generation, *state));
+                    *next = self.index.after(slot);
+                }
             }
         }
     }
@@ -387,6 +392,18 @@ impl Dram {
             self.extents.free(block.extents);
             self.accounts[tenant].share.held -= charge;
             self.namespaces.release(block.namespace);
+        }
+    }
+
+    /// Has a block evicted just before the one that it comes `after`, if they rank alike otherwise.
+    pub(super) fn reorder(&mut self, own: (Slot, u64), after: (Slot, u64)) {
+        let tenant = self.blocks[own.0].tenant.into();
+        if let [Some(slot), Some(other)] =
+            [own, after].map(|block| self.listed(Some(block), tenant))
+            && self.recency.are_of_one_class(slot, other)
+        {
+            self.pin(slot);
+            self.unpin_after(slot, Some(after));
         }
     }
 

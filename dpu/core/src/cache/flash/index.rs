@@ -148,6 +148,18 @@ impl Index {
         self.zones[zone].table.mark(slot, Need::Recency);
     }
 
+    /// Has a block evicted just before the one that it comes `after`, if they rank alike otherwise.
+    pub fn reorder(&mut self, name: Name, after: Name) {
+        if let [Some(slot), Some(other)] = [name, after].map(|name| self.find_held(name))
+            && self.recency.are_of_one_class(slot, other)
+        {
+            let (zone, access_record) = (self.zone_of(slot), self.recency.access_record(slot));
+            self.recency.remove(name.account.into(), slot);
+            self.enlist(slot, access_record, Some(after));
+            self.zones[zone].table.mark(slot, Need::Recency);
+        }
+    }
+
     /// Stops serving a block, and any write of it.
     pub fn kill(&mut self, slot: usize) {
         let (zone, &Entry { name, life, model, .. }) = (self.zone_of(slot), self.entry(slot));

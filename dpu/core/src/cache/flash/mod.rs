@@ -176,6 +176,12 @@ impl Flash {
         }
     }
 
+    pub fn reorder(&mut self, name: Name, after: Name) {
+        if self.is_recovered {
+            self.index.reorder(name, after);
+        }
+    }
+
     pub fn set_kept(&mut self, name: Name, keep: Keep, is_kept: bool) {
         self.index.set_kept(name, keep, is_kept);
     }
