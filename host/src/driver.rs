@@ -40,13 +40,15 @@ pub(crate) struct Driver {
     clock: Instant,
     polls_until: Duration,
     polls_from: Duration,
+    /// Whether the last wait found nothing, and no call has come since.
+    is_quiet: bool,
 }
 
 impl Driver {
     pub fn new(options: &Options, clock: Instant) -> Box<Self> {
         let router = Router::new(options.seeds(), options.connect_timeout);
-        let (tickets, polls_until, polls_from) = Default::default();
-        Box::new(Self { router, tickets, clock, polls_until, polls_from })
+        let (tickets, polls_until, polls_from, is_quiet) = Default::default();
+        Box::new(Self { router, tickets, clock, polls_until, polls_from, is_quiet })
     }
 
     /// Whether it has nothing to do until the next call.
@@ -77,6 +79,7 @@ impl Driver {
                     {
                         self.polls_until = self.clock.elapsed() + POLLED_FOR;
                     }
+                    self.is_quiet = false;
                     let watch = Watch::new(&call.pieces);
                     if let Some(fault) = watch.fault() {
                         ticket.complete(Report::failed(call.into_report().outcomes.len(), fault));
@@ -133,7 +136,7 @@ impl Driver {
             }
         }
         let is_direct = streams.iter().any(|(_, socket, _)| socket.link() != Link::Tcp);
-        if is_caller && is_direct && self.clock.elapsed() >= self.polls_from {
+        if is_caller && is_direct && !self.is_quiet && self.clock.elapsed() >= self.polls_from {
             self.polls_until = self.clock.elapsed() + POLLED_FOR;
         }
         let watched = streams.iter().flat_map(|(_, socket, writes)| socket.watched(*writes));
@@ -153,6 +156,7 @@ impl Driver {
                 self.polls_from = self.clock.elapsed() + POLLING_PAUSE;
             }
         }
+        self.is_quiet = !timeout.is_zero() && polled.iter().all(|fd| fd.revents().is_empty());
         let mut found = polled.iter().map(PollFd::revents).collect::<Vec<_>>().into_iter();
         if found.next().is_some_and(|rung| !rung.is_empty()) {
             doorbell.clear();

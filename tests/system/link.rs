@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kvdock::{BlockId, Error, Link, Outcome, Scattered, SharedBuffer};
 use rustix::process::Signal;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::support::node::{KVDOCKD, Node, Process, sim};
 use crate::support::rings::memfd;
@@ -38,6 +39,7 @@ on_each_link!(
     blocks_come_from_flash_and_a_client_outlives_a_restart,
     a_host_that_dies_harms_only_itself,
     nothing_lands_in_a_buffer_once_its_call_has_ended,
+    a_call_sleeps_while_its_node_is_silent,
     pairing_has_no_mismatch,
 );
 
@@ -54,6 +56,19 @@ fn blocks_of_every_size_come_back_whole(flags: &str) {
         assert!(cache.store(&blocks).outcomes().iter().all(|&outcome| outcome == Outcome::Exists));
         assert_loads(&cache, &blocks);
     }
+}
+
+fn a_call_sleeps_while_its_node_is_silent(flags: &str) {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    let node = Node::start(&format!("{flags} --shards 1"));
+    let (cache, timeout) = (node.cache(), Duration::from_secs(2));
+    // A blocking call could lose its core to the handshake, and then not poll for a while.
+    let (report, mut blocks) = cache.start_store(chain(&cache, 1, 1, 100)).wait();
+    assert_eq!(report.prefix(), 1);
+    node.process.signal(Signal::STOP);
+    let before = cpu_time();
+    assert_eq!(cache.with_timeout(timeout).load(&mut blocks).prefix(), 0);
+    assert!(cpu_time() - before < timeout / 4, "it polled all the while");
 }
 
 fn many_hosts_evict_each_other_and_get_no_wrong_block(flags: &str) {
