@@ -51,7 +51,7 @@ impl FromStr for LogLevel {
 /// How shards reach flash files. With epoll, threads read and write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
-    /// io_uring where it works, and otherwise epoll.
+    /// io_uring where it works, and otherwise threads.
     Auto,
     IoUring,
     Epoll,

@@ -21,7 +21,12 @@ pub(super) fn kernel() -> Check {
     if version[..] >= [5, 11][..] {
         Check::ok("kernel", found)
     } else {
-        Check::amiss("kernel", Status::Warn, found, "run Linux 5.11 or later, for io_uring")
+        Check::amiss(
+            "kernel",
+            Status::Warn,
+            found,
+            "run Linux 5.11 or later, for flash on io_uring",
+        )
     }
 }
 

@@ -28,8 +28,8 @@ const EVENTS_PER_WAIT: usize = 256;
 /// The data of events that are no connection's.
 const PORT: u64 = u64::MAX;
 const DOORBELL: u64 = u64::MAX - 1;
-/// Enough for a shard's part of a long lookup, and its replies.
-const FRAME_BYTES_PER_TURN: usize = 256 << 10;
+/// A byte of frames takes as long to answer as so many of payload take to move.
+const FRAME_COST: usize = 4;
 
 /// What connections are served from. The arena is the one that the ports were made for.
 #[derive(Debug)]
@@ -116,23 +116,24 @@ impl Connections {
                 self.doorbell.clear();
             }
         }
-        let served = self.serve_frames(serving);
+        let of_frames = self.serve_frames(serving);
         self.turns.set_last_lookup(serving.latencies.last_lookup);
-        // Or a flood of lookups would crowd the loads out.
-        let moved = self.serve_busy(served.max(1), serving);
+        // Payloads get about as long as frames took, or a flood of lookups would crowd them out.
+        let moved = self.serve_payloads(self.turns.length().max(FRAME_COST * of_frames), serving);
         self.turns.end_round(moved);
     }
 
-    /// Goes on with those that the core has woken, and tells whether there were any.
-    pub fn resume_woken(&mut self, serving: &mut Serving<'_>) -> bool {
-        let mut has_woken = false;
+    pub fn has_payloads(&self) -> bool {
+        !self.runnable.busy().is_empty()
+    }
+
+    /// Goes on with those that the core has woken.
+    pub fn resume_woken(&mut self, serving: &mut Serving<'_>) {
         while let Some(id) = serving.server.poll_woken() {
-            has_woken = true;
             serving.server.resume(id, serving.arena);
             self.runnable.push_woken(id);
         }
         serving.latencies.observe(serving.server);
-        has_woken
     }
 
     /// Closes the ended connections whose last reply has left. True if some are left.
@@ -173,53 +174,52 @@ impl Connections {
         self.runnable.push_woken(id);
     }
 
-    /// Gives each woken connection a turn that ends at its first payload. Tells how many had one.
+    /// Gives each woken connection a turn that ends at its first payload. Tells the bytes moved.
     fn serve_frames(&mut self, serving: &mut Serving<'_>) -> usize {
-        let mut served = 0;
-        while let Some(id) = self.runnable.pop_woken() {
-            let most = self.allowance(id, serving.server).min(FRAME_BYTES_PER_TURN);
-            let moved = self.take_turn(id, most, serving, |server| !server.has_payload(id));
-            served += usize::from(moved > 0);
+        let mut moved = 0;
+        for _ in 0..self.runnable.woken() {
+            if let Some(id) = self.runnable.pop_woken() {
+                moved += self.take_turn(id, serving, |server| !server.has_payload(id));
+            }
         }
-        served
+        moved
     }
 
-    /// Moves so many turns' worth of bytes at most, and gives how many. Connections whose tenant
-    /// has used up this round stay ahead for the next.
-    fn serve_busy(&mut self, turns: usize, serving: &mut Serving<'_>) -> usize {
-        let (length, mut position, mut moved) = (self.turns.length(), 0, 0);
+    /// Gives turns until `enough` bytes have moved, and tells how many have. Connections whose
+    /// tenant has used up this round stay ahead for the next.
+    fn serve_payloads(&mut self, enough: usize, serving: &mut Serving<'_>) -> usize {
+        let (mut position, mut moved, mut of_light_tenants) = (0, 0, 0);
         for _ in 0..self.runnable.busy().len() {
             let id = self.runnable.busy()[position];
-            match self.allowance(id, serving.server).min(length) {
-                0 => position += 1,
-                most => {
-                    self.runnable.remove_busy(position);
-                    moved += self.take_turn(id, most, serving, |_| true);
-                }
+            let tenant = serving.server.tenant(id);
+            if self.turns.allowance(tenant) == 0 {
+                position += 1;
+                continue;
             }
-            if moved >= turns * length {
+            self.runnable.remove_busy(position);
+            let bytes = self.take_turn(id, serving, |_| true);
+            moved += bytes;
+            // Heavy tenants have their allowances, and must not end the round before a light one.
+            of_light_tenants += if self.turns.is_heavy(tenant) { 0 } else { bytes };
+            if of_light_tenants >= enough {
                 break;
             }
         }
         moved
     }
 
-    fn allowance(&self, id: LinkId, server: &StreamServer) -> usize {
-        self.open[id.0].as_ref().map_or(usize::MAX, |_| self.turns.allowance(server.tenant(id)))
-    }
-
-    /// Steps a connection while it `may_go_on`, until it must wait or has moved about `most` bytes.
-    /// Gives how many.
+    /// Steps a connection while it `may_go_on`, until it must wait or its turn is over. Gives the
+    /// bytes that it has moved.
     fn take_turn(
         &mut self,
         id: LinkId,
-        most: usize,
         serving: &mut Serving<'_>,
         may_go_on: impl Fn(&StreamServer) -> bool,
     ) -> usize {
         let Some((transport, _)) = &mut self.open[id.0] else { return 0 };
         let Serving { server, arena, latencies } = serving;
         let (tenant, epoll) = (server.tenant(id), self.epoll.as_fd());
+        let most = self.turns.allowance(tenant).min(self.turns.length());
         let (context, mut moved) = (&mut Context { id, server, arena, epoll }, 0);
         let is_unfinished = loop {
             let wants = context.server.wants(id);
@@ -246,8 +246,10 @@ impl Connections {
                 }
             }
         };
-        if is_unfinished {
+        if is_unfinished && serving.server.has_payload(id) {
             self.runnable.push_busy(id);
+        } else if is_unfinished {
+            self.runnable.push_woken(id);
         }
         if moved > 0 {
             self.turns.spend(tenant, moved.min(most));

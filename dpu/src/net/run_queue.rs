@@ -6,9 +6,9 @@ use kvdock_core::LinkId;
 
 #[derive(Debug)]
 pub(super) struct RunQueue {
-    /// Those that were waiting. They may have only a frame to answer.
+    /// Those that may have only frames to answer.
     woken: VecDeque<LinkId>,
-    /// Those that have a payload to move, or have used up a turn.
+    /// Those that have a payload to move.
     busy: VecDeque<LinkId>,
     is_queued: Vec<bool>,
 }
@@ -33,6 +33,10 @@ impl RunQueue {
         if self.enter(id) {
             self.busy.push_back(id);
         }
+    }
+
+    pub fn woken(&self) -> usize {
+        self.woken.len()
     }
 
     pub fn pop_woken(&mut self) -> Option<LinkId> {

@@ -63,7 +63,7 @@ impl Turns {
             std::thread::yield_now();
             let lost = before.elapsed();
             if lost >= CROWDED_OUT {
-                // So a busy neighbour gets a twentieth of this thread's time at most.
+                // So a thread that never sleeps is given only a twentieth of this one's time.
                 self.yields_from = before + 20 * lost;
             }
         }
@@ -81,6 +81,10 @@ impl Turns {
             tenant.is_heavy = lightest.is_some_and(|least| tenant.recent_bytes / 2 > least);
             tenant.recent_bytes -= tenant.recent_bytes / 8;
         }
+    }
+
+    pub fn is_heavy(&self, tenant: TenantId) -> bool {
+        self.tenants.get(tenant).is_some_and(|own| own.is_heavy)
     }
 
     /// How much more the tenant may move in this round.

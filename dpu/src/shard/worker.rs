@@ -57,8 +57,6 @@ pub(crate) struct Worker {
     arena: Arena,
     sink_start: u64,
     latencies: Latencies,
-    /// The requests that went on in the last turn may have work for the tiers.
-    has_woken: bool,
     /// The erasure for which the sink was last zeroed.
     sink_scrubbed: u64,
     started: Instant,
@@ -142,7 +140,6 @@ impl Worker {
                 arena,
                 sink_start,
                 latencies,
-                has_woken: false,
                 sink_scrubbed: FIRST_ERASURE,
                 started,
                 reporter,
@@ -164,7 +161,7 @@ impl Worker {
 
     /// Waits for something to happen, and takes it in.
     fn wait(&mut self) -> io::Result<()> {
-        let nap = Duration::from_millis(if self.has_woken { 0 } else { self.server.nap_ms() });
+        let nap = Duration::from_millis(self.server.nap_ms());
         self.connections.wait(nap.min(self.tiers.longest_nap()))?;
         let now = Instant::now();
         self.latencies.handle_wake(now, &mut self.server);
@@ -180,7 +177,7 @@ impl Worker {
         self.scrub_sink();
         self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
         let Self { connections, server, arena, latencies, .. } = self;
-        self.has_woken = connections.resume_woken(&mut Serving { server, arena, latencies });
+        connections.resume_woken(&mut Serving { server, arena, latencies });
     }
 
     /// The payload of a block that the node already had went there.
@@ -215,8 +212,14 @@ impl Worker {
     ) -> io::Result<()> {
         const TIME_TO_STOP: Duration = Duration::from_secs(10);
         while self.admit_all(arrivals) {
+            let started = Instant::now();
             self.work();
+            // An erase works in slices that are far longer than a turn, so payloads get as long.
+            let until = started + 2 * started.elapsed();
             self.wait()?;
+            while self.connections.has_payloads() && Instant::now() < until {
+                self.wait()?;
+            }
             jobs.try_iter().for_each(|job| job(self));
             self.report_for_audit();
             while let Some(sighting) = self.server.with_shard(Shard::poll_sighting) {
