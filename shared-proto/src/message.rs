@@ -159,7 +159,7 @@ impl RequestHead {
     }
 
     /// Whether it is a lookup that gives a chain's order, which was lost when the chain was moved
-    /// on several connections at once. It counts as no use.
+    /// on several connections at once. It counts as no use, and is in no counter.
     pub fn reorders(&self) -> bool {
         self.op == Op::Lookup && !self.flag && self.reserve_ms != 0
     }

@@ -135,7 +135,9 @@ impl Pairing {
             let (mut calls, mut forks) = (Vec::new(), [rng.clone(), rng.clone()]);
             for side in 0..2 {
                 let mut order = workload.draw(&mut forks[side], &mut generations[side]);
-                order.reserve_ms = RESERVE_MS;
+                if order.op != Op::Lookup {
+                    order.reserve_ms = RESERVE_MS;
+                }
                 // The order of eviction within a chain depends on the time between calls.
                 order.blocks.iter_mut().for_each(|(item, _)| item.depth = 0);
                 let (namespace, op) = (order.namespace, order.op);

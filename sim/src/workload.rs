@@ -96,6 +96,10 @@ impl Workload {
             items.iter_mut().for_each(|item| item.generation = name);
             order.reserve_ms = rng.u32(..1000);
         }
+        if order.op == Op::Lookup && items.len() > 6 {
+            // It reorders, unless it gets the flag.
+            order.reserve_ms = 1;
+        }
         items.truncate(if order.op == Op::Erase { 1 } else { items.len() });
         order.flag = matches!(order.op, Op::Lookup | Op::Retain | Op::Release) && rng.u8(..4) == 0;
         order.blocks =

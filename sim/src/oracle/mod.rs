@@ -225,7 +225,8 @@ impl Oracle {
         let is_within = items.len() <= peer.limits.max_items.into()
             && packet.payload().len() <= peer.limits.max_payload as usize;
         if is_within {
-            self.received[usize::from(peer.hello.shard)][peer.tenant] += items.len() as u64;
+            let counted = if head.reorders() { 0 } else { items.len() as u64 };
+            self.received[usize::from(peer.hello.shard)][peer.tenant] += counted;
         }
         self.requests += 1;
         let reach = peer.slots.iter().find(|(slot, _)| *slot == head.namespace).map(|slot| slot.1);

@@ -55,7 +55,9 @@ impl Shard {
         }
         let id = self.requests.open(origin, items).ok_or(Rejected::Backpressure)?;
         self.cache.note_request(tenant);
-        self.counters[tenant][Counter::ItemsReceived] += items.len() as u64;
+        if !head.reorders() {
+            self.counters[tenant][Counter::ItemsReceived] += items.len() as u64;
+        }
         if let Err(status) = self.run(id, items) {
             self.requests[id].items.iter_mut().for_each(|item| item.status = status);
             if status == Status::Denied {
@@ -253,7 +255,7 @@ impl Shard {
         let counters = &mut self.counters[in_flight.origin.tenant];
         if in_flight.recording == Recording::Repeat {
             counters[Counter::ItemsRepeated] += in_flight.items.len() as u64;
-        } else {
+        } else if !in_flight.origin.head.reorders() {
             counters.count_outcomes(in_flight.origin.head.op, &in_flight.items);
             counters.count_flash_hits(
                 in_flight.origin.head.op,

@@ -143,6 +143,8 @@ fn a_reorder_puts_a_chains_tail_first_and_counts_as_no_use() {
         rig.fill(host, 1000..1100);
         let head = RequestHead { reserve_ms: reorders.into(), ..host.head(Op::Lookup) };
         rig.send(host, head, &blocks);
+        assert_eq!(rig.stats(0).get("lookup.ok").is_some_and(|&hits| hits > 0), !reorders);
+        rig.assert_counts_add_up(0);
         for name in 2000.. {
             if rig.stat(0, "evictions") == 2 {
                 break;

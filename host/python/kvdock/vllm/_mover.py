@@ -26,6 +26,8 @@ from ._turns import Claim, Turns
 _RETRY_SECONDS = 0.02
 # A device returns 256 bytes for each piece, and the CPU does some work for it.
 _MOST_PIECES_IN_A_BATCH = 4096
+# Enough that every shard has one, to which it joins the run.
+_IDS_BEFORE_A_RUN = 256
 
 
 @dataclass
@@ -44,6 +46,8 @@ class _Batch:
     # One for each piece of each block.
     ids: list[BlockId]
     block_ids: list[int]
+    # Those that come just before its run. The run's batches share the list.
+    before: list[BlockId]
 
     @property
     def pages(self) -> Pages:
@@ -77,12 +81,13 @@ class _Progress:
         return moved
 
     def reorder(self) -> None:
-        """The batches reached the node in any order, so it could evict the prompt's head first."""
+        """Batches and jobs take different connections, so the node could evict the head first."""
         moved = (batch for batch, transfer in self.transfers if transfer.result())
-        for _, run in itertools.groupby(moved, key=lambda batch: id(batch.holding)):
+        for _, run in itertools.groupby(moved, key=lambda batch: id(batch.before)):
             first, *rest = run
-            if rest:
-                for ids in in_calls([one for batch in (first, *rest) for one in batch.ids]):
+            if first.before or rest:
+                own = [one for batch in (first, *rest) for one in batch.ids]
+                for ids in in_calls(first.before + own):
                     first.cache._start_reorder(ids)
 
 
@@ -185,10 +190,12 @@ class _Mover:
                 )
                 positions = self._select(holding, chain, list(run.blocks))
                 capacity = self._capacity(holding.pages)
+                start, reach = min(positions, default=0), _IDS_BEFORE_A_RUN // heads.length
+                before = chain.held(range(max(start - reach, 0), start), heads)
                 for first in range(0, len(positions), capacity):
                     some = positions[first : first + capacity]
                     ids, block_ids = chain.held(some, heads), [run.blocks[at] for at in some]
-                    yield _Batch(cache, holding, ids, block_ids)
+                    yield _Batch(cache, holding, ids, block_ids, before)
 
     def _own_runs(self, job: Job) -> list[tuple[Holding, Run]]:
         return [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]

@@ -206,12 +206,16 @@ def test_a_free_slot_goes_to_the_shortest_load(host, monkeypatch):
     assert [len(load.result(PATIENCE).block_ids) for load in loads] == [20, 20]
 
 
-def test_a_prompt_that_moved_in_many_batches_is_evicted_from_its_tail(node, host):
+@pytest.mark.parametrize("job", [200, 5])
+def test_a_prompt_that_was_saved_in_parts_is_evicted_from_its_tail(node, host, monkeypatch, job):
+    reorder = kvdock.Namespace._start_reorder
+    monkeypatch.setattr(kvdock.Namespace, "_start_reorder", lambda *of: reorder(*of).wait())
     own, blocks = host("cpu", blocks=200, width=100_000), list(range(200))
     own.saver._capacity = own.loader._capacity = lambda pages: 5
-    own.save("long", blocks)
-    wait_until(lambda: node.stat("lookup.ok") == 400)
-    for other in itertools.takewhile(lambda _: node.stat("evictions") < 160, itertools.count()):
+    for end in range(job, 201, job):
+        own.save("long", blocks[:end])
+        own.save(f"between {end}", blocks[:1])
+    for other in itertools.takewhile(lambda _: node.stat("evictions") < 200, itertools.count()):
         own.save(other, blocks[:5])
     # A prompt that loses its head first has no hit left by now.
     assert 50 < len(own.load("long", blocks)) < 200

@@ -252,14 +252,9 @@ impl Dram {
                 .iter_mut()
                 .zip(&hashes[..items.len()])
                 .for_each(|(slot, &hash)| *slot = self.index.first(hash));
-            // Twice, since a bucket often has a second block.
-            for _ in 0..2 {
-                for next in &mut slots {
-                    let Some(slot) = *next else { continue };
-                    let Block { key, generation, state, .. } = &self.blocks[slot];
-                    std::hint::black_box((key.0[0], key.0[31], *generation, *state));
-                    *next = self.index.after(slot);
-                }
+            for &slot in slots.iter().flatten() {
+                let Block { key, state, .. } = &self.blocks[slot];
+                std::hint::black_box((key.0[0], *state, self.index.after(slot)));
             }
         }
     }
@@ -400,7 +395,7 @@ impl Dram {
         let tenant = self.blocks[own.0].tenant.into();
         if let [Some(slot), Some(other)] =
             [own, after].map(|block| self.listed(Some(block), tenant))
-            && self.recency.are_of_one_class(slot, other)
+            && self.recency.are_peers(slot, other)
         {
             self.pin(slot);
             self.unpin_after(slot, Some(after));

@@ -151,7 +151,7 @@ impl Index {
     /// Has a block evicted just before the one that it comes `after`, if they rank alike otherwise.
     pub fn reorder(&mut self, name: Name, after: Name) {
         if let [Some(slot), Some(other)] = [name, after].map(|name| self.find_held(name))
-            && self.recency.are_of_one_class(slot, other)
+            && self.recency.are_peers(slot, other)
         {
             let (zone, access_record) = (self.zone_of(slot), self.recency.access_record(slot));
             self.recency.remove(name.account.into(), slot);

@@ -76,9 +76,9 @@ impl Recency {
         AccessRecord { tick: self.nodes[slot][TICK], reuses: self.nodes[slot][PLACE] as u8 }
     }
 
-    /// Whether two listed slots have as many reuses, and neither is released or parked.
-    pub fn are_of_one_class(&self, slot: usize, other: usize) -> bool {
-        self.list_of(slot) < CLASSES && self.list_of(slot) == self.list_of(other)
+    /// Whether these are two slots of one class, so that neither is released or parked.
+    pub fn are_peers(&self, slot: usize, other: usize) -> bool {
+        slot != other && self.list_of(slot) < CLASSES && self.list_of(slot) == self.list_of(other)
     }
 
     /// Notes the access record of a slot that is in no list yet.

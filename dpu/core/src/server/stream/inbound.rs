@@ -103,7 +103,9 @@ impl StreamServer {
         items: &[Item],
     ) -> Result<Option<Pause>, Refusal> {
         let connection = &mut self.connections[link.0];
-        let (op, arrived) = *connection.paused_request.get_or_insert((head.op, self.stamp));
+        // Nobody waits for a reorder, so it is not timed as a lookup.
+        let stamp = self.stamp.filter(|_| !head.reorders());
+        let (op, arrived) = *connection.paused_request.get_or_insert((head.op, stamp));
         if !self.may_take(&self.connections[link.0], &head, items) {
             return Ok(Some(Pause::Behind));
         }
