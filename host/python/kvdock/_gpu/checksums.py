@@ -40,8 +40,9 @@ class Checksums:
     def finish(folded: Any, length: int) -> list[int]:
         """What `zlib.crc32` gives for each row of `length` bytes, once the stream has folded it."""
         # Beside the remainder, a CRC has a term that depends only on the length.
-        term = _crc_of_zeros(length) ^ _crc_of_zeros(folded.shape[1])
-        return [zlib.crc32(row) ^ term for row in folded.numpy()]
+        rows, width = folded.numpy().tobytes(), folded.shape[1]
+        term = _crc_of_zeros(length) ^ _crc_of_zeros(width)
+        return [zlib.crc32(rows[at : at + width]) ^ term for at in range(0, len(rows), width)]
 
     def _try(self, device: Any, count: int, length: int) -> None:
         known = bytearray(random.Random(length).randbytes(count * length))

@@ -1,6 +1,5 @@
 """A worker's threads that move blocks between the engine and the node."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import BlockId, Error, Namespace, Report
+from .. import BlockId, Namespace, Report
 from ._chain import Chain, by_block, in_calls
 from ._device import Device
 from ._messages import Job, Run
@@ -140,8 +139,10 @@ class _Mover:
         except Exception:
             logger.exception("kvdock failed to move blocks, which are computed instead")
         moved = progress.finish()
-        with contextlib.suppress(Error):
+        try:
             progress.reorder()
+        except Exception:
+            logger.exception("kvdock failed to give the order of some blocks")
         if progress.transfers:
             self._has_overrun = moved.seconds >= job.seconds
         return moved

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 # On a CPU, from this size on, a copy for each block beats one indexed copy, which goes element by
 # element. On a GPU the indexed copy is one kernel for all of them.
@@ -70,6 +71,8 @@ class Pages:
         # Each piece in a staging buffer starts on a boundary that wide elements can use.
         self.row_bytes = -(-self.piece_bytes // 8) * 8 * pieces
         self._views.sort(key=lambda view: -view.itemsize)
+        # By the rows that they are views of, which a slot uses again and again.
+        self._known_columns = WeakIdKeyDictionary()
 
     def gather(self, block_ids: list[int], rows: Any) -> None:
         index = self._index(block_ids)
@@ -94,9 +97,12 @@ class Pages:
         return torch.tensor(block_ids, device="cpu").to(self.device, non_blocking=True)
 
     def _columns(self, rows: Any) -> list[tuple[Any, Any]]:
-        sizes = [view[0, 0].nbytes for view in self._views]
-        cuts = rows.unflatten(1, (self.pieces, -1))[..., : self.piece_bytes].split(sizes, dim=2)
-        return [
-            (view, cut.view(view.dtype).unflatten(2, view.shape[2:]))
-            for view, cut in zip(self._views, cuts, strict=True)
-        ]
+        columns: list[tuple[Any, Any]] | None = self._known_columns.get(rows)
+        if columns is None:
+            sizes = [view[0, 0].nbytes for view in self._views]
+            pieces = rows.unflatten(1, (self.pieces, -1))[..., : self.piece_bytes]
+            self._known_columns[rows] = columns = [
+                (view, cut.view(view.dtype).unflatten(2, view.shape[2:]))
+                for view, cut in zip(self._views, pieces.split(sizes, dim=2), strict=True)
+            ]
+        return columns

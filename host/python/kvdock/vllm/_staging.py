@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,20 @@ from .. import BlockId, Error, Namespace, Report, SharedBuffer, Transfer
 from .._gpu.dma_buf import ALIGNMENT
 from ._device import Device
 from ._pages import Pages
+
+
+class _Views(NamedTuple):
+    """A slot's memory, cut for so many pieces of one group."""
+
+    pages: Pages
+    # A row for each piece, with its padding: on the host, and on the device.
+    host: Any
+    near: Any
+    # The same without the padding.
+    buffers: list[memoryview]
+    pieces: Any
+    # A row of `near` for each whole block.
+    blocks: Any
 
 
 class Slot:
@@ -27,6 +41,7 @@ class Slot:
 
     def _renew(self) -> None:
         self._host = _HostMemory(self._size, self._device)
+        self._last_views: _Views | None = None
         if self._takes_loads and self._host.shared and self._on_device is not None:
             self._device.offer(self._on_device, self._host.shared)
 
@@ -45,18 +60,17 @@ class Slot:
     def start_store(
         self, cache: Namespace, ids: list[BlockId], pages: Pages, block_ids: list[int]
     ) -> Transfer:
-        host, near = self._pieces(pages, len(ids))
-        pages.gather(block_ids, near.view(len(block_ids), -1))
-        if near is not host:
-            self._device.copy(host, near)
-        buffers = host.numpy()[:, : pages.piece_bytes]
-        if (crcs := self._crcs(pages, near)) is not None:
-            return cache._start_store_with_crcs(ids, buffers, crcs)
+        views = self._views(pages, len(ids))
+        pages.gather(block_ids, views.blocks)
+        if views.near is not views.host:
+            self._device.copy(views.host, views.near)
+        if (crcs := self._crcs(views)) is not None:
+            return cache._start_store_with_crcs(ids, views.buffers, crcs)
         self._device.mark().synchronize()
-        return cache.start_store(ids, buffers)
+        return cache.start_store(ids, views.buffers)
 
     def start_load(self, cache: Namespace, ids: list[BlockId], pages: Pages) -> Transfer:
-        buffers = self._pieces(pages, len(ids))[0].numpy()[:, : pages.piece_bytes]
+        buffers = self._views(pages, len(ids)).buffers
         if self._device.checksums:
             return cache._start_load_unverified(ids, buffers, self._device.is_direct)
         return cache.start_load(ids, buffers)
@@ -68,19 +82,20 @@ class Slot:
         arrived = [at for at, how in enumerate(report.outcomes) if how in ("ok", "unverified")]
         if not arrived:
             return report
-        (host, near), landed = self._pieces(pages, arrived[-1] + 1), report._on_device
+        views, landed = self._views(pages, arrived[-1] + 1), report._on_device
+        host, near = views.host, views.near
         if any(landed):
             # In a fleet, some nodes may be on another link.
             for at in (at for at in arrived if not landed[at]):
                 self._device.copy(near[at], host[at])
         elif near is not host:
             self._device.copy(near, host)
-        if (crcs := self._crcs(pages, near)) is not None:
+        if (crcs := self._crcs(views)) is not None:
             report = cache._verify(report, crcs)
             self._judge_direct([ok for ok, has in zip(report.ok, landed, strict=True) if has])
         # Only verified bytes reach the engine's tensors.
         if count := report.prefix // pages.pieces:
-            pages.scatter(block_ids[:count], near[: count * pages.pieces].view(count, -1))
+            pages.scatter(block_ids[:count], self._views(pages, count * pages.pieces).blocks)
         return report
 
     def _judge_direct(self, are_intact: list[bool]) -> None:
@@ -89,19 +104,27 @@ class Slot:
         elif self._host.shared and (fault := self._host.shared._twin_fault):
             self._device.stop_direct(fault)
 
-    def _crcs(self, pages: Pages, pieces: Any) -> list[int] | None:
+    def _crcs(self, views: _Views) -> list[int] | None:
         """Waits for the stream, unless the device cannot checksum."""
         if not (checksums := self._device.checksums):
             return None
-        folded = checksums.fold(pieces[:, : pages.piece_bytes])
+        folded = checksums.fold(views.pieces)
         self._device.mark().synchronize()
-        return checksums.finish(folded, pages.piece_bytes)
+        return checksums.finish(folded, views.pages.piece_bytes)
 
-    def _pieces(self, pages: Pages, count: int) -> tuple[Any, Any]:
-        """A row for each piece, with its padding: on the host, and on the device."""
-        size = count * (pages.row_bytes // pages.pieces)
+    def _views(self, pages: Pages, count: int) -> _Views:
+        """Making them holds the GIL for long, and most batches are like the last."""
+        last = self._last_views
+        if last and last.pages is pages and len(last.buffers) == count:
+            return last
+        size, length = count * (pages.row_bytes // pages.pieces), pages.piece_bytes
         host = self._host.memory[:size].view(count, -1)
-        return host, host if self._on_device is None else self._on_device[:size].view(count, -1)
+        near = host if self._on_device is None else self._on_device[:size].view(count, -1)
+        buffers = [memoryview(row) for row in host.numpy()[:, :length]]
+        whole = count // pages.pieces
+        blocks = near[: whole * pages.pieces].view(whole, pages.row_bytes)
+        self._last_views = _Views(pages, host, near, buffers, near[:, :length], blocks)
+        return self._last_views
 
 
 class _HostMemory:
