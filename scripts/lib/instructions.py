@@ -10,7 +10,7 @@ from pathlib import Path
 
 BLOCKS_PER_REQUEST, REQUESTS = 16, 16
 # What a device does on RDMA and DOCA.
-COPYING = re.compile(r"memcpy|memmove")
+COPYING = re.compile(r"memcpy|memmove|past_caches")
 TIERS = {
     "DRAM": ["--memory=640MiB"],
     "flash": ["--memory=96MiB", "--flash=flash", "--flash-size=2GiB"],
