@@ -188,7 +188,7 @@ def test_a_partial_block_takes_nothing_of_its_pages_last_user_to_the_node(model,
     stored, store = [], Namespace.start_store
 
     def recording(cache, keys, blocks):
-        stored.append(blocks.tobytes())
+        stored.append(b"".join(blocks))
         return store(cache, keys, blocks)
 
     with (
