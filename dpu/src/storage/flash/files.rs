@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{anyhow, bail, ensure};
 use kvdock_proto::size;
 use rustix::fs::{FallocateFlags, OFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 
 const BUSY_WAIT: Duration = Duration::from_secs(3);
 pub(crate) const IN_USE: &str = "another kvdockd is using it, or it is listed twice";
@@ -102,7 +102,8 @@ pub(super) fn allocate(file: &File, bytes: u64, is_blank: bool) -> anyhow::Resul
     if lacks == 0 && had.len() >= bytes {
         return Ok(());
     }
-    match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes) {
+    // On tmpfs the end of an io_uring interrupts it, as a signal would.
+    match retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes)) {
         Err(Errno::OPNOTSUPP) => file.set_len(bytes.max(had.len()))?,
         Err(error @ (Errno::NOSPC | Errno::DQUOT)) => {
             // The file system keeps what it had taken by then.
