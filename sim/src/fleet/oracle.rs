@@ -162,8 +162,12 @@ impl Oracle {
     pub fn block_arrives(&mut self, node: usize, head: &Move, origin: Commit, tally: &mut Tally) {
         let under = Applied { serial: origin.under.serial, ..self.nodes[&node] };
         let Some((_, commits)) = self.blocks.get_mut(&head.key) else { return };
-        let is_invalidated =
-            commits.iter().any(|own| own.order == origin.order && own.is_invalidated);
+        // No invalidation covers a node that was removed and has yet to hear of it. Once it has,
+        // none of its blocks may be a hit.
+        let mut later = self.tables.range(under.epoch + 1..).map(|(_, table)| table);
+        let is_removed = later.any(|table| table.member(&name(node)).is_none());
+        let is_invalidated = !is_removed
+            && commits.iter().any(|own| own.order == origin.order && own.is_invalidated);
         commits.push(Commit { node, under, is_invalidated, ..origin });
         self.check_hit((node, self.nodes[&node]), &head.key, Some(head.checksum));
         tally.mark("move.done");
