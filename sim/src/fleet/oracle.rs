@@ -164,8 +164,7 @@ impl Oracle {
         let Some((_, commits)) = self.blocks.get_mut(&head.key) else { return };
         // No invalidation covers a node that was removed and has yet to hear of it. Once it has,
         // none of its blocks may be a hit.
-        let mut later = self.tables.range(under.epoch + 1..).map(|(_, table)| table);
-        let is_removed = later.any(|table| table.member(&name(node)).is_none());
+        let is_removed = is_missing_from(self.tables.range(under.epoch + 1..), node);
         let is_invalidated = !is_removed
             && commits.iter().any(|own| own.order == origin.order && own.is_invalidated);
         commits.push(Commit { node, under, is_invalidated, ..origin });
@@ -198,8 +197,7 @@ impl Oracle {
                 (under.serial + 1..=now.serial).contains(&serial)
                     && (whose, which.unwrap_or(*model)) == (*tenant, *model)
             });
-            let mut tables = self.tables.range(under.epoch..=now.epoch).map(|(_, table)| table);
-            let was_removed = tables.any(|t| t.epoch > 0 && t.member(&name(node)).is_none());
+            let was_removed = is_missing_from(self.tables.range(under.epoch..=now.epoch), node);
             [(is_invalidated, "invalidated"), (is_purged, "purged"), (was_removed, "removed")]
                 .into_iter()
                 .find_map(|(holds, flaw)| holds.then_some(flaw))
@@ -335,4 +333,12 @@ impl Oracle {
             }
         }
     }
+}
+
+/// Whether some table leaves the node out. Epoch 0 has no members yet.
+fn is_missing_from<'a>(
+    mut tables: impl Iterator<Item = (&'a u64, &'a Table)>,
+    node: usize,
+) -> bool {
+    tables.any(|(_, table)| table.epoch > 0 && table.member(&name(node)).is_none())
 }

@@ -84,12 +84,17 @@ fn room_that_is_being_read_is_not_written_to() {
     assert!(disks.resume(&reading).unwrap()[0].bytes == block(0).bytes);
 }
 
+fn chain_of(length: u64) -> Vec<Block> {
+    let mut chain: Vec<Block> = (0..length).map(small).collect();
+    chain.iter_mut().zip(0..).for_each(|(block, depth)| block.item.depth = depth);
+    chain
+}
+
 #[test]
 fn a_chain_leaves_flash_tail_first_and_a_refresh_keeps_it() {
     for refreshes in [false, true] {
         let mut disks = Disks::new(with_flash(16, &[400]));
-        let mut chain: Vec<Block> = (0..100).map(small).collect();
-        chain.iter_mut().zip(0..).for_each(|(block, depth)| block.item.depth = depth);
+        let chain = chain_of(100);
         chain.iter().for_each(|block| _ = disks.run(Op::Put, block));
         disks.fill(100..300);
         let head = RequestHead { flag: refreshes, ..disks.host.head(Op::Lookup) };
@@ -106,8 +111,7 @@ fn a_chain_leaves_flash_tail_first_and_a_refresh_keeps_it() {
 fn a_chain_that_came_on_several_sessions_leaves_flash_tail_first_once_it_is_reordered() {
     for reorders in [false, true] {
         let mut disks = Disks::new(with_flash(16, &[400]));
-        let mut chain: Vec<Block> = (0..100).map(small).collect();
-        chain.iter_mut().zip(0..).for_each(|(block, depth)| block.item.depth = depth);
+        let chain = chain_of(100);
         let mut lanes = [(); 4].map(|()| disks.rig.connect(0));
         for (batch, lane) in chain.chunks(5).zip((0..4).cycle()) {
             std::mem::swap(&mut disks.host, &mut lanes[lane]);

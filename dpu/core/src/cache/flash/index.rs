@@ -143,9 +143,7 @@ impl Index {
         }
         let access_record =
             self.policy.reuse(self.recency.access_record(slot), self.weight(length));
-        self.recency.remove(name.account.into(), slot);
-        self.enlist(slot, access_record, after);
-        self.zones[zone].table.mark(slot, Need::Recency);
+        self.relist(slot, access_record, after);
     }
 
     /// Has a block evicted just before the one that it comes `after`, if they rank alike otherwise.
@@ -153,10 +151,7 @@ impl Index {
         if let [Some(slot), Some(other)] = [name, after].map(|name| self.find_held(name))
             && self.recency.are_peers(slot, other)
         {
-            let (zone, access_record) = (self.zone_of(slot), self.recency.access_record(slot));
-            self.recency.remove(name.account.into(), slot);
-            self.enlist(slot, access_record, Some(after));
-            self.zones[zone].table.mark(slot, Need::Recency);
+            self.relist(slot, self.recency.access_record(slot), Some(after));
         }
     }
 
@@ -356,6 +351,14 @@ impl Index {
             access_record = self.policy.backdate(access_record, tick, self.weight(length));
         }
         self.recency.insert(name.account.into(), slot, access_record, before);
+    }
+
+    /// Moves a listed block, and has the table record its new place.
+    fn relist(&mut self, slot: usize, access_record: AccessRecord, after: Option<Name>) {
+        let zone = self.zone_of(slot);
+        self.recency.remove(self.entry(slot).name.account.into(), slot);
+        self.enlist(slot, access_record, after);
+        self.zones[zone].table.mark(slot, Need::Recency);
     }
 
     fn count_served(&mut self, slot: usize) {
