@@ -27,7 +27,7 @@ fn is_scrubbed(rig: &Rig, tier: Tier) -> bool {
 }
 
 /// Whether any part of the block is there.
-fn shows(raw: &[u8], block: &Block) -> bool {
+pub fn shows(raw: &[u8], block: &Block) -> bool {
     let samples: Vec<_> = block.bytes.chunks_exact(512).map(|unit| &unit[..16]).collect();
     raw.chunks_exact(512).any(|unit| samples.contains(&&unit[..16]))
 }
@@ -111,6 +111,21 @@ fn an_erase_outlasts_a_power_cut_and_its_scrub_goes_on() {
     assert!(!shows(&disks.images[0], &gone) && !shows(&disks.images[0], &invalidated));
     assert!(!disks.loads(&gone) && disks.loads(&kept));
     assert!(disks.asked_for(IoKind::Write).is_empty());
+}
+
+#[test]
+fn bytes_that_a_drive_gives_in_place_of_a_table_do_not_stay_in_memory() {
+    let secret = block(1).with_salt("ann");
+    // The tables come first on a device, after its label.
+    for page in 2..10 {
+        let mut disks = Disks::new(with_flash(4, &[200]));
+        disks.fill(2..3);
+        disks.stop_and_start();
+        disks.images[0].chunks_mut(PAGE as usize).nth(page).unwrap().copy_from_slice(&secret.bytes);
+        disks.restart();
+        erase(&mut disks, "ann");
+        assert!(is_scrubbed(&disks.rig, Tier::Dram) && !shows(&disks.rig.arena, &secret), "{page}");
+    }
 }
 
 #[test]

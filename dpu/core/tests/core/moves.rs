@@ -8,6 +8,7 @@ use kvdock_proto::{
 };
 
 use crate::disks::{Disks, with_flash};
+use crate::erasure::shows;
 use crate::rig::{Block, Host, Rig, block, config};
 
 const LOOK_BACK_S: u32 = 600;
@@ -117,6 +118,23 @@ fn a_drain_finds_the_blocks_on_flash_after_a_restart_unless_a_footer_is_damaged(
     (1..10).for_each(|name| assert_eq!(new.load(&mut at_new, &block(name)), Ok(block(name).bytes)));
     old.host = old.rig.connect(0);
     assert!(old.rig.shard.blocks_held() == 1 && old.loads(&block(10)));
+}
+
+#[test]
+fn bytes_that_a_drain_reads_in_place_of_a_footer_do_not_stay_in_memory() {
+    let mut old = Disks::new(with_flash(4, &[200]));
+    adopt(&mut old.rig, 0, 2, 0);
+    old.host = old.rig.connect(0);
+    old.run(Op::Put, &placed(1));
+    old.stop_and_start();
+    // As when a later block takes the page while the read is under way.
+    let (secret, footer) = (block(2), old.find(&block(1)) + 4096);
+    old.images[0][footer..][..4096].copy_from_slice(&secret.bytes);
+    adopt(&mut old.rig, 0, 3, 1);
+    assert!(departures(&mut old.rig).is_empty());
+    old.settle();
+    assert!(old.asked.iter().any(|io| io.offset == footer as u64));
+    assert!(!shows(&old.rig.arena, &secret));
 }
 
 #[test]

@@ -391,8 +391,11 @@ impl Flash {
             }
             Purpose::Table(pages) if kind == IoKind::Read => {
                 self.table_bytes_read += pages.end - pages.start;
-                if !is_done {
-                    memory.bytes_mut(pages).fill(0);
+                // No scrub comes here, so a block's bytes from a misdirected read must not stay.
+                for page in memory.bytes_mut(pages).chunks_mut(PAGE_LEN) {
+                    if !(is_done && format::has_crc(page)) {
+                        page.fill(0);
+                    }
                 }
             }
             Purpose::Table(pages) => self.budget.spend(pages.end - pages.start),
@@ -403,6 +406,8 @@ impl Flash {
             Purpose::Scrub(_) => {}
             Purpose::Footer(account, page) => {
                 let footer = Footer::decode(memory.bytes(page.clone())).filter(|_| is_done);
+                // A block may have taken the page meanwhile, and no scrub comes here either.
+                memory.bytes_mut(page.clone()).fill(0);
                 self.walk.read.extend(self.index.accounts[account].tenant.zip(footer));
                 self.walk.reading -= 1;
                 self.index.zones[zone].footers.give_back(page);
