@@ -175,9 +175,11 @@ impl Run {
         let has_tiers = |plan: &Plan| plan.shard.flash.is_some() || plan.cold.is_some();
         let mut quiet_ticks = if has_tiers(&self.world.context.plan) { 0 } else { 10 };
         let settles = (0..2000).any(|_| {
-            let (World { context, node, .. }, mut is_saved) = (&mut self.world, true);
-            node.for_each_shard(context, |_, shard, _| is_saved &= shard.is_saved());
-            quiet_ticks = if is_saved { quiet_ticks + 1 } else { 0 };
+            let (World { context, node, .. }, mut is_idle) = (&mut self.world, true);
+            node.for_each_shard(context, |_, shard, _| {
+                is_idle &= shard.is_saved() && !shard.has_work();
+            });
+            quiet_ticks = if is_idle { quiet_ticks + 1 } else { 0 };
             if quiet_ticks <= 10 {
                 self.tick(20);
             }
