@@ -95,6 +95,11 @@ impl Node {
         self.process.is_some()
     }
 
+    /// A start may have left its device out.
+    pub fn has_flash(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.has_device)
+    }
+
     /// False if it is not running.
     pub fn accept(&mut self, end: End) -> bool {
         let greeting = Greeting { end, frame: Vec::new(), handshake: None };

@@ -28,7 +28,16 @@ pub struct Commit {
     /// Its place among all commits. A block that has moved keeps it.
     order: u64,
     under: Applied,
-    is_invalidated: bool,
+    /// The place among all invalidations of the first that has removed it.
+    invalidated_by: Option<u64>,
+}
+
+impl Commit {
+    /// Whether its node has been removed since. No later invalidation covers that node, and once it
+    /// has heard of its removal none of its blocks may be a hit.
+    fn is_left_behind(&self, tables: &BTreeMap<u64, Table>) -> bool {
+        is_missing_from(tables.range(self.under.epoch + 1..), self.node)
+    }
 }
 
 /// The last state that a node applied.
@@ -59,8 +68,10 @@ pub struct Oracle {
     nodes: Map<usize, Applied>,
     blocks: Map<BlockKey, (Scope, Vec<Commit>)>,
     commits: u64,
-    /// By node, shard and link: the node's serial when the last request came.
-    read_under: Map<(usize, u16, usize), u64>,
+    /// How many have been acknowledged.
+    invalidations: u64,
+    /// By node, shard, link and request: the node's serial, and that count, when it came.
+    read_under: Map<(usize, u16, usize, u64), (u64, u64)>,
     host_epochs: [u64; HOSTS],
     /// Each host, with each epoch that it has routed by.
     routed_by: Set<(usize, u64)>,
@@ -116,8 +127,9 @@ impl Oracle {
         (applied.serial, applied.epoch) = (state.serial, state.table.epoch);
     }
 
-    pub fn node_reads(&mut self, (node, shard): (usize, u16), link: LinkId) {
-        self.read_under.insert((node, shard, link.0), self.nodes[&node].serial);
+    pub fn node_reads(&mut self, (node, shard): (usize, u16), link: LinkId, id: u64) {
+        let under = (self.nodes[&node].serial, self.invalidations);
+        self.read_under.insert((node, shard, link.0, id), under);
     }
 
     pub fn node_replies(
@@ -136,18 +148,18 @@ impl Oracle {
         let is_current = head.epoch == under.epoch || (head.epoch < under.epoch && !commits);
         let is_fenced = is_refused || (is_current && was_routed);
         promise!("epoch_fence", is_fenced, "node {node} at {under:?} made {head:?}");
-        // A purge may come while a request that is older than it waits for flash.
-        let serial = self.read_under[&(node, shard, link.0)];
-        let asked = Applied { serial, epoch: head.epoch, ..under };
+        // A removal may come while an older request waits for flash, or for its turn to be sent.
+        let (serial, invalidations) = self.read_under[&(node, shard, link.0, head.id)];
+        let asked = (node, Applied { serial, epoch: head.epoch, ..under }, invalidations);
         self.items_answered += items.len();
         for item in items {
             match (head.op, item.status) {
                 (Op::Put, Status::Ok) => self.commit(node, item, now),
                 (Op::Get, Status::Ok) => {
-                    self.check_hit((node, asked), &item.key, Some(item.checksum));
+                    self.check_hit(asked, &item.key, Some(item.checksum));
                     self.have_served.insert((node, shard));
                 }
-                (Op::Lookup, Status::Ok) => _ = self.check_hit((node, asked), &item.key, None),
+                (Op::Lookup, Status::Ok) => _ = self.check_hit(asked, &item.key, None),
                 _ => {}
             }
         }
@@ -155,21 +167,25 @@ impl Oracle {
 
     /// A node may send only what it could serve.
     pub fn block_leaves(&self, node: usize, head: &Move) -> Commit {
-        self.check_hit((node, self.nodes[&node]), &head.key, Some(head.checksum))
+        self.check_moved(node, head)
     }
 
     /// Whatever has removed the original since it was committed has removed the copy too.
     pub fn block_arrives(&mut self, node: usize, head: &Move, origin: Commit, tally: &mut Tally) {
         let under = Applied { serial: origin.under.serial, ..self.nodes[&node] };
         let Some((_, commits)) = self.blocks.get_mut(&head.key) else { return };
-        // No invalidation covers a node that was removed and has yet to hear of it. Once it has,
-        // none of its blocks may be a hit.
-        let is_removed = is_missing_from(self.tables.range(under.epoch + 1..), node);
-        let is_invalidated = !is_removed
-            && commits.iter().any(|own| own.order == origin.order && own.is_invalidated);
-        commits.push(Commit { node, under, is_invalidated, ..origin });
-        self.check_hit((node, self.nodes[&node]), &head.key, Some(head.checksum));
+        let copy = Commit { node, under, ..origin };
+        let copies = commits.iter().filter(|own| own.order == origin.order);
+        let first = copies.filter_map(|own| own.invalidated_by).min();
+        let invalidated_by = first.filter(|_| !copy.is_left_behind(&self.tables));
+        commits.push(Commit { invalidated_by, ..copy });
+        self.check_moved(node, head);
         tally.mark("move.done");
+    }
+
+    fn check_moved(&self, node: usize, head: &Move) -> Commit {
+        let present = (node, self.nodes[&node], self.invalidations);
+        self.check_hit(present, &head.key, Some(head.checksum))
     }
 
     fn commit(&mut self, node: usize, item: &Item, now: u64) {
@@ -181,18 +197,19 @@ impl Oracle {
         promise!("epoch_fence", is_serving, "node {node} committed a write during a handover");
         self.commits += 1;
         let (checksum, order) = (item.checksum, self.commits);
-        commits.push(Commit { node, checksum, order, under, is_invalidated: false });
+        commits.push(Commit { node, checksum, order, under, invalidated_by: None });
     }
 
     /// Gives the latest commit that justifies the hit.
     fn check_hit(
         &self,
-        (node, now): (usize, Applied),
+        (node, now, invalidations): (usize, Applied, u64),
         key: &BlockKey,
         checksum: Option<Checksum>,
     ) -> Commit {
         let ((tenant, model), commits) = &self.blocks[key];
-        let flaw = |&Commit { under, is_invalidated, .. }: &Commit| {
+        let flaw = |&Commit { under, invalidated_by, .. }: &Commit| {
+            let is_invalidated = invalidated_by.is_some_and(|own| own <= invalidations);
             let is_purged = self.purges.iter().any(|&(serial, whose, which)| {
                 (under.serial + 1..=now.serial).contains(&serial)
                     && (whose, which.unwrap_or(*model)) == (*tenant, *model)
@@ -321,15 +338,20 @@ impl Oracle {
             let tagged = own.filter(|(key, _)| SaltTag::of_key(key) == tag);
             removed = tagged.map(|(key, _)| (*key, outcome)).collect();
         }
+        self.invalidations += 1;
         for (key, outcome) in removed {
             let Some((_, commits)) = self.blocks.get_mut(&key) else { continue };
             if matches!(outcome, Some(Outcome::Done | Outcome::Absent)) {
                 tally.mark("host.invalidated");
-                let earlier =
-                    commits.iter().filter(|c| c.order <= asked.order && !c.is_invalidated);
+                let earlier = commits.iter().filter(|c| c.order <= asked.order);
+                let earlier = earlier.filter(|c| c.invalidated_by.is_none());
                 let gone: Set<_> =
                     earlier.filter(|c| is_covered(c.node)).map(|c| c.order).collect();
-                commits.iter_mut().for_each(|c| c.is_invalidated |= gone.contains(&c.order));
+                for copy in commits.iter_mut().filter(|c| gone.contains(&c.order)) {
+                    if is_covered(copy.node) || !copy.is_left_behind(&self.tables) {
+                        copy.invalidated_by.get_or_insert(self.invalidations);
+                    }
+                }
             }
         }
     }

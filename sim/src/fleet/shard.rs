@@ -9,7 +9,7 @@ use kvdock_core::flash::IoKind;
 use kvdock_core::stream::{Flow, Segment, StreamServer};
 use kvdock_core::{Departure, LinkId, LinkMode, Memory, ShardConfig};
 use kvdock_proto::handshake::Authenticated;
-use kvdock_proto::{Message, Move, Refusal, RefusalCode, Status};
+use kvdock_proto::{Header, Message, Move, Refusal, RefusalCode, Status};
 
 use super::context::Context;
 use super::network::End;
@@ -29,19 +29,22 @@ pub struct ShardDriver {
     ends: BTreeMap<usize, End>,
     /// By link, the last reply that the oracle has seen.
     shown: BTreeMap<usize, u64>,
+    /// By link, what has come of the frame that is being read.
+    frames: BTreeMap<usize, Vec<u8>>,
 }
 
 impl ShardDriver {
     pub fn new(node: usize, config: ShardConfig) -> Self {
         let (place, arena) = ((node, config.shard), vec![0; narrow(config.driver_bytes())]);
-        let (ends, shown) = Default::default();
-        Self { server: StreamServer::new(config, STALL_MS), place, arena, ends, shown }
+        let (ends, shown, frames) = Default::default();
+        Self { server: StreamServer::new(config, STALL_MS), place, arena, ends, shown, frames }
     }
 
     pub fn admit(&mut self, end: End, host: Authenticated, context: &mut Context) {
         match self.server.admit(host, LinkMode::Streamed) {
             Ok(link) => {
                 self.shown.remove(&link.0);
+                self.frames.remove(&link.0);
                 self.ends.insert(link.0, end);
             }
             Err(refusal) => refuse(end, refusal, context),
@@ -109,12 +112,12 @@ impl ShardDriver {
             return false;
         }
         let _ = self.server.segments(link, flow, |segment| {
-            let mut dropped;
+            let (mut dropped, is_frame) = (Vec::new(), matches!(segment, Segment::Frame(_)));
             let memory = match segment {
                 Segment::Frame(frame) => frame,
                 Segment::Arena(range) => self.arena.bytes_mut(range),
                 Segment::Discard(count) => {
-                    dropped = vec![0; count];
+                    dropped.resize(count, 0);
                     &mut dropped
                 }
             };
@@ -122,13 +125,14 @@ impl ShardDriver {
                 Flow::Out => end.write(&[IoSlice::new(memory)]),
                 Flow::In => end.read(&mut [IoSliceMut::new(memory)]),
             };
+            if let (Flow::In, true, Ok(count)) = (flow, is_frame, &moved) {
+                self.frames.entry(link.0).or_default().extend(&memory[..*count]);
+            }
             ControlFlow::Break(())
         });
         match moved {
             Ok(count @ 1..) => {
-                if flow == Flow::In {
-                    context.oracle.node_reads(self.place, link);
-                }
+                self.show_request(link, context);
                 self.step(link, context, |server, arena| {
                     server.handle_progress(link, flow, count, arena)
                 })
@@ -140,6 +144,17 @@ impl ShardDriver {
             _ => self.server.handle_hang_up(link),
         }
         true
+    }
+
+    /// Shows the oracle a request as soon as it is whole, since others may be answered first.
+    fn show_request(&mut self, link: LinkId, context: &mut Context) {
+        let frame = self.frames.entry(link.0).or_default();
+        if Header::bytes_wanted(frame) == Ok(frame.len()) {
+            if let Ok(Message::Request(head, _)) = Message::decode(frame, &mut Vec::new()) {
+                context.oracle.node_reads(self.place, link, head.id);
+            }
+            frame.clear();
+        }
     }
 
     /// Shows the oracle a reply as soon as it is made, since it may never be sent.

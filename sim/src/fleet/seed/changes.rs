@@ -39,7 +39,7 @@ impl Run {
         (0..4).for_each(|_| self.expect(Op::Get, &ids, Outcome::Done));
         (0..20).for_each(|_| self.tick(20));
 
-        if self.context.plan.has_flash && !changes_spans {
+        if self.nodes[drained].has_flash() && !changes_spans {
             self.empty_memory(drained);
         }
         self.change(&TableChange::Drain(vec![name(drained)]));

@@ -194,6 +194,17 @@ impl Run {
     fn rest(&mut self) {
         self.hosts.drain(..).for_each(Host::close);
         (0..QUIET_MS / 250).for_each(|_| self.tick(250));
+        // A node that has just started may still be filling from its bucket.
+        for _ in 0..QUIET_MS / 250 {
+            if self.held().is_some() {
+                self.tick(250);
+            }
+        }
+        let leak = self.held();
+        promise!("faults_add_up", leak.is_none(), "{leak:?} is held at rest");
+    }
+
+    fn held(&self) -> Option<(String, u64)> {
         let held = [
             Counter::PinnedBytes,
             Counter::QuarantinedBytes,
@@ -202,10 +213,8 @@ impl Run {
             Counter::Sessions,
         ]
         .map(Counter::name);
-        for shard in self.nodes.iter().flat_map(Node::shards) {
-            let mut stats = (0..TENANTS.len()).flat_map(|tenant| shard.stats(tenant));
-            let leak = stats.find(|(name, count)| *count > 0 && held.contains(&&**name));
-            promise!("faults_add_up", leak.is_none(), "{leak:?} is held at rest");
-        }
+        let shards = self.nodes.iter().flat_map(Node::shards);
+        let mut stats = shards.flat_map(|own| (0..TENANTS.len()).flat_map(|at| own.stats(at)));
+        stats.find(|(name, count)| *count > 0 && held.contains(&&**name))
     }
 }
