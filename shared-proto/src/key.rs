@@ -100,6 +100,17 @@ impl BlockId {
     pub fn placement_keys(&self) -> PlacementKeys {
         self.placement_keys
     }
+
+    /// For another process of the same release. Not part of the stable interface.
+    #[doc(hidden)]
+    pub fn into_parts(self) -> ([u8; 32], u32, [u64; 2]) {
+        (self.key.0, self.depth, self.placement_keys.0)
+    }
+
+    #[doc(hidden)]
+    pub fn from_parts((key, depth, placement_keys): ([u8; 32], u32, [u64; 2])) -> Self {
+        Self { key: BlockKey(key), depth, placement_keys: PlacementKeys(placement_keys) }
+    }
 }
 
 /// Makes the keys of one valid identity.

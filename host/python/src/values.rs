@@ -5,6 +5,7 @@ use std::time::Duration;
 use kvdock::{CacheIdentity, Share};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 pyo3::create_exception!(kvdock, Error, PyException, "The client cannot be set up, or has no node.");
 
@@ -54,6 +55,8 @@ pub fn identity(fields: &Bound<'_, PyAny>, tenant: &str) -> PyResult<CacheIdenti
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlockId(pub kvdock::BlockId);
 
+type Parts = ([u8; 32], u32, [u64; 2]);
+
 #[pymethods]
 impl BlockId {
     #[getter]
@@ -64,6 +67,15 @@ impl BlockId {
     #[getter]
     fn depth(&self) -> u32 {
         self.0.depth()
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (Parts,))> {
+        Ok((py.get_type::<Self>().getattr("_from_parts")?, (self.0.into_parts(),)))
+    }
+
+    #[classmethod]
+    fn _from_parts(_: &Bound<'_, PyType>, parts: Parts) -> Self {
+        Self(kvdock::BlockId::from_parts(parts))
     }
 
     fn __repr__(&self) -> String {

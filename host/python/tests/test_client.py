@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import json
 import os
+import pickle
 import random
 import select
 import signal
@@ -37,6 +38,12 @@ def held(node):
     proxy.after(0, to_node=False, act=lambda _: release.wait())
     yield cache, release
     release.set()
+
+
+def test_an_id_can_be_sent_to_another_process(cache):
+    ids = cache.named_chain([str(at) for at in range(50)])
+    parent = pickle.loads(pickle.dumps(ids[19]))
+    assert cache.named_chain([str(at) for at in range(20, 50)], parent) == ids[20:]
 
 
 def test_any_buffer_comes_back_whole(cache):

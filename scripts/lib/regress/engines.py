@@ -15,7 +15,7 @@ _LIST = Path(__file__).parents[3] / "host/python/kvdock/vllm/_insides/release.py
 RELEASES: tuple[str, ...] = ast.literal_eval(re.findall("RELEASES = (.*)", _LIST.read_text())[0])
 _OLDEST, _NEWEST = RELEASES[0], RELEASES[-1]
 # These run vLLM's scheduler over a model of hashes, and so need no kernel.
-_DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints", "sizing")
+_DRY = ("state", "steps", "weights", "off", "heads", "handoff", "hints", "sizing", "long")
 _WITH_MODELS = ("faults", "sharing", "models", "drafts", "server", "split", "agents")
 _QUICK_DRY = "neighbours or never_read or burst or params_load or last_user or bad_hint"
 _QUICK_KERNEL = "every_size or real_targets"
@@ -71,6 +71,7 @@ ALL = [
     _gate("sglang", f"-m pytest {_TESTS}/test_sglang*.py", "python-sglang"),
     _gate("first-token", f"{_TESTS}/first_token.py"),
     _gate("to-gpu", f"{_TESTS}/to_gpu.py"),
+    _gate("long-prompt", f"{_TESTS}/long_prompt.py", f"vllm-{_NEWEST}"),
     _gate("agents", f'{_TESTS}/agents_on_cpu.py --chart "$OUTPUT/agents.svg"', "python-lmcache"),
     _in_namespace(
         "install-vllm", 'scripts/lib/try-install.sh vllm "$TARGET"/wheels/*.whl', f"vllm-{_NEWEST}"

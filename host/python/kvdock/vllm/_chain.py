@@ -1,11 +1,13 @@
 """The ids that the node knows a request's blocks by."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .. import BlockId, Namespace, Share
 
 _MOST_IDS_IN_A_CALL = 65_536
+# Enough that every shard has one.
+_IDS_OF_A_LEAD_IN = 256
 
 
 @dataclass(frozen=True)
@@ -18,30 +20,42 @@ class Chain:
 
     cache: Namespace
     pieces: int
+    # It leaves out so many blocks, and this is the last id of those.
+    start: int = 0
+    parent: BlockId | None = None
     ids: list[BlockId] = field(default_factory=list)
 
-    def __len__(self) -> int:
-        return len(self.ids) // self.pieces
+    @property
+    def end(self) -> int:
+        """The position of the first block that it lacks."""
+        return self.start + len(self.ids) // self.pieces
 
-    def first(self, count: int) -> "Chain":
-        return Chain(self.cache, self.pieces, self.ids[: count * self.pieces])
+    def up_to(self, end: int) -> "Chain":
+        return replace(self, ids=self.ids[: (end - self.start) * self.pieces])
 
     def extended(self, names: list[bytes]) -> "Chain":
-        """By the blocks that it lacks. `names` starts at the prompt's first block."""
-        new = names[len(self) :]
-        spread = [b""] * (len(new) * self.pieces)
-        spread[:: self.pieces] = new
-        more = self.cache.named_chain(spread, *self.ids[-1:])
-        return Chain(self.cache, self.pieces, self.ids + more)
+        spread = [b""] * (len(names) * self.pieces)
+        spread[:: self.pieces] = names
+        return replace(self, ids=self.ids + self.cache.named_chain(spread, self.before(self.end)))
+
+    def before(self, position: int) -> BlockId | None:
+        """The last id of the block before this one."""
+        count = (position - self.start) * self.pieces
+        return self.ids[count - 1] if count else self.parent
 
     def held(self, positions: Iterable[int], heads: Share) -> list[BlockId]:
         """One rank's pieces of these blocks."""
-        starts = (at * self.pieces + heads.first for at in positions)
+        starts = [(at - self.start) * self.pieces + heads.first for at in positions]
         return [one for start in starts for one in self.ids[start : start + heads.length]]
 
     def notice(self, count: int) -> BlockId:
         """A key that follows so many blocks, and is no block's."""
-        return self.cache.named_chain([b"notice"], self.ids[count * self.pieces - 1])[0]
+        return self.cache.named_chain([b"notice"], self.before(count))[0]
+
+
+def lead_in(position: int, heads: Share) -> range:
+    """The blocks just before this one, by which each shard joins it to the prompt's order."""
+    return range(max(position - _IDS_OF_A_LEAD_IN // heads.length, 0), position)
 
 
 def in_calls(ids: list[BlockId]) -> Iterator[list[BlockId]]:

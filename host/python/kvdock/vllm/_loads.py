@@ -8,7 +8,7 @@ from ._attempts import Attempt
 from ._costs import Costs
 from ._insides.cache import Pool
 from ._lookup import Finder, Search
-from ._messages import Job, Run
+from ._messages import Job
 from ._metrics import Tally
 from ._settings import RareWarning, Settings
 
@@ -116,12 +116,8 @@ class Loads:
             real = {at: block for at, block in blocks.items() if block != self._pool.null_block}
             # vLLM may take fewer tokens than it was offered, and they are still in these blocks.
             is_partial = self._layout.boundary(handed) < end <= handed
-            names = (
-                search.names_up_to(group, handed)
-                if is_partial
-                else search.names(group, needed.stop)
-            )
-            runs.append(Run(group.number, names, real))
+            named = handed if is_partial else needed.stop * group.tokens_per_block
+            runs.append(search.run(group, real, named))
         has_budget = self._settings.skip_slow_loads and not search.has_handoff(start)
         seconds = self.costs.budget(tokens) if has_budget else math.inf
         job = Job(request.id, search.scope, search.adapter, request.cache_salt, runs, seconds)

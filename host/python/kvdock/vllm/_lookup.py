@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .. import BlockId, CacheIdentity, Namespace, Transfer, content_id
 from ._adapters import AdapterCatalog
-from ._chain import Chain, by_block, in_calls
+from ._chain import Chain, in_calls, lead_in
 from ._hints import Handoff
 from ._insides.request import Request
 from ._layout import Group, Layout
-from ._messages import AdapterFiles, Part, Scope
+from ._messages import AdapterFiles, Part, Run, Scope
 from ._names import BlockNames
 from ._settings import Connection
 
@@ -21,7 +23,6 @@ _MAX_BLOCKS = 65_536
 # A save is announced at its end, and at every so many boundaries. A lookup asks after as many.
 _NOTICE_STRIDE = 8
 _NOTICE_MILLISECONDS = 2000
-_ON_ITS_WAY = "on its way"
 
 
 @dataclass(frozen=True)
@@ -117,14 +118,28 @@ class Search:
     def names(self, group: Group | Part, count: int) -> list[bytes]:
         return self._names.first(count, group.tokens_per_block)
 
-    def names_up_to(self, group: Group | Part, tokens: int) -> list[bytes]:
+    def _names_up_to(self, group: Group | Part, tokens: int) -> list[bytes]:
         return self._names.up_to(tokens, group.tokens_per_block)
+
+    def run(self, group: Group, blocks: dict[int, int], tokens: int) -> Run:
+        """For a job on blocks within so many tokens. It grows with those, and not the prompt."""
+        assert self.scope
+        first, last = min(blocks, default=0), max(blocks, default=-1)
+        names = self._names_up_to(group, min(tokens, (last + 1) * group.tokens_per_block))
+        parts, parents = self._finder.parts_of(group), {}
+        start = min(lead_in(first, part.heads).start for part in parts)
+        for part in parts:
+            chain = self._chain(part, start) if start else None
+            if not (parent := chain and chain.before(start)):
+                return Run(group.number, blocks, names)
+            parents[part.identity(self.scope)] = parent
+        return Run(group.number, blocks, names[start:], start, parents)
 
     def handoff_of(self, tokens: int) -> Handoff:
         """Two engines make the same one just if they have the same ids for these tokens."""
         assert self.scope
         identities = sorted({repr(part.identity(self.scope)) for part in self._finder.parts})
-        names = content_id(b"".join(self.names_up_to(self._finder.parts[0], tokens)))
+        names = content_id(b"".join(self._names_up_to(self._finder.parts[0], tokens)))
         return Handoff(tokens, content_id([identities, self._request.cache_salt, names]))
 
     def has_handoff(self, start: int) -> bool:
@@ -195,16 +210,16 @@ class Search:
                     tail = self._with_tail(chain, part, handed)
                     tails.append(_Lookup(tail, part, layout.tail(group, handed)))
             lookups.append((cached, missing, asked))
-        coming, seen = [cached.copy() for cached in self._cached], set[str]()
+        coming, has_failed = [cached.copy() for cached in self._cached], False
         for (cached, missing, asked), expected in zip(lookups, coming, strict=True):
-            answers = (one.wait(self._finder.connection) for one in asked)
-            for at, *parts in zip(missing, *answers, strict=True):
-                outcomes = set().union(*parts)
-                cached[at], expected[at] = outcomes == {"ok"}, outcomes <= {"ok", _ON_ITS_WAY}
-                seen |= outcomes
-        ends = set().union(*(each for one in tails for each in one.wait(self._finder.connection)))
+            answer = _answer(asked, self._finder.connection)
+            for at, is_cached, is_coming in zip(missing, answer.cached, answer.coming, strict=True):
+                cached[at], expected[at] = is_cached, is_coming
+            has_failed |= answer.has_failed
+        ends = [_answer([tail], self._finder.connection) for tail in tails]
         found = Found(layout, self._cached)
-        found.has_tail, found.has_failed = ends <= {"ok"}, "failed" in seen | ends
+        found.has_tail = all(all(end.cached) for end in ends)
+        found.has_failed = has_failed or any(end.has_failed for end in ends)
         hit = found.longest_hit(0, self._limit)
         if coming != self._cached:
             found.restoring = Found(layout, coming).longest_hit(0, self._limit)
@@ -228,7 +243,8 @@ class Search:
         return self.handoff.tokens if self.handoff and not self.is_mismatched else 0
 
     def _with_tail(self, chain: Chain, part: Part, tokens: int) -> Chain:
-        return chain.first(tokens // part.tokens_per_block).extended(self.names_up_to(part, tokens))
+        whole = chain.up_to(tokens // part.tokens_per_block)
+        return whole.extended(self._names_up_to(part, tokens)[whole.end :])
 
     def _refresh(self, tokens: int) -> None:
         layout = self._finder.layout
@@ -264,8 +280,8 @@ class Search:
             if not (cache := self._finder.connection.namespace(identity)):
                 return None
             chain = Chain(cache.with_cache_salt(self._request.cache_salt), part.heads.total)
-        if len(chain) < count:
-            chain = self._chains[identity] = chain.extended(self.names(part, count))
+        if chain.end < count:
+            chain = self._chains[identity] = chain.extended(self.names(part, count)[chain.end :])
         return chain
 
 
@@ -273,16 +289,35 @@ class _Lookup:
     """Asks after one part of some blocks."""
 
     def __init__(self, chain: Chain, part: Part, positions: Iterable[int]) -> None:
-        self._heads = part.heads
-        ids = chain.held(positions, part.heads)
-        self._transfers = [chain.cache.start_lookup(some) for some in in_calls(ids)]
+        ids, self.pieces = chain.held(positions, part.heads), part.heads.length
+        self.transfers = [chain.cache.start_lookup(some) for some in in_calls(ids)]
 
-    def wait(self, connection: Connection) -> list[set[str]]:
-        """The outcomes of each block's pieces."""
-        outcomes = []
-        for transfer in self._transfers:
+
+class _Answer(NamedTuple):
+    # For each block, whether the node has all its pieces, and whether it has or is restoring them.
+    cached: list[bool]
+    coming: list[bool]
+    has_failed: bool
+
+
+def _answer(lookups: list[_Lookup], connection: Connection) -> _Answer:
+    """Of lookups for the same blocks. It holds the scheduler's GIL, so no loop visits a piece."""
+    cached: list[list[bool]] = []
+    coming: list[list[bool]] = []
+    has_failed = False
+    for lookup in lookups:
+        ok, on_its_way = list[bool](), list[bool]()
+        for transfer in lookup.transfers:
             report = transfer.wait()
-            connection.warn(report.error)
-            pairs = zip(report.outcomes, report.on_its_way, strict=True)
-            outcomes += [_ON_ITS_WAY if is_coming else outcome for outcome, is_coming in pairs]
-        return by_block(outcomes, self._heads)
+            connection.warn(error := report.error)
+            has_failed |= bool(error) and "failed" in report.outcomes
+            ok += report.ok
+            on_its_way += report.on_its_way
+        expected = list(map(operator.or_, ok, on_its_way)) if any(on_its_way) else ok
+        cached += [ok[piece :: lookup.pieces] for piece in range(lookup.pieces)]
+        coming += [expected[piece :: lookup.pieces] for piece in range(lookup.pieces)]
+    return _Answer(_in_all(cached), _in_all(coming), has_failed)
+
+
+def _in_all(rows: list[list[bool]]) -> list[bool]:
+    return list(map(all, zip(*rows, strict=True)))

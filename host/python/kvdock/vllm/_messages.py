@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .. import CacheIdentity, Share
+from .. import BlockId, CacheIdentity, Share
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,13 @@ class Run:
     """Blocks of one cache group."""
 
     group: int
-    # Every block's name, from the prompt's first on, since a key stands for all before it.
-    names: list[bytes]
     # From a block's position in the prompt to the engine's id of it.
     blocks: dict[int, int]
+    # Every block's name from the position `start` on, since a key stands for all before it.
+    names: list[bytes]
+    start: int = 0
+    # Unless `start` is zero: for each of the workers' identities, the id that comes before.
+    parents: dict[CacheIdentity, BlockId] = field(default_factory=dict)
 
 
 @dataclass

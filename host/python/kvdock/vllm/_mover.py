@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import BlockId, Namespace, Report
-from ._chain import Chain, by_block, in_calls
+from ._chain import Chain, by_block, in_calls, lead_in
 from ._device import Device
 from ._messages import Job, Run
 from ._metrics import Tally
@@ -25,8 +25,8 @@ from ._turns import Claim, Turns
 _RETRY_SECONDS = 0.02
 # A device returns 256 bytes for each piece, and the CPU does some work for it.
 _MOST_PIECES_IN_A_BATCH = 4096
-# Enough that every shard has one, to which it joins the run.
-_IDS_BEFORE_A_RUN = 256
+# A long load makes its ids so many blocks at a time, and so starts before it has them all.
+_BLOCKS_NAMED_AT_ONCE = 512
 
 
 @dataclass
@@ -38,19 +38,35 @@ class Moved:
     seconds: float = 0
 
 
+@dataclass(eq=False)
+class _Stretch:
+    """The part of a run that a worker holds."""
+
+    run: Run
+    holding: Holding
+    chain: Chain
+
+    def ids(self, positions: Sequence[int]) -> list[BlockId]:
+        if positions and self.chain.end <= (last := max(positions)):
+            end = max(last + 1, self.chain.end + _BLOCKS_NAMED_AT_ONCE)
+            names = self.run.names[self.chain.end - self.run.start : end - self.run.start]
+            self.chain = self.chain.extended(names)
+        return self.chain.held(positions, self.holding.part.heads)
+
+
 @dataclass
 class _Batch:
     cache: Namespace
-    holding: Holding
+    stretch: _Stretch
+    # That of its first block.
+    position: int
     # One for each piece of each block.
     ids: list[BlockId]
     block_ids: list[int]
-    # Those that come just before its run. The run's batches share the list.
-    before: list[BlockId]
 
     @property
     def pages(self) -> Pages:
-        return self.holding.pages
+        return self.stretch.holding.pages
 
 
 @dataclass
@@ -82,11 +98,11 @@ class _Progress:
     def reorder(self) -> None:
         """Batches and jobs take different connections, so the node could evict the head first."""
         moved = (batch for batch, transfer in self.transfers if transfer.result())
-        for _, run in itertools.groupby(moved, key=lambda batch: id(batch.before)):
-            first, *rest = run
-            if first.before or rest:
+        for stretch, (first, *rest) in itertools.groupby(moved, lambda batch: batch.stretch):
+            before = stretch.ids(lead_in(first.position, stretch.holding.part.heads))
+            if before or rest:
                 own = [one for batch in (first, *rest) for one in batch.ids]
-                for ids in in_calls(first.before + own):
+                for ids in in_calls(before + own):
                     first.cache._start_reorder(ids)
 
 
@@ -183,20 +199,17 @@ class _Mover:
     def _batches(self, job: Job) -> Iterator[_Batch]:
         for run in job.runs:
             if holding := self._groups.get(run.group):
-                heads = holding.part.heads
-                if not (cache := self._connection.namespace(holding.part.identity(job.scope))):
+                identity = holding.part.identity(job.scope)
+                if not (cache := self._connection.namespace(identity)):
                     return
-                chain = Chain(cache.with_cache_salt(job.cache_salt), heads.total).extended(
-                    run.names
-                )
-                positions = self._select(holding, chain, list(run.blocks))
-                capacity = self._capacity(holding.pages)
-                start, reach = min(positions, default=0), _IDS_BEFORE_A_RUN // heads.length
-                before = chain.held(range(max(start - reach, 0), start), heads)
+                salted, pieces = cache.with_cache_salt(job.cache_salt), holding.part.heads.total
+                parent = run.parents[identity] if run.start else None
+                stretch = _Stretch(run, holding, Chain(salted, pieces, run.start, parent))
+                positions, capacity = self._select(stretch), self._capacity(holding.pages)
                 for first in range(0, len(positions), capacity):
                     some = positions[first : first + capacity]
-                    ids, block_ids = chain.held(some, heads), [run.blocks[at] for at in some]
-                    yield _Batch(cache, holding, ids, block_ids, before)
+                    block_ids = [run.blocks[at] for at in some]
+                    yield _Batch(cache, stretch, some[0], stretch.ids(some), block_ids)
 
     def _own_runs(self, job: Job) -> list[tuple[Holding, Run]]:
         return [(self._groups[run.group], run) for run in job.runs if run.group in self._groups]
@@ -204,8 +217,8 @@ class _Mover:
     def _is_dropped(self, job: Job, waiting_since: float) -> bool:
         return time.monotonic() - waiting_since > job.seconds
 
-    def _select(self, holding: Holding, chain: Chain, positions: list[int]) -> list[int]:
-        return positions
+    def _select(self, stretch: _Stretch) -> list[int]:
+        return list(stretch.run.blocks)
 
     def _shape(self) -> _Shape:
         raise NotImplementedError
@@ -235,7 +248,7 @@ class Loader(_Mover):
             default=(None, None),
         )[0]
         for batch in super()._batches(job):
-            if batch.holding is not longest or batch.holding.replica[0]:
+            if (holding := batch.stretch.holding) is not longest or holding.replica[0]:
                 batch.cache = batch.cache._as_replica()
             yield batch
 
@@ -295,13 +308,13 @@ class Saver(_Mover):
             for first in range(0, len(block_ids), most)
         )
 
-    def _select(self, holding: Holding, chain: Chain, positions: list[int]) -> list[int]:
+    def _select(self, stretch: _Stretch) -> list[int]:
         # Ranks with the same bytes take turns.
-        turn, replicas = holding.replica
-        own = [at for at in positions if at % replicas == turn]
-        heads, outcomes = holding.part.heads, []
-        for ids in in_calls(chain.held(own, heads)):
-            report = chain.cache.lookup(ids)
+        turn, replicas = stretch.holding.replica
+        own = [at for at in stretch.run.blocks if at % replicas == turn]
+        heads, outcomes = stretch.holding.part.heads, []
+        for ids in in_calls(stretch.ids(own)):
+            report = stretch.chain.cache.lookup(ids)
             self._connection.warn(report.error)
             outcomes += report.outcomes
         if not set(outcomes) <= {"ok", "absent"}:
@@ -317,7 +330,7 @@ class Saver(_Mover):
         if not report:
             self._is_owing = True
         # A block that another engine is storing is as good as stored.
-        outcomes = by_block(report.outcomes, batch.holding.part.heads)
+        outcomes = by_block(report.outcomes, batch.stretch.holding.part.heads)
         pairs = zip(batch.block_ids, outcomes, strict=True)
         stored = [block_id for block_id, each in pairs if each <= {"ok", "exists", "busy"}]
         self._tally.add(saved_blocks=len(stored), unsaved_blocks=len(outcomes) - len(stored))

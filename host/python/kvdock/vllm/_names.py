@@ -26,8 +26,7 @@ class BlockNames:
             starts = range(
                 len(names) * tokens_per_block, count * tokens_per_block, tokens_per_block
             )
-            reach = tokens_per_block + self._lookahead
-            names = names + [self._name(start, start + reach) for start in starts]
+            names = names + self._names(starts, tokens_per_block + self._lookahead)
             self._by_size[tokens_per_block] = names
         return names[:count]
 
@@ -36,15 +35,26 @@ class BlockNames:
         count, rest = divmod(tokens, tokens_per_block)
         names = self.first(count, tokens_per_block)
         if rest:
-            names.append(self._name(tokens - rest, tokens + self._lookahead, ["partial", rest]))
+            start, end = tokens - rest, tokens + self._lookahead
+            names.append(self._tokens(start, end) + self._extras(start, end, ["partial", rest]))
         return names
 
-    def _name(self, start: int, end: int, *marks: Any) -> bytes:
+    def _names(self, starts: range, reach: int) -> list[bytes]:
+        tokens = self._tokens(starts[0], starts[-1] + reach)
+        offsets = range(0, 4 * starts.step * len(starts), 4 * starts.step)
+        names = [tokens[at : at + 4 * reach] for at in offsets]
+        if not self._request.media and self._request.embeddings is None:
+            return names
+        return [name + self._extras(at, at + reach) for name, at in zip(names, starts, strict=True)]
+
+    def _tokens(self, start: int, end: int) -> bytes:
+        return struct.pack(f"<{end - start}i", *self._request.tokens(start, end))
+
+    def _extras(self, start: int, end: int, *marks: Any) -> bytes:
         request, extras = self._request, list(marks)
         extras += [one for one in request.media if start - one.length < one.offset < end]
         if request.embeddings is not None and start < len(request.embeddings):
             rows = request.embeddings[start:end].detach().cpu().contiguous()
             digest = hashlib.sha256(rows.view(torch.uint8).numpy()).hexdigest()
             extras.append(["embeddings", str(rows.dtype), digest, request.is_token[start:end]])
-        tokens = struct.pack(f"<{end - start}i", *request.tokens(start, end))
-        return tokens + json.dumps(extras).encode() if extras else tokens
+        return json.dumps(extras).encode() if extras else b""

@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ._insides.cache import Pool
 from ._insides.request import Checkpoint
 from ._layout import Group, Layout
 from ._lookup import Search
-from ._messages import Job, Run
+from ._messages import Job
 from ._settings import Settings
 
 # Generated tokens are saved this many at a time, and the rest when the request ends.
@@ -138,8 +137,8 @@ class Saves:
         if not held or not search or not search.scope or attempt.is_spoiled:
             return None
         if held.tail and attempt.accepted >= request.prompt_length:
-            tokens, tail, held.tail = held.handed, held.tail, []
-            self._add_job(attempt, search, tail, lambda group, _: search.names_up_to(group, tokens))
+            tail, held.tail = held.tail, []
+            self._add_job(attempt, search, tail, held.handed)
         # A draft of several modules writes its last positions again in later steps.
         final = attempt.accepted - max(self._layout.lookahead - 1, 0)
         end = min(self._layout.boundary(final), self._layout.longest_hit(request.length))
@@ -153,7 +152,7 @@ class Saves:
         if not blocks:
             return None
         held.blocks = [block for block in held.blocks if block.end > end]
-        self._add_job(attempt, search, blocks, search.names)
+        self._add_job(attempt, search, blocks, end)
         start, held.sent_to = held.sent_to, max(held.sent_to, end)
         if not self._recurrent:
             return search.announce(start, end)
@@ -161,18 +160,12 @@ class Saves:
         last = max((block.end for block in blocks if block.group.is_recurrent), default=0)
         return search.announce(last, last) if last and last == self._layout.boundary(last) else None
 
-    def _add_job(
-        self,
-        attempt: Attempt,
-        search: Search,
-        blocks: list[_Block],
-        names: Callable[[Group, int], list[bytes]],
-    ) -> None:
+    def _add_job(self, attempt: Attempt, search: Search, blocks: list[_Block], tokens: int) -> None:
         assert search.scope
         runs = []
         for group in self._layout.groups:
             if own := {block.position: block.id for block in blocks if block.group is group}:
-                runs.append(Run(group.number, names(group, max(own) + 1), own))
+                runs.append(search.run(group, own, tokens))
         name, is_handoff = str(next(self._numbers)), attempt.hints.hands_off
         seconds = self._settings.handoff_timeout if is_handoff else self._settings.timeout
         self._sent[name] = [block.id for block in blocks]

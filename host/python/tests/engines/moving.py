@@ -21,5 +21,5 @@ def movers(pages, device, connection):
 def start(mover, prompt, block_ids, seconds=math.inf):
     """Moves a prompt's first blocks to or from these of the engine's."""
     names = [f"{prompt} {at}".encode() for at in range(len(block_ids))]
-    job = Job("job", SCOPE, None, "", [Run(0, names, dict(enumerate(block_ids)))], seconds)
+    job = Job("job", SCOPE, None, "", [Run(0, dict(enumerate(block_ids)), names)], seconds)
     return mover.submit(job, lambda: True)
