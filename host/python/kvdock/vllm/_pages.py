@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 # On a CPU, from this size on, a copy for each block beats one indexed copy, which goes element by
 # element. On a GPU the indexed copy is one kernel for all of them.
@@ -71,17 +70,22 @@ class Pages:
         # Each piece in a staging buffer starts on a boundary that wide elements can use.
         self.row_bytes = -(-self.piece_bytes // 8) * 8 * pieces
         self._views.sort(key=lambda view: -view.itemsize)
-        # By the rows that they are views of, which a slot uses again and again.
-        self._known_columns = WeakIdKeyDictionary()
 
-    def gather(self, block_ids: list[int], rows: Any) -> None:
+    def cut(self, rows: Any) -> list[Any]:
+        """A staging buffer with a row for each block, as `gather` and `scatter` take it."""
+        sizes = [view[0, 0].nbytes for view in self._views]
+        pieces = rows.unflatten(1, (self.pieces, -1))[..., : self.piece_bytes]
+        pairs = zip(self._views, pieces.split(sizes, dim=2), strict=True)
+        return [own.view(view.dtype).unflatten(2, view.shape[2:]) for view, own in pairs]
+
+    def gather(self, block_ids: list[int], staged: list[Any]) -> None:
         index = self._index(block_ids)
-        for view, columns in self._columns(rows):
+        for view, columns in zip(self._views, staged, strict=True):
             torch.index_select(view, 0, index, out=columns)
 
-    def scatter(self, block_ids: list[int], rows: Any) -> None:
+    def scatter(self, block_ids: list[int], staged: list[Any]) -> None:
         index = self._index(block_ids)
-        for view, columns in self._columns(rows):
+        for view, columns in zip(self._views, staged, strict=True):
             if not view.is_cpu or columns[0].nbytes < _PLAIN_COPY_BYTES:
                 view.index_copy_(0, index, columns)
             else:
@@ -95,14 +99,3 @@ class Pages:
     def _index(self, block_ids: list[int]) -> Any:
         # Made on the device, it would wait for the stream.
         return torch.tensor(block_ids, device="cpu").to(self.device, non_blocking=True)
-
-    def _columns(self, rows: Any) -> list[tuple[Any, Any]]:
-        columns: list[tuple[Any, Any]] | None = self._known_columns.get(rows)
-        if columns is None:
-            sizes = [view[0, 0].nbytes for view in self._views]
-            pieces = rows.unflatten(1, (self.pieces, -1))[..., : self.piece_bytes]
-            self._known_columns[rows] = columns = [
-                (view, cut.view(view.dtype).unflatten(2, view.shape[2:]))
-                for view, cut in zip(self._views, pieces.split(sizes, dim=2), strict=True)
-            ]
-        return columns

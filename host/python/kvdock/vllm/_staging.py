@@ -22,8 +22,8 @@ class _Views(NamedTuple):
     # The same without the padding.
     buffers: list[memoryview]
     pieces: Any
-    # A row of `near` for each whole block.
-    blocks: Any
+    # The whole blocks of `near`, as `pages` has cut them.
+    blocks: list[Any]
 
 
 class Slot:
@@ -122,7 +122,7 @@ class Slot:
         near = host if self._on_device is None else self._on_device[:size].view(count, -1)
         buffers = [memoryview(row) for row in host.numpy()[:, :length]]
         whole = count // pages.pieces
-        blocks = near[: whole * pages.pieces].view(whole, pages.row_bytes)
+        blocks = pages.cut(near[: whole * pages.pieces].view(whole, pages.row_bytes))
         self._last_views = _Views(pages, host, near, buffers, near[:, :length], blocks)
         return self._last_views
 

@@ -25,12 +25,13 @@ def same_bits(one, other):
 
 def gathered(pages, block_ids):
     rows = torch.zeros(len(block_ids), pages.row_bytes, dtype=torch.uint8, device=pages.device)
-    pages.gather(block_ids, rows)
+    pages.gather(block_ids, pages.cut(rows))
     return rows
 
 
 def move(sources, targets, from_ids, to_ids):
-    Pages(targets, BLOCKS).scatter(to_ids, gathered(Pages(sources, BLOCKS), from_ids))
+    pages = Pages(targets, BLOCKS)
+    pages.scatter(to_ids, pages.cut(gathered(Pages(sources, BLOCKS), from_ids)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -71,8 +72,8 @@ def test_a_piece_is_what_a_rank_with_only_its_heads_holds(device, order, width):
     for number, own in enumerate(ranks):
         half = Pages(own, BLOCKS)
         assert half.layout == whole.layout
-        half.scatter([0, 3], rows.chunk(2, dim=1)[number].contiguous())
-    back.scatter([2, 4], rows)
+        half.scatter([0, 3], half.cut(rows.chunk(2, dim=1)[number].contiguous()))
+    back.scatter([2, 4], back.cut(rows))
     for source, target, *halves in zip(sources, targets, *ranks, strict=True):
         assert same_bits(torch.cat(halves, 1)[[0, 3]], source[[5, 1]])
         assert same_bits(target[[2, 4]], source[[5, 1]])

@@ -221,6 +221,17 @@ def test_a_prompt_that_was_saved_in_parts_is_evicted_from_its_tail(node, host, m
     assert 50 < len(own.load("long", blocks)) < 200
 
 
+def test_a_load_that_finds_part_of_one_block_is_a_plain_miss(node, host, log):
+    own = host("zlib")
+    with spoil_the_bus(own.device):
+        own.save(0, [0, 1])
+    own.loader._capacity, before = lambda pages: 1, own.blocks(3)
+    assert own.load(0, [2, 3]) == {2}
+    wait_until(lambda: node.stat("recheck.corrupt") == 1)
+    assert own.load(0, [2, 3]) == {2} and own.blocks(3) == before
+    assert "failed to move" not in log.text
+
+
 def test_a_load_keeps_nothing_past_a_missing_batch(host, log):
     own = host("zlib")
     own.save(0, [0, 1, 2])

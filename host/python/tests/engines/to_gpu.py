@@ -61,9 +61,8 @@ class FreeDevice(Device):
 class FreePages(Pages):
     """It prepares each copy, and makes none."""
 
-    def gather(self, block_ids, rows):
+    def gather(self, block_ids, staged):
         self._index(block_ids)
-        self._columns(rows)
 
     scatter = gather
 
