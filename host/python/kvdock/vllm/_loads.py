@@ -117,7 +117,7 @@ class Loads:
             # vLLM may take fewer tokens than it was offered, and they are still in these blocks.
             is_partial = self._layout.boundary(handed) < end <= handed
             named = handed if is_partial else needed.stop * group.tokens_per_block
-            runs.append(search.run(group, real, named))
+            runs.append(search.run_of(group, real, named))
         has_budget = self._settings.skip_slow_loads and not search.has_handoff(start)
         seconds = self.costs.budget(tokens) if has_budget else math.inf
         job = Job(request.id, search.scope, search.adapter, request.cache_salt, runs, seconds)

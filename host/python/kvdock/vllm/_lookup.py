@@ -121,7 +121,7 @@ class Search:
     def _names_up_to(self, group: Group | Part, tokens: int) -> list[bytes]:
         return self._names.up_to(tokens, group.tokens_per_block)
 
-    def run(self, group: Group, blocks: dict[int, int], tokens: int) -> Run:
+    def run_of(self, group: Group, blocks: dict[int, int], tokens: int) -> Run:
         """For a job on blocks within so many tokens. It grows with those, and not the prompt."""
         assert self.scope
         first, last = min(blocks, default=0), max(blocks, default=-1)

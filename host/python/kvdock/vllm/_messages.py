@@ -1,7 +1,7 @@
 """What the scheduler's half and the workers' halves tell each other."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from .. import BlockId, CacheIdentity, Share
 
@@ -33,7 +33,8 @@ class Part:
 
     def identity(self, scope: Scope) -> CacheIdentity:
         return CacheIdentity(
-            **vars(scope),
+            # A subclass may say more.
+            **{own.name: getattr(scope, own.name) for own in fields(Scope)},
             cache_group=self.group,
             # A piece's share of the tokens, by which the node places chains and counts hits. It
             # would take a 1 for a block of unknown length. The layout has the true number.

@@ -165,7 +165,7 @@ class Saves:
         runs = []
         for group in self._layout.groups:
             if own := {block.position: block.id for block in blocks if block.group is group}:
-                runs.append(search.run(group, own, tokens))
+                runs.append(search.run_of(group, own, tokens))
         name, is_handoff = str(next(self._numbers)), attempt.hints.hands_off
         seconds = self._settings.handoff_timeout if is_handoff else self._settings.timeout
         self._sent[name] = [block.id for block in blocks]

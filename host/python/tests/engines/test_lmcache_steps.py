@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 import pytest
+import tiny
 from dry_engine import DryEngine, drafting
 from dry_model import right_reply
 from engine import tokens
@@ -47,6 +48,15 @@ def test_a_step_after_a_neighbours_failed_load_is_not_saved(model, ours, is_comp
         engine.drain()
     with DryEngine(model, ours) as engine:
         assert engine.ask(asked) == (512 if is_computed_again else 0)
+
+
+def test_a_long_prompt_is_saved_and_loaded_from_its_middle(tmp_path, ours, log):
+    model, asked = tiny.model(tmp_path, max_position_embeddings=10_000), tokens(1, 9000)
+    with DryEngine(model, ours, max_model_len=10_000, max_num_batched_tokens=2048) as engine:
+        assert engine.ask(asked) == 0
+        assert engine.ask_kvdock(asked[:8500]) == 8448
+        assert engine.ask(asked) == 8960 - 8480 and not engine.off
+    assert "failed" not in log.text
 
 
 def test_nans_are_not_saved(model, ours):

@@ -37,7 +37,8 @@ class _ChunkMover:
     def _run(self, job: Job, is_allowed: Callable[[], bool], mark: Any, deadline: float) -> Moved:
         try:
             [run], started = job.runs, time.monotonic()
-            assert isinstance(job.scope, SessionScope)
+            # With no client of the node, the scheduler gives every name.
+            assert isinstance(job.scope, SessionScope) and run.start == 0
             first = min(run.blocks)
             block_ids = [run.blocks[at] for at in range(first, len(run.names))]
             prompt = job.scope.prompt(job.cache_salt, run.names, self._copies.tokens_per_block)
