@@ -196,7 +196,7 @@ impl Run {
         (0..QUIET_MS / 250).for_each(|_| self.tick(250));
         // A node that has just started may still be filling from its bucket.
         for _ in 0..QUIET_MS / 250 {
-            if self.held().is_some() {
+            if self.context.plan.has_bucket && self.held().is_some() {
                 self.tick(250);
             }
         }
