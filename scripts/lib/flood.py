@@ -10,8 +10,10 @@ import os
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from compare import servers
 from compare.servers import Site
@@ -21,8 +23,25 @@ ROUNDS = 7
 QUIET = "bench --op=get --block-size=256KiB --batch=4 --working-set=64MiB --threads=1 --seconds=1.5"
 # Four times the node's memory, so that every store evicts.
 FLOOD = "bench --op=put --block-size=1MiB --batch=8 --working-set=1GiB --threads=4 --seconds=60"
-# The flooding tenant's `--rate`, where 0 is none.
-CASES = {"alone": None, "no limit": "0", "rate 500MiB": "500MiB", "rate 100MiB": "100MiB"}
+LOUD = ("loud", "louder")
+
+
+class Case(NamedTuple):
+    floods: int
+    # Each flooding tenant's `--rate`, where 0 is none.
+    rate: str = "0"
+    # The first also erases, again and again.
+    erases: bool = False
+
+
+CASES = {
+    "alone": Case(0),
+    "no limit": Case(1),
+    "two floods": Case(2),
+    "with erases": Case(1, erases=True),
+    "rate 500MiB": Case(1, "500MiB"),
+    "rate 100MiB": Case(1, "100MiB"),
+}
 
 
 class Node:
@@ -35,7 +54,7 @@ class Node:
             node = str(server.processes[0].child.pid)
             for change in (["taskset", "-apc", own, node], ["chrt", "-afp", "1", node]):
                 subprocess.run(change, check=True, stdout=subprocess.DEVNULL)
-            self._prefixes["loud"] = ["taskset", "-c", shared]
+            self._prefixes = {tenant: ["taskset", "-c", shared] for tenant in LOUD}
             self._prefixes["quiet"] = [*self._prefixes["loud"], "chrt", "-f", "1"]
         self._address, self._directory = server.address, server.processes[0].log.parent
 
@@ -58,21 +77,21 @@ class Node:
         return output
 
 
-def measure(node: Node, rate: str | None) -> dict[str, float]:
-    flood = None
-    if rate is not None:
-        node.run("token", f"tenant set loud --rate={rate}")
-        flood = node.start("loud", FLOOD)
-    try:
-        report: dict[str, float] = json.loads(node.run("quiet", QUIET))
-        if flood and flood.poll() is not None:
-            sys.exit("the flood ended early")
-        return report
-    finally:
-        if flood:
+def measure(node: Node, case: Case) -> dict[str, float]:
+    with ExitStack() as stack:
+        floods = []
+        for tenant in LOUD[: case.floods]:
+            node.run("token", f"tenant set {tenant} --rate={case.rate}")
+            floods.append(stack.enter_context(node.start(tenant, FLOOD)))
             # Its blocks stay, so the next flood finds the node full.
-            flood.kill()
-            flood.communicate()
+            stack.callback(floods[-1].kill)
+        quiet = stack.enter_context(ThreadPoolExecutor(1)).submit(node.run, "quiet", QUIET)
+        while case.erases and not quiet.done():
+            node.run(LOUD[0], "erase --cache-salt=any --wait")
+        report: dict[str, float] = json.loads(quiet.result())
+        if any(flood.poll() is not None for flood in floods):
+            sys.exit("a flood ended early")
+        return report
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -89,14 +108,15 @@ def main() -> None:
     os.environ["PATH"] = os.pathsep.join([str(arguments.programs.resolve()), os.environ["PATH"]])
     with ExitStack() as stack:
         node = Node(Site(stack), arguments.apart, arguments.link)
-        node.run("token", "tenant add quiet --output=quiet")
-        node.run("token", "tenant add loud --output=loud")
+        for tenant in ("quiet", *LOUD):
+            node.run("token", f"tenant add {tenant} --output={tenant}")
         rounds = [{case: measure(node, CASES[case]) for case in CASES} for _ in range(ROUNDS)]
     for case in CASES:
         p99 = spread([one[case]["p99_us"] for one in rounds], 0)
         ratio = spread([one[case]["p99_us"] / one["alone"]["p99_us"] for one in rounds], 2)
+        rate = spread([one[case]["bytes_per_s"] / one["alone"]["bytes_per_s"] for one in rounds], 2)
         misses = sum(one[case]["misses"] for one in rounds)
-        print(f"{case:<12} p99 {p99} us, {ratio} of alone, {misses} misses")
+        print(f"{case:<12} p99 {p99} us, {ratio} of alone, rate {rate}, {misses} misses")
 
 
 if __name__ == "__main__":
