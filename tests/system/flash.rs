@@ -61,17 +61,16 @@ fn more_than_dram_holds_comes_back_after_a_stop((mut node, flags): Setup) {
     assert!(node.cache().store(&chains[1]).outcomes().iter().all(|&o| o == Outcome::Exists));
 }
 
-fn an_invalidation_outlives_a_crash((mut node, flags): Setup) {
-    let blocks = chain(&node.cache(), 1, 20, 10_000);
+pub fn an_invalidation_outlives_a_crash((mut node, flags): Setup) {
+    let blocks = chain(&node.cache(), 1, 100, 300_000);
     assert_stores(&node.cache(), &blocks);
     node.stop();
     node.restart(&flags);
-    assert_eq!(node.cache().invalidate(&ids(&blocks)[10..]).prefix(), 10);
+    assert_eq!(node.cache().invalidate(&ids(&blocks)[60..]).prefix(), 40);
     node.restart(&flags);
-    assert_eq!(
-        (node.cache().lookup(&ids(&blocks)).prefix(), hits(&node.cache(), &blocks)),
-        (10, 10)
-    );
+    assert_loads(&node.cache(), &blocks[..60].to_vec());
+    assert_eq!(node.cache().lookup(&ids(&blocks)).prefix(), 60);
+    assert_eq!(hits(&node.cache(), &blocks), 60);
 }
 
 /// `KVDOCK_CRASH_ROUNDS` makes it longer.

@@ -6,8 +6,9 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::flash::an_invalidation_outlives_a_crash;
 use crate::support::node::{KVDOCKD, Node, Process, Ran, free_address, program};
-use crate::support::{assert_contains, assert_loads, assert_stores, chain, hits, ids, wait_until};
+use crate::support::{assert_contains, assert_loads, assert_stores, chain, hits, wait_until};
 
 const NAME: &str = "nqn.2016-06.io.spdk:kvdock";
 
@@ -81,15 +82,7 @@ fn blocks_and_invalidations_outlive_a_crash() {
     let target = Target::start(false);
     let flags = target.flags("Nvme0n1", &[]);
     assert_contains(&target.doctor(&flags).stdout, "take a flush");
-    let mut node = Node::start(&flags);
-    let blocks = chain(&node.cache(), 1, 100, 300_000);
-    assert_stores(&node.cache(), &blocks);
-    node.stop();
-    node.restart(&flags);
-    assert_eq!(node.cache().invalidate(&ids(&blocks)[60..]).prefix(), 40);
-    node.restart(&flags);
-    assert_loads(&node.cache(), &blocks[..60].to_vec());
-    assert_eq!(hits(&node.cache(), &blocks), 60);
+    an_invalidation_outlives_a_crash((Node::start(&flags), flags));
 }
 
 #[test]
