@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use kvdock_links::tls::Session;
 use kvdock_proto::handshake::Authenticated;
 use kvdock_proto::{Endpoint, Message, Refusal};
-use rustix::net::{RecvFlags, SendFlags, recv, recvmsg, sendmsg};
+use rustix::net::{RecvFlags, SendFlags, recvmsg, sendmsg};
 
 use crate::common::caller::Caller;
 
@@ -39,10 +39,9 @@ impl Peer {
     /// It does not wait. Zero bytes is the end of the stream.
     pub fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let (socket, flags) = (self.socket.as_fd(), RecvFlags::DONTWAIT);
-        match (&mut self.tls, into) {
-            (Some(session), into) => session.read(socket, into),
-            (None, [piece]) => Ok(recv(socket, &mut **piece, flags)?.0),
-            (None, into) => Ok(recvmsg(socket, into, &mut Default::default(), flags)?.bytes),
+        match &mut self.tls {
+            Some(session) => session.read(socket, into),
+            None => Ok(recvmsg(socket, into, &mut Default::default(), flags)?.bytes),
         }
     }
 
