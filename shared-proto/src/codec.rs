@@ -61,6 +61,8 @@ impl<'a> Message<'a> {
 
     /// Appends the frames that carry all of `text`.
     pub fn encode_text(text: &[u8], out: &mut Vec<u8>) {
+        // It may be a block, of which growth would leave copies.
+        out.reserve(text.len() + (text.len().div_ceil(MAX_BODY) + 1) * HEADER_LEN);
         text.chunks(MAX_BODY).chain([&[][..]]).for_each(|piece| Message::Text(piece).encode(out));
     }
 

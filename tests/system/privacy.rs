@@ -4,11 +4,13 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use kvdock::{Error, Namespace, Status};
+use kvdock_proto::Op;
 use memchr::memmem;
 
 use crate::support::etcd::Etcd;
 use crate::support::fleet::{flags, members, wait_for_states};
 use crate::support::node::Node;
+use crate::support::raw::Raw;
 use crate::support::s3::S3Server;
 use crate::support::{Blocks, assert_loads, assert_stores, hits, ids, model_of, wait_until};
 
@@ -80,6 +82,20 @@ fn an_erased_end_user_leaves_memory_and_flash_with_what_was_evicted_earlier() {
     assert_eq!((hits(&user("one", ""), &ann), hits(&user("two", ""), &more)), (0, 0));
     [bob, plain].iter().for_each(|kept| assert_loads(&user("one", ""), kept));
     assert_loads(&user("one", ""), &store(&user("one", "ann"), "ann", 20));
+}
+
+#[test]
+fn a_refused_payload_that_arrives_during_an_erase_does_not_stay() {
+    let node = Node::start("--links tcp --shards 1 --stall-timeout 1h");
+    let blocks = store(&node.cache().with_cache_salt(b"ann"), "ann", 1);
+    let mut raw = Raw::connect(&node);
+    let frame = raw.request(Op::Put, &blocks[0]);
+    raw.write(&frame);
+    wait_until("the put has begun", || node.stat("items_received") == 2);
+    node.ask("erase --cache-salt ann --wait");
+    raw.write(&blocks[0].1);
+    assert_eq!(raw.reply().0.status, Status::Exists);
+    assert!(!in_memory(&node, "ann"));
 }
 
 #[test]
@@ -258,6 +274,18 @@ mod s3 {
 
     #[test]
     #[ignore = "needs minio"]
+    fn a_block_that_was_copied_for_the_bucket_leaves_memory() {
+        let minio = S3Server::start();
+        let node = Node::start(&format!("{} --links tcp", minio.flag("keep = 'all'")));
+        // The allocator gives a larger pack back to the kernel, which would hide it.
+        store(&model_of(&node.client(), "one").with_cache_salt(b"ann"), "ann", 9);
+        wait_until("the bucket has them", || in_bucket(&minio, "ann"));
+        node.ask("erase --cache-salt ann --wait");
+        assert!(!in_memory(&node, "ann"));
+    }
+
+    #[test]
+    #[ignore = "needs minio"]
     fn an_erase_ends_while_invalidations_never_stop() {
         let minio = S3Server::start_distant();
         let cold = minio.flag("keep = 'all'");
@@ -310,5 +338,18 @@ mod etcd {
         });
         nodes[0].ask("erase --wait");
         assert!(nodes.iter().all(|node| !on_flash(node, "ann") && !on_flash(node, "old")));
+    }
+
+    #[test]
+    #[ignore = "needs etcd"]
+    fn a_block_that_has_moved_leaves_the_memory_of_both_nodes() {
+        let etcd = Etcd::start();
+        let nodes = members(&etcd, 2, "--links tcp");
+        let cache = model_of(&nodes[0].client(), "one").with_cache_salt(b"ann");
+        let blocks = store(&cache, "ann", 40);
+        nodes[0].ask("cluster drain b --wait --at-most 60s");
+        assert!(nodes[0].stat("moved_in") > 0 && hits(&cache, &blocks) == 40);
+        nodes[0].ask("erase --cache-salt ann --wait");
+        assert!(!nodes.iter().any(|node| in_memory(node, "ann")));
     }
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use kvdock_core::Wiped;
 
 use kvdock_proto::fault_point;
 
@@ -159,7 +160,7 @@ impl ArchiveState {
     }
 
     pub(crate) fn seal(&mut self, tenant: usize, pack: OpenPack) {
-        let (mut bytes, mut listed) = (Vec::new(), Vec::new());
+        let (mut bytes, mut listed) = (Wiped::default(), Vec::new());
         bytes.reserve_exact(pack.blocks.values().map(|block| block.bytes.len()).sum());
         for (name, Block { checksum, provenance, bytes: block }) in pack.blocks {
             bytes.extend_from_slice(&block);
@@ -170,7 +171,7 @@ impl ArchiveState {
         self.catalogue.add_pack((stamp, tenant), &listed, u64::MAX);
         let object = |kind| Object::new(kind, stamp, &self.config.tenants[tenant]);
         let manifest = format::encode_manifest(&object(Kind::Manifest).name(), &listed).into();
-        let (object, bytes) = (object(Kind::Pack), bytes.into());
+        let (object, bytes) = (object(Kind::Pack), Bytes::from_owner(bytes));
         self.sealed =
             Some(SealedPack { object, bytes, manifest, cost: pack.bytes, position: self.position });
     }

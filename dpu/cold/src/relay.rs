@@ -83,7 +83,7 @@ impl ShardEnd {
         let address = self.wants.front().filter(|_| !shard.has_notices())?;
         let block = match shard.export(address, memory) {
             Export::Copied(checksum, provenance, bytes) => {
-                Some(Block { checksum, provenance, bytes: Bytes::from(bytes) })
+                Some(Block { checksum, provenance, bytes: Bytes::from_owner(bytes) })
             }
             Export::Later => return None,
             Export::Absent => None,

@@ -14,6 +14,7 @@ mod hash_index;
 mod namespaces;
 mod sampler;
 mod server;
+mod wiped;
 
 use std::ops::Range;
 
@@ -32,6 +33,7 @@ pub use server::moves::{Departure, Membership, Ticket};
 pub use server::session::{LinkId, LinkMode, SessionHandle};
 pub use server::tenant::{Credential, Rights, TenantConfig, TenantId};
 pub use server::{Action, Denial, Erased, Fate, Rejected, Shard, TransferEnd, Usage, stream};
+pub use wiped::Wiped;
 
 /// The driver's memory for a shard: [`ShardConfig::driver_bytes`] that start on a page boundary,
 /// and are zero at first. The core asks only for bytes that no transfer or device is changing.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use futures_util::future::join_all;
-use kvdock_core::{Departure, Shard, Ticket};
+use kvdock_core::{Departure, Shard, Ticket, Wiped};
 use kvdock_fleet::admin::Handover;
 use kvdock_proto::{Message, Move, Status};
 use tokio::io::AsyncWriteExt;
@@ -62,7 +62,7 @@ pub(super) async fn send(plane: &Plane) {
 }
 
 /// Gives a block that another node has sent to its shard.
-pub(super) async fn receive(plane: &Plane, head: Move, bytes: Vec<u8>) -> Status {
+pub(super) async fn receive(plane: &Plane, head: Move, bytes: Wiped) -> Status {
     let (shard, block) = (head.key.shard(plane.shards.room.shards), Arc::new((head, bytes)));
     let taken = plane.shards.ask_one(shard, move |worker| {
         worker.with_memory(|shard, memory| shard.handle_move(&block.0, &block.1, memory))
@@ -103,10 +103,9 @@ async fn send_to(
     let converse = async {
         let token = peers::own_token(&plane.state()).context("this node has no token")?;
         let mut link = peer_link::open(&plane.config.security, token, &address).await?;
-        let mut frames = Vec::new();
         for window in departures.chunks(UNANSWERED) {
             for Departure { head, bytes, .. } in window {
-                frames.clear();
+                let mut frames = Wiped::default();
                 Message::Move(head.clone().into()).encode(&mut frames);
                 Message::encode_text(bytes, &mut frames);
                 link.write_all(&frames).await?;

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use kvdock_core::Wiped;
 use kvdock_fleet::admin::MAX_REQUEST;
 use kvdock_proto::{
     Deferral, Header, Limits, MAX_BLOCK, Message, Move, RefusalCode, Token, Welcome,
@@ -154,9 +155,9 @@ impl AdminConnection {
         bail!("the request is too long")
     }
 
-    async fn receive_block(&mut self, length: u32) -> anyhow::Result<Vec<u8>> {
+    async fn receive_block(&mut self, length: u32) -> anyhow::Result<Wiped> {
         ensure!(length <= MAX_BLOCK, "the block is too long");
-        let mut bytes = Vec::with_capacity(length as usize);
+        let mut bytes = Wiped(Vec::with_capacity(length as usize));
         loop {
             match Message::decode(&self.receive_frame().await?, &mut Vec::new())? {
                 Message::Text([]) => return Ok(bytes),
@@ -170,8 +171,8 @@ impl AdminConnection {
         }
     }
 
-    async fn receive_frame(&mut self) -> anyhow::Result<Vec<u8>> {
-        let mut frame = Vec::new();
+    async fn receive_frame(&mut self) -> anyhow::Result<Wiped> {
+        let mut frame = Wiped::default();
         while let (had, wanted) = (frame.len(), Header::bytes_wanted(&frame)?)
             && had < wanted
         {

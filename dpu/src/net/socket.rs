@@ -39,26 +39,28 @@ impl Socket {
     fn read(&mut self, mut room: usize, context: &mut Context<'_>) -> io::Result<usize> {
         let Context { id, server, arena, .. } = context;
         let mut pieces: [_; MOST_PIECES] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
-        let mut count = 0;
+        let (mut count, mut sink) = (0, 0..0);
         let _ = server.segments(*id, Flow::In, |segment| {
-            let is_discarded = matches!(segment, Segment::Discard(_));
             let piece = match segment {
                 Segment::Frame(frame) => frame,
                 // SAFETY: these are extents of blocks that this connection is storing. They do not
                 // overlap, and nothing else touches them before the server hears of the progress.
                 Segment::Arena(range) => unsafe { &mut *arena.raw(range) },
                 Segment::Discard(length) => {
-                    let sink = self.sink_start..self.sink_start + SINK_LEN.min(length as u64);
+                    sink = self.sink_start..self.sink_start + SINK_LEN.min(length as u64);
                     // SAFETY: only this thread uses the sink, and it ends the list.
-                    unsafe { &mut *arena.raw(sink) }
+                    unsafe { &mut *arena.raw(sink.clone()) }
                 }
             };
             let length = piece.len().min(room);
             pieces[count] = IoSliceMut::new(&mut piece[..length]);
             (count, room) = (count + 1, room - length);
-            go_on_if(count < MOST_PIECES && room > 0 && !is_discarded)
+            go_on_if(count < MOST_PIECES && room > 0 && sink.is_empty())
         });
-        self.peer.read_vectored(&mut pieces[..count])
+        let read = self.peer.read_vectored(&mut pieces[..count]);
+        // No scrub comes there.
+        arena.bytes_mut(sink).fill(0);
+        read
     }
 
     fn write(&mut self, mut room: usize, context: &mut Context<'_>) -> io::Result<usize> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use kvdock_core::stream::StreamServer;
-use kvdock_core::{Denial, Erased, FIRST_ERASURE, Memory, Shard, ShardConfig, TenantId};
+use kvdock_core::{Denial, Erased, Shard, ShardConfig, TenantId};
 use kvdock_proto::Link;
 
 use crate::common::arena::Arena;
@@ -55,10 +55,7 @@ pub(crate) struct Worker {
     tiers: Tiers,
     /// The shard's memory, and after it the sink that refused payloads are read into.
     arena: Arena,
-    sink_start: u64,
     latencies: Latencies,
-    /// The erasure for which the sink was last zeroed.
-    sink_scrubbed: u64,
     started: Instant,
     reporter: Reporter,
 }
@@ -132,20 +129,7 @@ impl Worker {
         let mut server = StreamServer::new(shard, milliseconds(config.stall_timeout));
         server.with_shard(|shard| shard.handle_wall_time(wall_time()));
         let (latencies, started) = (Latencies::new(), Instant::now());
-        Ok((
-            Self {
-                server,
-                connections,
-                tiers,
-                arena,
-                sink_start,
-                latencies,
-                sink_scrubbed: FIRST_ERASURE,
-                started,
-                reporter,
-            },
-            report,
-        ))
+        Ok((Self { server, connections, tiers, arena, latencies, started, reporter }, report))
     }
 
     /// The tenant's gauges, counters and latencies.
@@ -174,18 +158,9 @@ impl Worker {
 
     /// Runs the slower tiers, and goes on with each connection that was waiting.
     fn work(&mut self) {
-        self.scrub_sink();
         self.server.with_shard(|shard| self.tiers.turn(shard, &mut self.arena));
         let Self { connections, server, arena, latencies, .. } = self;
         connections.resume_woken(&mut Serving { server, arena, latencies });
-    }
-
-    /// The payload of a block that the node already had went there.
-    fn scrub_sink(&mut self) {
-        let begun = self.server.shard().erasures_begun();
-        if std::mem::replace(&mut self.sink_scrubbed, begun) < begun {
-            self.arena.bytes_mut(self.sink_start..self.sink_start + SINK_LEN).fill(0);
-        }
     }
 
     fn turn_while(&mut self, mut goes_on: impl FnMut(&mut Self) -> bool) -> io::Result<()> {

@@ -7,11 +7,11 @@ use super::cold::Address;
 use super::dram::BlockState;
 use super::selector::Provenance;
 use super::{Cache, Position, name_in};
-use crate::Memory;
+use crate::{Memory, Wiped};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Export {
-    Copied(Checksum, Provenance, Vec<u8>),
+    Copied(Checksum, Provenance, Wiped),
     /// It is on flash. Ask again in a later turn.
     Later,
     Absent,
@@ -28,7 +28,7 @@ impl Cache {
                 Export::Copied(
                     self.dram[slot].checksum,
                     provenance,
-                    pieces.collect::<Vec<_>>().concat(),
+                    Wiped(pieces.collect::<Vec<_>>().concat()),
                 )
             }
             Some(_) => Export::Later,

@@ -1,7 +1,7 @@
 //! What a shard tells the cold tier, and takes from it.
 
 use kvdock_core::{
-    Action, Address, Backing, Export, ModelTag, Notice, Provenance, Rejected, ShardConfig,
+    Action, Address, Backing, Export, ModelTag, Notice, Provenance, Rejected, ShardConfig, Wiped,
 };
 use kvdock_proto::{CacheIdentity, Item, Op, Status};
 
@@ -51,7 +51,7 @@ fn only_a_committed_block_is_exported() {
     rig.finish(put);
     assert_eq!(
         rig.shard.export(&address(1), &rig.arena),
-        Export::Copied(odd.item.checksum, provenance(), odd.bytes)
+        Export::Copied(odd.item.checksum, provenance(), Wiped(odd.bytes))
     );
     assert_eq!(rig.shard.export(&Address { tenant: 1, ..address(1) }, &rig.arena), Export::Absent);
 }
@@ -130,7 +130,7 @@ fn a_block_in_several_extents_is_restored_and_exported_whole() {
     assert_eq!(rig.load(&mut other, &fits), Err(Status::Absent));
     assert_eq!(
         rig.shard.export(&address(20), &rig.arena),
-        Export::Copied(fits.item.checksum, provenance(), fits.bytes)
+        Export::Copied(fits.item.checksum, provenance(), Wiped(fits.bytes))
     );
 }
 
@@ -155,7 +155,7 @@ fn a_hit_on_flash_is_offered_to_the_cold_tier_and_copied_from_there() {
     disks.fill(25..300);
     assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), Export::Later);
     disks.settle();
-    let copied = Export::Copied(small(0).item.checksum, provenance(), small(0).bytes);
+    let copied = Export::Copied(small(0).item.checksum, provenance(), Wiped(small(0).bytes));
     assert_eq!(disks.rig.shard.export(&address(0), &disks.rig.arena), copied);
 }
 

@@ -16,7 +16,7 @@ pub(crate) use self::fence::{Fence, Removal};
 use super::Shard;
 use crate::cache::{Cache, Export};
 use crate::namespaces::NamespaceId;
-use crate::{Address, Memory, ModelTag, Provenance, TenantConfig};
+use crate::{Address, Memory, ModelTag, Provenance, TenantConfig, Wiped};
 
 /// Past so many that wait, a block moves at a later use.
 const MAX_QUEUED: usize = 8192;
@@ -40,7 +40,7 @@ pub struct Departure {
     /// The owner's address.
     pub to: String,
     pub head: Move,
-    pub bytes: Vec<u8>,
+    pub bytes: Wiped,
     pub ticket: Ticket,
 }
 
