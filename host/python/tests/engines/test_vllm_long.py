@@ -25,7 +25,8 @@ def test_a_long_prompt_is_saved_and_loaded_from_its_middle(model, node, kind):
         model, patient(node), num_gpu_blocks_override=2000, **LONG, **arguments
     ) as engine:
         assert engine.ask(asked[:17_000], salt="ann") == 0
-        assert engine.ask(asked, salt="ann") == 0
+        # With a draft, older releases leave the last block out of their own hit.
+        assert engine.ask(asked, salt="ann") <= 32
         assert engine.ask_kvdock(asked, salt="ann") == 18_432
         assert engine.ask_kvdock(asked[:17_000], salt="ann") > 0
         assert 0 < engine.ask(asked, salt="ann") < 2000

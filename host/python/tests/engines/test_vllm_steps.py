@@ -223,8 +223,7 @@ def test_a_request_waits_for_the_cold_tier_but_not_for_ever(model, node, early_l
     def restoring(cache, keys):
         if next(lookups) >= early_lookups:
             return look_up(cache, keys)
-        absent = ["absent"] * len(keys)
-        report = SimpleNamespace(outcomes=absent, on_its_way=[True] * len(keys), error=None)
+        report = SimpleNamespace(ok=[False] * len(keys), on_its_way=[True] * len(keys), error=None)
         return SimpleNamespace(wait=lambda: report)
 
     with DryEngine(model, patient(node, lookup_timeout=30 if hit else 0.2)) as engine:
