@@ -1,5 +1,6 @@
 //! Blocks that go from one node's shard to another's.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use kvdock_core::{Departure, Membership, Rights, TenantConfig};
@@ -48,6 +49,16 @@ fn drained_with(stored: &Block) -> [(Rig, Host); 2] {
 /// As a put that gives a placement key.
 fn placed(name: u64) -> Block {
     block(name).with_generation(77)
+}
+
+/// A node at epoch 2 that has these blocks on flash alone, each with its footer.
+fn restarted_with(names: RangeInclusive<u64>) -> Disks {
+    let mut disks = Disks::new(with_flash(4, &[200]));
+    adopt(&mut disks.rig, 0, 2, 0);
+    disks.host = disks.rig.connect(0);
+    names.for_each(|name| assert_eq!(disks.status(Op::Put, &placed(name)), Status::Ok));
+    disks.stop_and_start();
+    disks
 }
 
 fn departures(rig: &mut Rig) -> Vec<Departure> {
@@ -102,11 +113,7 @@ fn a_moved_block_is_retained_for_the_time_that_was_left() {
 #[test]
 fn a_drain_finds_the_blocks_on_flash_after_a_restart_unless_a_footer_is_damaged() {
     let [_, (mut new, mut at_new)] = drained_with(&placed(0));
-    let mut old = Disks::new(with_flash(4, &[200]));
-    adopt(&mut old.rig, 0, 2, 0);
-    old.host = old.rig.connect(0);
-    (1..=10).for_each(|name| assert_eq!(old.status(Op::Put, &placed(name)), Status::Ok));
-    old.stop_and_start();
+    let mut old = restarted_with(1..=10);
     old.rot(0, old.find(&block(10)) + 4096);
     adopt(&mut old.rig, 0, 3, 1);
     for _ in 0..50 {
@@ -122,11 +129,7 @@ fn a_drain_finds_the_blocks_on_flash_after_a_restart_unless_a_footer_is_damaged(
 
 #[test]
 fn bytes_that_a_drain_reads_in_place_of_a_footer_do_not_stay_in_memory() {
-    let mut old = Disks::new(with_flash(4, &[200]));
-    adopt(&mut old.rig, 0, 2, 0);
-    old.host = old.rig.connect(0);
-    old.run(Op::Put, &placed(1));
-    old.stop_and_start();
+    let mut old = restarted_with(1..=1);
     // As when a later block takes the page while the read is under way.
     let (secret, footer) = (block(2), old.find(&block(1)) + 4096);
     old.images[0][footer..][..4096].copy_from_slice(&secret.bytes);
@@ -139,11 +142,7 @@ fn bytes_that_a_drain_reads_in_place_of_a_footer_do_not_stay_in_memory() {
 
 #[test]
 fn a_footer_has_the_bytes_that_the_manual_gives() {
-    let mut disks = Disks::new(with_flash(4, &[200]));
-    adopt(&mut disks.rig, 0, 2, 0);
-    disks.host = disks.rig.connect(0);
-    disks.run(Op::Put, &placed(1));
-    disks.stop_and_start();
+    let disks = restarted_with(1..=1);
     let identity = CacheIdentity::opaque("a", "model");
     let numbers = [77, 0, 0, 0, 0, 0, 0, 0, 0, 69, 0];
     let key = block(1).item.key.0;

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from .. import BlockId, CacheIdentity, Share
 
@@ -16,6 +17,10 @@ class Scope:
     tokenizer: str
     quantization: str | None
     adapter: str | None = None
+
+    def identity_fields(self) -> dict[str, Any]:
+        """Without what a subclass adds, which names no block."""
+        return {own.name: getattr(self, own.name) for own in fields(Scope)}
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,7 @@ class Part:
 
     def identity(self, scope: Scope) -> CacheIdentity:
         return CacheIdentity(
-            # A subclass may say more.
-            **{own.name: getattr(scope, own.name) for own in fields(Scope)},
+            **scope.identity_fields(),
             cache_group=self.group,
             # A piece's share of the tokens, by which the node places chains and counts hits. It
             # would take a 1 for a block of unknown length. The layout has the true number.

@@ -1,6 +1,5 @@
 """Asks the LMCache server which of a request's chunks it has, and gives them back afterwards."""
 
-import dataclasses
 import re
 import uuid
 from dataclasses import dataclass
@@ -23,8 +22,7 @@ class SessionScope(Scope):
 
     def prompt(self, cache_salt: str, names: list[bytes], tokens_per_block: int) -> Prompt:
         """A chunk's hash covers all before it, so the scope need only be in the first name."""
-        scope = {field.name: getattr(self, field.name) for field in dataclasses.fields(Scope)}
-        names = [digest([scope, cache_salt]).encode() + names[0], *names[1:]]
+        names = [digest([self.identity_fields(), cache_salt]).encode() + names[0], *names[1:]]
         # The server's adapter needs the salt as it is, for `kvdock erase` to find the chunks.
         salt = cache_salt if _CARRIED_SALT.fullmatch(cache_salt) else digest(cache_salt)
         return Prompt.of(self.session, salt, names, tokens_per_block)
